@@ -1,0 +1,50 @@
+"""The exceptions and the warning that flagreg raises, and the diagnostics that they carry."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from flagreg.text import printable
+
+Severity = Literal["error", "redundant", "warning"]
+"""An error stops a manifest from loading. A redundant entry loads, but fails `flagreg check`."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with a manifest: where it is, and what to do about it."""
+
+    path: Path
+    line: int | None
+    text: str
+    message: str
+    suggestion: str
+    severity: Severity = "error"
+
+    def __str__(self) -> str:
+        where = f"{self.path}:{self.line}" if self.line else str(self.path)
+        lines = [f"{where}: {self.severity}: {self.message}"]
+        if self.text:
+            lines.append(f"    {self.text}")
+        lines.append(f"  help: {self.suggestion}")
+        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+class ManifestError(ValueError):
+    """A manifest cannot be used. `problems` holds every reason."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(problems)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class ActivationError(RuntimeError):
+    """A valid manifest could not be activated."""
+
+
+class FlagregWarning(UserWarning):
+    """A vendor's stack is broken, a kernel fell back, or an entry does nothing."""

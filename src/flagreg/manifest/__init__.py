@@ -1,0 +1,1 @@
+"""Manifests: their models, how they are read and merged, and where each entry came from."""

@@ -1,0 +1,209 @@
+"""`when`: typed conditions on a call. `flagreg.runtime.predicates` evaluates them."""
+
+import json
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    WithJsonSchema,
+    model_validator,
+)
+
+from flagreg.manifest.base import Model, Name, invalid, one_of
+
+_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+DTYPE_GROUPS = {
+    "floating": ("float16", "bfloat16", "float32", "float64", *_FLOAT8),
+    "integer": ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    "complex": ("complex32", "complex64", "complex128"),
+}
+DTYPES = ("bool", *(name for group in DTYPE_GROUPS.values() for name in group))
+
+_known_dtype, _dtype_schema = one_of("dtype", (*DTYPES, *DTYPE_GROUPS))
+DTypes = Annotated[
+    tuple[Annotated[StrictStr, _known_dtype, _dtype_schema], ...], Field(min_length=1)
+]
+
+
+def expand_dtypes(names: tuple[str, ...]) -> frozenset[str]:
+    """The dtypes that these dtype and group names stand for."""
+    return frozenset(dtype for name in names for dtype in DTYPE_GROUPS.get(name, (name,)))
+
+
+def _or_integer(schema: dict[str, Any]) -> None:
+    table = dict(schema)
+    schema.clear()
+    schema["anyOf"] = [{"type": "integer"}, table]
+
+
+class Range(Model):
+    """Inclusive bounds. A bare integer is both."""
+
+    model_config = ConfigDict(json_schema_extra=_or_integer)
+
+    min: StrictInt | None = None
+    max: StrictInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_integer(cls, value: Any) -> Any:
+        if type(value) is int:
+            return {"min": value, "max": value}
+        if value == {} or not isinstance(value, dict | Range):
+            raise invalid("this is not a range", "write an integer, or { min = 1, max = 4 }")
+        return value
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return (
+            float("-inf") if self.min is None else self.min,
+            float("inf") if self.max is None else self.max,
+        )
+
+    def __str__(self) -> str:
+        if self.min is None or self.max is None:
+            return f"at most {self.max}" if self.min is None else f"at least {self.min}"
+        return str(self.min) if self.min == self.max else f"{self.min} to {self.max}"
+
+
+Value: TypeAlias = bool | int | float | str | tuple[int, ...] | Range
+
+
+def _value(value: object) -> Value:
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return tuple(value)
+    if (
+        isinstance(value, dict)
+        and value
+        and all(key in ("min", "max") and type(bound) is int for key, bound in value.items())
+    ):
+        return Range(**value)
+    raise invalid(
+        "an argument cannot have this value",
+        'write a number, a string, true or false, { min = 1 }, or a list of choices: ["a", "b"]',
+    )
+
+
+def _choices(value: object) -> tuple[Value, ...]:
+    choices = value if isinstance(value, list) else [value]
+    if not choices:
+        raise invalid("this list of choices is empty", "to match an empty list, write [[]]")
+    return tuple(map(_value, choices))
+
+
+Choices = Annotated[
+    tuple[Value, ...],
+    PlainValidator(_choices),
+    WithJsonSchema({"type": ["boolean", "number", "string", "array", "object"]}),
+]
+
+# How each true-or-false condition reads when it is true, and when it is false.
+_PHRASES = {
+    "mixed_dtypes": ("the operands' dtypes differ", "the operands share one dtype"),
+    "mixed_devices": ("the operands' devices differ", "the operands share one device"),
+    "contiguous": ("every operand is contiguous", "an operand is not contiguous"),
+    "expanded": ("an operand is expanded (stride 0)", "no operand is expanded"),
+    "empty": ("an input is empty", "no input is empty"),
+    "broadcasting": ("the inputs' shapes differ", "the inputs share one shape"),
+    "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
+    "capturing": ("a graph is being captured", "no graph is being captured"),
+}
+
+
+def _flag(name: str) -> Any:
+    return Field(None, description="True when {}. False when {}.".format(*_PHRASES[name]))
+
+
+class When(Model):
+    """Conditions on a call, all of which must hold.
+
+    Operands are the call's tensors, those in lists too. Inputs are the operands other than `out=`.
+    """
+
+    dtypes: DTypes | None = Field(None, description="Some operand has one of these dtypes.")
+    all_dtypes: DTypes | None = Field(None, description="Every input has one of these dtypes.")
+    mixed_dtypes: StrictBool | None = _flag("mixed_dtypes")
+    mixed_devices: StrictBool | None = _flag("mixed_devices")
+    contiguous: StrictBool | None = _flag("contiguous")
+    expanded: StrictBool | None = _flag("expanded")
+    empty: StrictBool | None = _flag("empty")
+    broadcasting: StrictBool | None = _flag("broadcasting")
+    scalar: StrictBool | None = _flag("scalar")
+    capturing: StrictBool | None = _flag("capturing")
+    rank: Range | None = Field(None, description="Some input has this many dimensions.")
+    numel: Range | None = Field(None, description="The largest input has this many elements.")
+    args: dict[Name, Choices] = Field({}, description="Each named argument has this value.")
+    absent: tuple[Name, ...] = Field((), description="Each named optional argument is None.")
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> "When":
+        if not self.clauses():
+            raise invalid("`when` holds no condition", "leave it out to exclude every call")
+        return self
+
+    def clauses(self) -> dict[str, Any]:
+        """The conditions that are set, in a form that is equal for equal meanings."""
+        clauses = {name: value for name, value in self if value not in (None, (), {})}
+        for name in clauses.keys() & {"dtypes", "all_dtypes"}:
+            clauses[name] = expand_dtypes(clauses[name])
+        clauses |= {f"args.{k}": frozenset(v) for k, v in clauses.pop("args", {}).items()}
+        return clauses | {f"absent.{name}": True for name in clauses.pop("absent", ())}
+
+    def contradiction(self) -> str | None:
+        """Why no call to any op can meet these conditions, or None."""
+        ranges = {"rank": self.rank, "numel": self.numel}
+        for name, bounds in ranges.items():
+            if bounds and bounds.bounds[1] < max(bounds.bounds[0], 0):
+                return f"no tensor has a {name} of {bounds}"
+        for name, choices in self.args.items():
+            if all(isinstance(c, Range) and c.bounds[0] > c.bounds[1] for c in choices):
+                return f"the range for `{name}` is empty"
+            if name in self.absent:
+                return f"`{name}` cannot both have a value and be absent"
+        if self.contiguous and self.expanded:
+            return "an expanded operand is not contiguous"
+        if self.empty is False and self.numel and self.numel.bounds[1] < 1:
+            return "an input with no elements is empty"
+        return None
+
+    def __str__(self) -> str:
+        parts = []
+        if self.dtypes:
+            parts.append(f"an operand is {' or '.join(self.dtypes)}")
+        if self.all_dtypes:
+            parts.append(f"every input is {' or '.join(self.all_dtypes)}")
+        for name, phrases in _PHRASES.items():
+            if (wanted := getattr(self, name)) is not None:
+                parts.append(phrases[not wanted])
+        if self.rank:
+            parts.append(f"an input's rank is {self.rank}")
+        if self.numel:
+            parts.append(f"the largest input has {self.numel} elements")
+        for name, choices in self.args.items():
+            parts.append(f"{name} is {' or '.join(map(show_value, choices))}")
+        parts += [f"{name} is None" for name in self.absent]
+        return " and ".join(parts)
+
+
+def show_value(value: Value) -> str:
+    return str(value) if isinstance(value, Range) else json.dumps(value, ensure_ascii=False)
+
+
+def covers(wide: dict[str, Any], narrow: dict[str, Any]) -> bool:
+    """Whether every call that meets the clauses `narrow` also meets the clauses `wide`."""
+    for name, outer in wide.items():
+        if (inner := narrow.get(name)) is None:
+            return False
+        if isinstance(outer, Range):
+            if inner.bounds[0] < outer.bounds[0] or inner.bounds[1] > outer.bounds[1]:
+                return False
+        elif not (inner <= outer if isinstance(outer, frozenset) else inner == outer):
+            return False
+    return True

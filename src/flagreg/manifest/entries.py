@@ -1,0 +1,70 @@
+"""The entries that a manifest argues for: exclusions, drops, and what patches share with them."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, StrictStr, model_validator
+
+from flagreg.manifest.base import Id, Model, NonEmpty, Reason, Versions, invalid
+from flagreg.manifest.conditions import When
+
+
+def _link(value: str) -> str:
+    if not value.startswith(("https://", "http://")):
+        raise invalid(f"`{value}` is not a link", "give an address that starts with https://")
+    return value
+
+
+class Evidence(Model):
+    """How a defect is known."""
+
+    status: Literal["reported", "reproduced"] = Field(
+        description="`reported` by someone else, or `reproduced` by the manifest's authors."
+    )
+    url: Annotated[StrictStr, AfterValidator(_link)] | None = None
+    where: NonEmpty | None = Field(None, description="The hardware and versions it was seen on.")
+
+    @model_validator(mode="after")
+    def _reproduced_somewhere(self) -> "Evidence":
+        if self.status == "reproduced" and self.where is None:
+            raise invalid(
+                "reproduced evidence does not say where",
+                'add where = "H100, torch 2.11.0, flag_gems 5.0.2"',
+            )
+        return self
+
+    def __str__(self) -> str:
+        place = f" on {self.where}" if self.where else ""
+        return f"{self.status}{place}" + (f", {self.url}" if self.url else "")
+
+
+class Justified(Model):
+    """An entry with a rationale."""
+
+    id: Id | None = Field(None, description="Names the entry in reports, and for [[drop]].")
+    reason: Reason
+    versions: Versions = Versions()
+    evidence: Evidence | None = None
+
+    @property
+    def handle(self) -> str | None:
+        """What [[drop]] calls this entry."""
+        return self.id
+
+
+class Exclusion(Justified):
+    """Ops, or some calls to them, that stay on the kernel that was there before FlagGems."""
+
+    ops: tuple[StrictStr, ...] = Field(
+        min_length=1, description="aten names: `sort` is a family, `sort.stable` one overload."
+    )
+    symptom: Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"] | None = (
+        None
+    )
+    when: When | None = Field(None, description="Leave this out to exclude every call.")
+
+
+class Drop(Model):
+    """Removes an exclusion or a patch that was inherited through `extends`."""
+
+    id: Id
+    reason: Reason

@@ -1,0 +1,185 @@
+"""Finds a manifest, follows `extends`, and merges the chain of files."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flagreg.errors import ManifestError, Problem
+from flagreg.manifest.entries import Drop, Exclusion, Justified
+from flagreg.manifest.models import SCHEMA_VERSION, Device, Entry, Manifest, Provider
+from flagreg.manifest.patches import PatchEntry
+from flagreg.manifest.source import Source, read
+from flagreg.manifest.validation import salvage, validate, validate_section
+from flagreg.text import choose_from, closest
+
+MAX_CHAIN = 16
+
+Reference = str | os.PathLike[str]
+"""A bundled manifest's name, or a path."""
+
+
+def bundled() -> dict[str, Path]:
+    """The manifests that ship with flagreg, by name."""
+    package = Path(__file__).resolve().parents[1]
+    folder = package / "configs"
+    if not folder.is_dir():  # a source checkout
+        folder = package.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find(reference: Reference, relative_to: Path = Path()) -> Path:
+    """The file that a name or a path stands for. A bundled name wins."""
+    known = bundled().get(reference) if isinstance(reference, str) else None
+    return known or relative_to / reference
+
+
+@dataclass
+class Draft:
+    """All that could be read of a manifest. It is complete when there are no `problems`."""
+
+    problems: list[Problem] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
+    device: Device | None = None
+    provider: Provider | None = None
+    entries: list[Entry[Any]] = field(default_factory=list)
+    """Every exclusion, patch and drop of every file."""
+    partial: set[Entry[Any]] = field(default_factory=set)
+    """The entries that had invalid keys left out."""
+    dropped: dict[Entry[Justified], Entry[Drop]] = field(default_factory=dict)
+
+    def kept(self, kind: type[Justified]) -> tuple[Entry[Any], ...]:
+        return tuple(e for e in self.entries if isinstance(e.spec, kind) and e not in self.dropped)
+
+    def setter(self, section: str, key: str) -> Source:
+        """The last file that sets a key of [device] or [provider]."""
+        return next(s for s in reversed(self.sources) if key in s.data.get(section, ()))
+
+    def manifest(self) -> Manifest:
+        if self.problems or self.device is None or self.provider is None:
+            raise ManifestError(self.problems)
+        return Manifest(
+            sources=tuple(self.sources),
+            device=self.device,
+            provider=self.provider,
+            exclusions=self.kept(Exclusion),
+            patches=self.kept(PatchEntry),
+            dropped=tuple(self.dropped.items()),
+        )
+
+
+def draft(reference: Reference) -> Draft:
+    """Read a manifest and its ancestors, going on past every problem that allows it."""
+    result = Draft()
+    whole = _read_chain(reference, result)
+    for source in result.sources:
+        _add_entries(source, result)
+    result.device = _merge_section("device", Device, result, whole=whole)
+    result.provider = _merge_section("provider", Provider, result, whole=whole)
+    if whole:
+        _apply_drops(result)
+    return result
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110  (Path.exists raises on a name that is too long)
+
+
+def _not_found(reference: Reference) -> tuple[str, str]:
+    name = os.fspath(reference)
+    suggestion = f"give a path, or a bundled name: {', '.join(bundled())}"
+    if match := closest(name.removesuffix(".toml"), bundled()):
+        suggestion = f"did you mean the bundled manifest `{match}`?"
+    return f"there is no manifest `{name}`", suggestion
+
+
+def _read_chain(reference: Reference, result: Draft) -> bool:
+    """Fill `result.sources`, and say whether the chain was followed to its end."""
+    path = find(reference)
+    if not _exists(path):
+        result.problems.append(Problem(path, None, "", *_not_found(reference)))
+        return False
+    while True:
+        try:
+            source = read(path)
+        except ManifestError as error:
+            result.problems += error.problems
+            return False
+        version = source.data.get("schema")
+        if type(version) is int and version > SCHEMA_VERSION:
+            message = f"schema {version} is newer than this release, which reads {SCHEMA_VERSION}"
+            result.problems.append(source.problem(("schema",), message, "upgrade flagreg"))
+            return False
+        result.sources.insert(0, source)
+        parent = source.data.get("extends")
+        if not parent or not isinstance(parent, str):
+            return parent is None  # validation reports any other value
+        path = find(parent, path.resolve().parent)
+        if not _exists(path):
+            message, suggestion = _not_found(parent)
+        elif any(path.samefile(seen.path) for seen in result.sources):
+            names = [seen.path.name for seen in reversed(result.sources)]
+            message = f"`extends` forms a cycle: {' -> '.join([*names, path.name])}"
+            suggestion = "end the chain at a bundled manifest, or at a file with no `extends`"
+        elif len(result.sources) == MAX_CHAIN:
+            message = f"`extends` is nested more than {MAX_CHAIN} files deep"
+            suggestion = "merge some of the overlays"
+        else:
+            continue
+        result.problems.append(source.problem(("extends",), message, suggestion))
+        return False
+
+
+def _add_entries(source: Source, result: Draft) -> None:
+    document, problems = validate(source)
+    result.problems += problems
+    for name in ("drop", "patch", "exclude"):
+        if document is None:
+            found = list(salvage(source, name))
+        else:
+            found = [(index, spec, True) for index, spec in enumerate(getattr(document, name))]
+        for index, spec, intact in found:
+            result.entries.append(Entry(spec, source, (name, index)))
+            if not intact:
+                result.partial.add(result.entries[-1])
+
+
+def _merge_section(name: str, model: Any, result: Draft, *, whole: bool) -> Any:
+    """Later files replace single keys of earlier ones."""
+    merged: dict[str, Any] = {}
+    section, broken = None, False
+    for source in result.sources:
+        own = source.data.get(name, {})
+        if not isinstance(own, dict):
+            problem = source.problem((name,), f"`{name}` must be one table", f"write [{name}]")
+            result.problems.append(problem)
+            return None
+        merged |= own
+        final = whole and source is result.sources[-1] and not broken
+        if final and not merged:
+            suggestion = f'add it, or inherit it with extends = "{next(iter(bundled()))}"'
+            result.problems.append(source.problem((), f"there is no [{name}]", suggestion))
+            return None
+        section, problems = validate_section(source, name, model, merged, final=final)
+        result.problems += problems
+        broken = broken or bool(problems)
+    return section
+
+
+def _apply_drops(result: Draft) -> None:
+    by_handle: dict[str, Entry[Justified]] = {}
+    for entry in result.entries:  # within each file, drops come first
+        if isinstance(entry.spec, Drop):
+            if target := by_handle.pop(entry.spec.id, None):
+                result.dropped[target] = entry
+                continue
+            message = f"no inherited exclusion or patch has the id `{entry.spec.id}`"
+            suggestion = "delete this entry"
+            if 0 < len(by_handle) < 500:
+                suggestion = choose_from(entry.spec.id, list(by_handle))
+        elif (handle := entry.spec.handle) and by_handle.setdefault(handle, entry) is not entry:
+            message = f"duplicate id `{handle}`, first used at {by_handle[handle].origin}"
+            suggestion = "give this entry another id, or [[drop]] the inherited one"
+        else:
+            continue
+        result.problems.append(entry.source.problem((*entry.location, "id"), message, suggestion))

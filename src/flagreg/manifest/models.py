@@ -1,0 +1,137 @@
+"""One manifest file as a model, and the manifest that results from a chain of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import ConfigDict, Field, StrictInt
+
+from flagreg.manifest.base import Dotted, Model, Name, NonEmpty, optional_in_overlays
+from flagreg.manifest.entries import Drop, Exclusion, Justified
+from flagreg.manifest.patches import Patch
+from flagreg.manifest.source import Location, Source
+
+SCHEMA_VERSION = 1
+
+
+class Toolchain(Model):
+    """Programs that the vendor's Triton plugin runs to compile a kernel."""
+
+    root: NonEmpty = Field(description="The folder that they are installed under.")
+    root_variable: Name | None = Field(None, description="A variable that overrides `root`.")
+    files: tuple[NonEmpty, ...] = Field(min_length=1, description="All must exist under the root.")
+
+
+class Device(Model):
+    """What PyTorch calls the device, and how to tell that its stack is installed."""
+
+    model_config = ConfigDict(json_schema_extra=optional_in_overlays)
+
+    name: Name = Field(description="The torch.device type, as in `cuda` or `flagos`.")
+    dispatch_key: Literal["CUDA", "PrivateUse1", "XPU"]
+    vendor_name: Name | None = Field(None, description="What the vendor's software calls it.")
+    arch: Name | None = Field(None, description="The GPU to expect, as in `sm90` or `gfx950`.")
+    host: Dotted | None = Field(None, description="The module whose import registers the device.")
+    plugins: tuple[Dotted, ...] = Field((), description="Names of the Triton plugin; one will do.")
+    toolchain: Toolchain | None = None
+    fault_messages: tuple[NonEmpty, ...] = Field(
+        (), description="Text that marks an exception as a device fault, which never falls back."
+    )
+
+
+class Provider(Model):
+    """Where the kernels come from, and how they are registered."""
+
+    model_config = ConfigDict(json_schema_extra=optional_in_overlays)
+
+    name: Literal["flag_gems"] = "flag_gems"
+    vendor: Name = Field(description="FlagGems' name for the vendor, as in GEMS_VENDOR.")
+    arch: Name | None = Field(None, description="FlagGems' folder of overrides, as in `hopper`.")
+    existing_kernels: Literal["keep", "override"] = Field(
+        "keep", description="Whether FlagGems may displace a kernel that the host backend has."
+    )
+    on_error: Literal["fall-back", "raise"] = Field(
+        "raise", description="What happens when a kernel raises before it has written anything."
+    )
+    inventory: NonEmpty | None = Field(
+        None, description="A file from `flagreg inventory`, to use in place of the bundled one."
+    )
+
+    @property
+    def backend(self) -> str:
+        """The name of this vendor's op table in an inventory."""
+        return f"{self.vendor}/{self.arch}" if self.arch else self.vendor
+
+
+class Document(Model):
+    """A flagreg manifest."""
+
+    version: StrictInt = Field(alias="schema", ge=1, le=SCHEMA_VERSION)
+    extends: NonEmpty | None = Field(
+        None, description="A bundled manifest's name, or a path relative to this file."
+    )
+    device: Device | None = None
+    provider: Provider | None = None
+    exclude: tuple[Exclusion, ...] = ()
+    patch: tuple[Patch, ...] = ()
+    drop: tuple[Drop, ...] = ()
+
+
+def json_schema() -> dict[str, Any]:
+    """The JSON Schema of a manifest file, for editors."""
+
+    def tidy(node: Any) -> Any:
+        # TOML has no null, and titles would only repeat the keys.
+        if isinstance(node, list):
+            return [tidy(item) for item in node if item != {"type": "null"}]
+        if not isinstance(node, dict):
+            return node
+        node = {k: tidy(v) for k, v in node.items() if k != "title" and v is not None}
+        if len(node.get("anyOf", ())) == 1:
+            node |= node.pop("anyOf")[0]
+        return node
+
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "title": "flagreg manifest", **tidy(Document.model_json_schema())}
+
+
+Spec = TypeVar("Spec", bound=Model, covariant=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Entry(Generic[Spec]):
+    """An exclusion, patch or drop, with its place in a file."""
+
+    spec: Spec
+    source: Source
+    location: Location
+
+    @property
+    def origin(self) -> str:
+        return f"{self.source.path.name}:{self.source.line(self.location)}"
+
+    @property
+    def label(self) -> str:
+        """The entry's id, or else its place."""
+        return (self.spec.handle if isinstance(self.spec, Justified) else None) or self.origin
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A vendor's policy, with `extends` and [[drop]] applied."""
+
+    sources: tuple[Source, ...]
+    """The files, the base first."""
+    device: Device
+    provider: Provider
+    exclusions: tuple[Entry[Exclusion], ...]
+    patches: tuple[Entry[Patch], ...]
+    dropped: tuple[tuple[Entry[Justified], Entry[Drop]], ...]
+
+    @property
+    def path(self) -> Path:
+        return self.sources[-1].path
+
+    @property
+    def name(self) -> str:
+        return self.path.stem

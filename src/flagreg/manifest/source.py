@@ -1,0 +1,162 @@
+"""Reads one manifest file, and says what is wrong with one that is not TOML."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from flagreg.errors import ManifestError, Problem, Severity
+from flagreg.manifest.positions import STRING, Location, locate
+
+__all__ = ["MAX_BYTES", "MAX_DEPTH", "Location", "Source", "read"]
+
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 16
+"""The deepest nesting of arrays and inline tables, and the most parts in a dotted key."""
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_STRING_OR_COMMENT = re.compile(rf"#.*|{STRING}")
+_STRUCTURE = re.compile(rf"#.*|{STRING}|[\[\]{{}}.,=\n]")
+
+# What editors, chat tools and web pages do to TOML: a pattern, the cause, and the fix.
+_ACCIDENTS = (
+    (r"^\s*(```|~~~)", "a Markdown code fence", "delete the fence lines"),
+    ("[\u2018\u2019\u201c-\u201e]", "a curly quote", 'retype it as a straight quote (")'),
+    ("[\u00a0\u2007\u202f]", "a no-break space", "retype it as an ordinary space"),
+    ("[\u2000-\u200d\u2060\u3000\ufeff]", "an invisible character", "retype the line"),
+    (r"^\s*(?:- |[\w-]+:(?:\s|$))", "YAML syntax", "TOML has `key = value` and [[exclude]]"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A file's text and its parsed, unvalidated content."""
+
+    path: Path
+    text: str
+    data: dict[str, Any]
+
+    @cached_property
+    def _positions(self) -> dict[Location, int]:
+        return locate(self.text)
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def line(self, location: Location) -> int:
+        """The line of `location`, or of the nearest thing around it that is in the file."""
+        while location and location not in self._positions:
+            location = location[:-1]
+        return self._positions.get(location, 1)
+
+    def problem(
+        self, location: Location, message: str, suggestion: str, severity: Severity = "error"
+    ) -> Problem:
+        line = self.line(location)
+        text = _excerpt(self._lines[line - 1])
+        return Problem(self.path, line, text, message, suggestion, severity)
+
+
+def read(path: Path) -> Source:
+    """Parse a file, or raise `ManifestError`."""
+    text = _decode(path, _read_bytes(path))
+    _limit_depth(path, text)
+    try:
+        data = tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        raise _syntax_error(path, text, error) from None
+    except ValueError as error:  # an integer with more digits than Python will convert
+        raise _refusal(path, f"invalid TOML: {error}", "use a smaller number") from None
+    if not data:
+        raise _refusal(path, "the file is empty", 'start with schema = 1 and extends = "sm90"')
+    return Source(path, text, data)
+
+
+def _excerpt(line: str) -> str:
+    return line.strip() if len(line) <= 160 else line[:160].strip() + "..."
+
+
+def _refusal(
+    path: Path, message: str, suggestion: str, text: str = "", line: int | None = None
+) -> ManifestError:
+    excerpt = _excerpt(text.split("\n", line)[line - 1]) if line else ""
+    return ManifestError([Problem(path, line, excerpt, message, suggestion)])
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        message = f"cannot read the file: {error.strerror}"
+        raise _refusal(path, message, "give the path of a readable TOML file") from None
+    if len(content) > MAX_BYTES:
+        message = f"the file is larger than {MAX_BYTES // 2**20} MiB"
+        raise _refusal(path, message, "check that it is a manifest, or split it with `extends`")
+    return content
+
+
+def _decode(path: Path, content: bytes) -> str:
+    encoding = next((name for bom, name in _BOMS if content.startswith(bom)), "utf-8")
+    if encoding == "utf-8" and b"\0" in content:
+        message = "the file has NUL bytes: it is UTF-16 with no byte-order mark, or not text"
+        raise _refusal(path, message, "save it as UTF-8")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1 if encoding == "utf-8" else None
+        message = f"the file is not valid {encoding.upper()} (byte 0x{content[error.start]:02x})"
+        text = content.decode(encoding, "replace")
+        raise _refusal(path, message, "save it as UTF-8", text, line) from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _limit_depth(path: Path, text: str) -> None:
+    """Refuse deep nesting before tomli, whose time is quadratic in a key's depth, sees it."""
+    depth = dots = 0
+    for match in _STRUCTURE.finditer(text):
+        char = text[match.start()]
+        if char == ".":
+            dots += 1
+        elif char not in "\"'#":
+            dots = 0
+            depth = max(depth + (char in "[{") - (char in "]}"), 0)
+        if depth > MAX_DEPTH or dots >= MAX_DEPTH:
+            line = text.count("\n", 0, match.start()) + 1
+            message = f"this is nested more than {MAX_DEPTH} levels deep"
+            raise _refusal(path, message, "look for an unclosed bracket", text, line)
+
+
+def _syntax_error(path: Path, text: str, error: tomli.TOMLDecodeError) -> ManifestError:
+    lines = text.split("\n")
+    number = min(error.lineno, len(lines))
+    line = lines[number - 1]
+    bare = _STRING_OR_COMMENT.sub("", line)
+    message, suggestion = f"invalid TOML: {error.msg}", "correct this line, or the one before it"
+    if table := re.match(r"\s*\[\[?\s*(exclude|patch|drop)\s*\]", line):
+        if re.search(rf"^[ \t]*\[[ \t]*{table[1]}[ \t]*\]", text, re.MULTILINE):
+            message = f"[{table[1]}] is a single table, and a manifest has a list of them"
+            suggestion = f"write [[{table[1]}]] for each entry"
+    elif re.match(r"\s*[\w-]+\s*=\s*\[?\s*[A-Za-z_]", line):
+        suggestion = 'put text in straight quotes ("), and write true and false in lower case'
+    elif "overwrite" in error.msg:
+        suggestion = "a key appears twice in one table: is an [[exclude]] line missing?"
+    elif "\\" in line:
+        suggestion = "double each backslash, or use 'single quotes'"
+    # Inside a well-formed string these characters are harmless.
+    suspect = line if line.count('"') % 2 else bare
+    for pattern, cause, fix in _ACCIDENTS:
+        if re.search(pattern, suspect):
+            message, suggestion = f"invalid TOML: this line has {cause}", fix
+            break
+    return _refusal(path, message, suggestion, text, number)
