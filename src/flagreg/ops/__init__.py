@@ -1,0 +1,1 @@
+"""aten names, their signatures, and which of them FlagGems implements, all without torch."""

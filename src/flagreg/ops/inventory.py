@@ -1,0 +1,161 @@
+"""The op inventory: aten's overloads, and FlagGems' table for each vendor."""
+
+import json
+import re
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from flagreg.errors import ManifestError, Problem
+from flagreg.ops import names
+from flagreg.ops.signature import Signature, parse
+from flagreg.text import closest, one_line
+
+FORMAT = 1
+BUNDLED = Path(__file__).with_name("inventory.json")
+
+
+class Row(BaseModel):
+    """One row of FlagGems' table."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kernel: str
+    """The function, as `module:name`."""
+    vendor: bool = False
+    """Whether the function is the vendor's own, rather than generic."""
+    unused: str | None = None
+    """Why FlagGems itself would not register the row."""
+    extra_keys: tuple[str, ...] = ()
+    """Dispatch keys that the row wants as well as the device's."""
+    calls: tuple[str, ...] = ()
+    """The functions of other rows that this one calls directly, bypassing the dispatcher."""
+
+    @property
+    def function(self) -> str:
+        return self.kernel.rpartition(":")[2]
+
+
+Table = dict[str, Row]
+
+
+class Inventory(BaseModel):
+    """What was installed when `flagreg inventory` ran."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = FORMAT
+    versions: dict[str, str]
+    aten: dict[str, str]
+    """Each key's schema, without its name."""
+    tables: dict[str, Table] = Field(min_length=1)
+    """FlagGems' rows by key, for each `vendor/arch`."""
+
+    @field_validator("aten")
+    @classmethod
+    def _schemas(cls, aten: dict[str, str]) -> dict[str, str]:
+        for key, schema in aten.items():
+            if not schema.startswith("(") or ") -> " not in schema:
+                raise ValueError(f"{key} has no schema")
+        return aten
+
+    @cached_property
+    def _families(self) -> dict[str, list[str]]:
+        families: dict[str, list[str]] = {}
+        for key in self.aten:
+            families.setdefault(names.family(key), []).append(key)
+        return families
+
+    @cached_property
+    def _bare_names(self) -> frozenset[str]:
+        return frozenset(key.partition(".")[0] for key in self.aten)
+
+    def resolve(self, name: str) -> list[str]:
+        """The keys that a name in a manifest stands for. Empty if it is no aten name."""
+        if "." in name:
+            return [name] if name in self.aten else []
+        known = name in self._bare_names or name in self._families
+        return self._families[names.family(name)] if known else []
+
+    def signature(self, key: str) -> Signature:
+        return parse(self.aten[key])
+
+    def table(self, backend: str) -> Table:
+        """A vendor's rows. For a vendor that is not in the inventory, those that all share."""
+        if backend in self.tables:
+            return self.tables[backend]
+        rows = next(iter(self.tables.values()))
+        return {key: Row(kernel=f"flag_gems:{row.function}") for key, row in rows.items()}
+
+    def implemented_by(self, function: str, backend: str) -> list[str]:
+        """The keys whose FlagGems function has this name."""
+        rows = self.table(backend).items()
+        return [key for key, row in rows if row.function == function and key in self.aten]
+
+    def diagnose(self, name: str, backend: str) -> tuple[str, str]:
+        """What is wrong with a name that does not resolve, and a suggestion."""
+        shown = one_line(name, 80)
+        if keys := self.implemented_by(name, backend):
+            message = f"`{shown}` is a FlagGems function, not an aten op"
+            return message, f"write {' or '.join(f'`{key}`' for key in keys)}"
+        message = f"unknown op `{shown}`"
+        if name != name.strip() or not name.isascii():
+            message = f"unknown op {name[:80]!a}"
+        if "," in name:
+            return message, "give each op its own pair of quotes"
+        if "*" in name:
+            return message, "there are no wildcards: a bare name covers all of an op's overloads"
+        cleaned = re.sub(r"^(\w+\.)*(aten(::|\.)|functional\.)|^(torch|F)\.", "", name.strip())
+        base, _, overload = cleaned.partition(".")
+        if self.resolve(cleaned):
+            return message, f"write `{cleaned}`"
+        if base in self._bare_names and overload:
+            keys = [key for key in self.resolve(base) if key.startswith(f"{base}.")]
+            return message, f"write `{base}` for the family, or one of: {', '.join(keys)}"
+        if match := closest(base, self._bare_names):
+            return message, f"did you mean `{match}`?"
+        return message, "use an aten name; `flagreg plan` lists those that FlagGems implements"
+
+    def dumps(self) -> str:
+        """JSON with one op to a line, so that an upgrade gives a readable diff."""
+
+        def render(value: Any, depth: int) -> str:
+            if not isinstance(value, dict) or depth == 3:
+                return json.dumps(value)
+            indent = " " * (depth + 1)
+            items = [f"{indent}{json.dumps(k)}: {render(v, depth + 1)}" for k, v in value.items()]
+            return "{\n" + ",\n".join(items) + "\n" + " " * depth + "}"
+
+        return render({"format": self.format} | self.model_dump(exclude_defaults=True), 0) + "\n"
+
+
+def load(path: Path | None = None) -> Inventory:
+    """Read an inventory file, by default the bundled one. Raises `ManifestError`."""
+    return _bundled() if path is None else _read(path)
+
+
+@cache
+def _bundled() -> Inventory:
+    return _read(BUNDLED)
+
+
+def _read(path: Path) -> Inventory:
+    suggestion = "write it again with `flagreg inventory`"
+    try:
+        data = json.loads(path.read_bytes())
+        version = data.get("format") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            message = f"inventory format {version} is newer than this release, which reads {FORMAT}"
+            suggestion = "upgrade flagreg"
+        else:
+            return Inventory.model_validate(data)
+    except OSError as error:
+        message = f"cannot read the inventory: {error.strerror}"
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = f"this is not an inventory: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except (ValueError, RecursionError) as error:
+        message = f"the inventory is not JSON: {error}"
+    raise ManifestError([Problem(path, None, "", message, suggestion)])
