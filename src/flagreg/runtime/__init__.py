@@ -1,0 +1,1 @@
+"""Turns a plan into patches and registrations in a running process."""

@@ -1,0 +1,48 @@
+"""Runs one call on the CPU, as if it had run on its operands' device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.runtime.dispatcher import Args, Kwargs, Op, call_with_numbers
+from flagreg.runtime.operands import finder
+
+
+def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Copy the operands over, and the results back. Operands that the op writes are written."""
+    copies: dict[int, tuple[Tensor, Tensor]] = {}
+    devices: list[torch.device] = []
+
+    def to_cpu(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [to_cpu(item) for item in value]
+        if isinstance(value, torch.device) and value.type != "cpu":
+            devices.insert(0, value)
+            return torch.device("cpu")
+        if not isinstance(value, Tensor) or value.is_cpu:
+            return value
+        devices.append(value.device)
+        if id(value) not in copies:
+            copies[id(value)] = value, value.cpu()
+        return copies[id(value)][1]
+
+    cpu_args = tuple(map(to_cpu, args))
+    cpu_kwargs = {name: to_cpu(value) for name, value in kwargs.items()}
+    result = call_with_numbers(op.overload, cpu_args, cpu_kwargs)
+
+    written = {}
+    for operand in finder(op.written)(args, kwargs):
+        copy = copies[id(operand)][1] if id(operand) in copies else operand
+        if operand.shape != copy.shape:
+            operand.resize_(copy.shape)
+        written[id(copy)] = operand if copy is operand else operand.copy_(copy)
+
+    def to_device(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(to_device, value))
+        if id(value) in written:
+            return written[id(value)]
+        return value.to(devices[0]) if isinstance(value, Tensor) and devices else value
+
+    return to_device(result)

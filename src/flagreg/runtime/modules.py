@@ -1,0 +1,24 @@
+"""Finds modules without importing them, or their parents."""
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+
+def find(name: str) -> ModuleSpec | None:
+    if name in sys.modules:
+        module = sys.modules[name]
+        return module and (module.__spec__ or ModuleSpec(name, None))
+    parent, _, child = name.rpartition(".")
+    if not parent:
+        return importlib.util.find_spec(name)
+    spec = find(parent)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    # By its last part alone: a namespace package would look its parent up in sys.modules.
+    return PathFinder.find_spec(child, folders)
+
+
+def blank(name: str) -> ModuleType:
+    """An empty package."""
+    return importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))

@@ -1,0 +1,29 @@
+"""Finds the tensors in a call, with the places to look worked out from the schema beforehand."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from flagreg.ops.signature import Argument
+from flagreg.runtime.dispatcher import Args, Kwargs
+
+Finder = Callable[[Args, Kwargs], list[Tensor]]
+
+
+def finder(arguments: Iterable[Argument]) -> Finder:
+    """Collects the tensors that a call has for these arguments, those in lists too."""
+    places = [(a.position, a.name) for a in arguments if a.is_tensor]
+
+    def find(args: Args, kwargs: Kwargs) -> list[Tensor]:
+        found = []
+        for position, name in places:
+            value = args[position] if position is not None and position < len(args) else None
+            if value is None:
+                value = kwargs.get(name)
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, list | tuple):
+                found += [item for item in value if isinstance(item, Tensor)]
+        return found
+
+    return find
