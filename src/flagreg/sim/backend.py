@@ -1,0 +1,185 @@
+"""The simulated device as a PrivateUse1 backend. This is the simulator's adapter for torch.
+
+Its memory is the host's, relabelled. It implements allocation, views and copies, and runs every
+other op on the CPU.
+"""
+
+import ctypes
+from collections import Counter
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from flagreg.runtime import dispatcher
+from flagreg.runtime.cpu import run_on_cpu
+from flagreg.sim.host import Host
+
+fallback_calls: Counter[str] = Counter()
+
+_aten = torch.ops.aten
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_libraries: list[torch.library.Library] = []
+# Their CPU kernels only change sizes and strides, so they serve any device.
+_VIEWS = (
+    "as_strided.default",
+    "view.default",
+    "_reshape_alias.default",
+    "unfold.default",
+    "view_as_real.default",
+    "view_as_complex.default",
+    "is_set_to.default",
+    "set_.source_Tensor",
+)
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_DL_EXT_DEV = 12
+
+
+class _DLTensor(ctypes.Structure):
+    """The start of DLPack's struct."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("type", ctypes.c_int32), ("index", ctypes.c_int32))
+
+
+def _allocate(nbytes: int, index: int) -> Tensor:
+    """Bytes on the device: a CPU tensor, exported and imported with its device relabelled."""
+    capsule = torch._C._to_dlpack(torch.empty(max(nbytes, 16), dtype=torch.uint8, device="cpu"))
+    header = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    header.type, header.index = _DL_EXT_DEV, index
+    return torch._C._from_dlpack(capsule)
+
+
+def _storage(nbytes: int, index: int) -> torch.UntypedStorage:
+    storage = _allocate(nbytes, index).untyped_storage()
+    return storage if storage.nbytes() == nbytes else storage[:nbytes]
+
+
+def _span(size: Any, stride: Any) -> int:
+    """The number of elements from a layout's first to its last."""
+    return 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the same memory. It is valid only while `tensor` is."""
+    if tensor.is_cpu:
+        return tensor
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+    )
+    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    alias.set_(memory, tensor.storage_offset(), tensor.size(), tensor.stride())
+    torch._C._set_conj(alias, tensor.is_conj())
+    torch._C._set_neg(alias, tensor.is_neg())
+    return alias
+
+
+def _set(tensor: Tensor, storage: Any, offset: int, size: Any, stride: Any = ()) -> Any:
+    stride = stride or torch.empty(size, device="meta").stride()
+    return _aten.set_.source_Storage_storage_offset.redispatch(
+        _CPU, tensor, storage, offset, size, stride
+    )
+
+
+def _set_whole(tensor: Tensor, storage: Any) -> Any:
+    return _set(tensor, storage, 0, [storage.nbytes() // tensor.element_size()])
+
+
+def _empty_strided(
+    host: Host, size: Any, stride: Any, *, dtype: Any = None, device: Any = None, **options: Any
+) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    torch.empty_strided(size, stride, device="meta")  # raises as any device would
+    memory = _allocate(_span(size, stride) * dtype.itemsize, host.index(device))
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return _aten.as_strided.default.redispatch(_CPU, memory.view(dtype), size, stride, 0)
+
+
+def _empty(host: Host, size: Any, *, memory_format: Any = None, **options: Any) -> Any:
+    stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    return _empty_strided(host, size, stride, **options)
+
+
+def _resize(tensor: Tensor, size: Any, *, memory_format: Any = None) -> Any:
+    if list(tensor.shape) == list(size) and memory_format is None:
+        return tensor
+    layout = torch.empty(size, device="meta", memory_format=memory_format)
+    storage = tensor.untyped_storage()
+    nbytes = (tensor.storage_offset() + layout.numel()) * tensor.element_size()
+    if nbytes > storage.nbytes():
+        smaller, storage = storage, _storage(nbytes, tensor.device.index)
+        ctypes.memmove(storage.data_ptr(), smaller.data_ptr(), smaller.nbytes())
+    return _set(tensor, storage, tensor.storage_offset(), size, layout.stride())
+
+
+def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tensor:
+    _on_host(target).copy_(_on_host(source) if isinstance(source, Tensor) else source)
+    return target
+
+
+def _fallback(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    op = dispatcher.op_of(overload)
+    fallback_calls[op.key] += 1
+    return run_on_cpu(op, args, kwargs)
+
+
+def _convolution_backward(
+    grad: Tensor, data: Tensor, weight: Tensor, *options: Any, **kwargs: Any
+) -> Any:
+    bias_sizes = [grad.size(1)]
+    return _fallback(_aten.convolution_backward.default, grad, data, weight, bias_sizes, *options)
+
+
+def _adapt_storages(host: Host) -> None:
+    """`deepcopy` and `torch.load` build a storage directly, which needs an allocator in C++."""
+    construct = torch.UntypedStorage.__new__
+
+    def new(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is None:
+            return construct(cls, *args, **kwargs)
+        if torch.device(device).type != host.name:
+            return construct(cls, *args, device=device, **kwargs)  # type: ignore[call-arg]
+        return _storage(args[0] if args else 0, host.index(device))
+
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+
+def _adapt_autograd() -> None:
+    """The engine's device threads need a guard in C++, so backward stays on the calling thread."""
+    run_backward = torch.autograd.graph._engine_run_backward
+
+    @wraps(run_backward)
+    def on_this_thread(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
+
+    for module in (torch.autograd, torch.autograd.graph):
+        vars(module)["_engine_run_backward"] = on_this_thread
+
+
+def register(host: Host) -> None:
+    _setup_privateuseone_for_python_backend(rename=host.name, backend_module=host)
+    kernels: dict[str, Any] = {
+        "empty.memory_format": partial(_empty, host),
+        "empty_strided.default": partial(_empty_strided, host),
+        "resize_.default": _resize,
+        "set_.source_Storage": _set_whole,
+        "set_.source_Storage_storage_offset": _set,
+        "_copy_from.default": _copy_from,
+        "_local_scalar_dense.default": lambda tensor: _on_host(tensor).item(),
+        "convolution_overrideable.default": partial(_fallback, _aten.convolution.default),
+        "convolution_backward_overrideable.default": _convolution_backward,
+    }
+    kernels |= {key: partial(dispatcher.op(key).overload.redispatch, _CPU) for key in _VIEWS}
+    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    for key, kernel in kernels.items():
+        aten.impl(dispatcher.op(key).overload, kernel, "PrivateUse1")
+    everything.fallback(_fallback, "PrivateUse1")
+    _libraries.extend((aten, everything))
+    _adapt_storages(host)
+    _adapt_autograd()

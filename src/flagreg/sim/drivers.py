@@ -1,0 +1,139 @@
+"""Triton drivers for the simulated device: a plain one, and a stand-in for Enflame's."""
+
+import os
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from flagreg.runtime import modules
+from flagreg.sim.host import DeviceFault, Host
+
+_PROPERTIES = {"multiprocessor_count": 2, "max_shared_mem": 64 * 2**20, "max_num_regs": 65536}
+_FLUSH_BYTES = 256 * 2**20
+
+
+class _Driver:
+    """What the two drivers share."""
+
+    host: Host
+    get_current_device: Any
+    utils = SimpleNamespace(get_device_properties=lambda device: {"warpSize": 32, **_PROPERTIES})
+
+    def get_benchmarker(self) -> Any:
+        return triton.testing.do_bench
+
+    def clear_cache(self, cache: torch.Tensor) -> None:
+        """There is no cache to flush. On a GCU, flushing another device's memory is fatal."""
+        current = torch.device(self.host.name, self.host.current_device())
+        if cache.device != current:
+            raise DeviceFault(f"the simulator refuses to flush {cache.device} from {current}")
+
+
+class _PlainDriver(_Driver):
+    def __init__(self, host: Host) -> None:
+        self.host, self.get_current_device = host, host.current_device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        major, minor = self.host.get_device_capability()
+        return GPUTarget("cuda", 10 * major + minor, 32)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device(self.host.name, self.host.current_device())
+
+    def get_device_interface(self) -> Host:
+        return self.host
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        return torch.empty(1, device=self.get_active_torch_device())
+
+
+def _enflame_plugin(name: str, simulated: Host) -> Any:
+    """Install modules with the names, structure and quirks of Enflame's plugin.
+
+    They follow FlagTree's `third_party/enflame/backend`, and Torch-FL's report of `COMPILE_ARCH`.
+    """
+    toolkit, backend, driver = (
+        _module(f"{name}.{part}") for part in ("toolkit", "backend", "driver")
+    )
+    toolkit.device_name = backend.device_name = "gcu"
+
+    def gcu() -> Any:
+        return torch.gcu  # type: ignore[attr-defined]
+
+    class GCUDriver:
+        __module__, __qualname__ = backend.__name__, "GCUDriver"
+
+        def __init__(self) -> None:
+            self.get_current_stream: Any
+            self.get_current_device: Any
+            if os.environ.get("COMPILE_ARCH"):
+                self.get_current_stream = self.get_current_device = lambda index=0: 0
+                return
+            self.get_current_stream = lambda index: gcu().current_stream(index).gcu_stream
+            self.get_current_device = lambda: (
+                torch.device(backend.device_name, gcu().current_device()).index
+            )
+
+        def get_arch(self) -> str:
+            return "dtu-enflame-tops--gcu300"
+
+    class _GCUDriver(_Driver):
+        """A singleton, whose constructor runs again on every call."""
+
+        __module__, __qualname__ = driver.__name__, "_GCUDriver"
+        host = simulated
+        instance: "_GCUDriver"
+
+        def __new__(cls) -> "_GCUDriver":
+            if not hasattr(cls, "instance"):
+                cls.instance = super().__new__(cls)
+            return cls.instance
+
+        def __init__(self) -> None:
+            self._driver = GCUDriver()
+            self.get_current_stream = self._driver.get_current_stream
+            self.get_current_device = self._driver.get_current_device
+
+        def get_arch(self) -> str:
+            return self._driver.get_arch()
+
+        def get_current_target(self) -> Any:
+            return GPUTarget("gcu", self.get_arch(), 12)
+
+        def get_active_torch_device(self) -> torch.device:
+            return torch.device("gcu", self.get_current_device())
+
+        def get_device_interface(self) -> Any:
+            return gcu()
+
+        def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+            return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="gcu")
+
+    backend.GCUDriver, driver._GCUDriver = GCUDriver, _GCUDriver
+    return _GCUDriver()
+
+
+def _module(name: str) -> Any:
+    """A new, empty module, with any parents that do not exist."""
+    module = sys.modules[name] = modules.blank(name)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        owner: ModuleType = sys.modules.get(parent) or _module(parent)
+        setattr(owner, child, module)
+    return module
+
+
+def install(host: Host, enflame_plugins: tuple[str, ...] | None) -> None:
+    """Make a driver active. For Enflame it takes the manifest's first name for the plugin."""
+    if enflame_plugins is None:
+        driver = _PlainDriver(host)
+    else:
+        driver = _enflame_plugin(next(iter(enflame_plugins), "triton.backends.enflame"), host)
+    triton.runtime.driver.set_active(driver)

@@ -1,0 +1,138 @@
+"""`torch.flagos`: the simulated device's module, with the part of `torch.cuda` that is asked for."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from flagreg.runtime.patches.driver import wall_clock
+
+DEVICES = 2
+
+
+class DeviceFault(torch.AcceleratorError):
+    """The simulator refuses what would fault on hardware."""
+
+
+class _Philox:
+    """A generator's state as FlagGems reads it from a GPU: a seed and an offset."""
+
+    def __init__(self) -> None:
+        self.manual_seed(0)
+
+    def manual_seed(self, seed: int) -> None:
+        self._state = torch.tensor([seed % 2**63, 0], device="cpu").view(torch.uint8)
+
+    def get_state(self) -> torch.Tensor:
+        return self._state.clone()
+
+    def set_state(self, state: torch.Tensor) -> None:
+        self._state = state.clone()
+
+
+def _unbuildable_event(**options: object) -> None:
+    raise RuntimeError("this host's Event cannot be built without CUDA")
+
+
+class Host(ModuleType):
+    """With `like_enflame`, it lacks what the GCU's host is reported to lack.
+
+    That is a working `Event`, Philox generators, and the vendor's name for a stream's handle.
+    """
+
+    def __init__(self, name: str, capability: tuple[int, int], *, like_enflame: bool) -> None:
+        super().__init__(f"torch.{name}")
+        self.name, self._capability = name, capability
+        self._thread = threading.local()
+        generator: Any = torch.Generator if like_enflame else _Philox
+        self.default_generators = tuple(generator() for _ in range(DEVICES))
+        self.Event = _unbuildable_event if like_enflame else wall_clock(self)
+        self._DeviceGuard = self.device
+
+    def index(self, device: Any = None) -> int:
+        """The index that a device argument stands for."""
+        index = device if device is None or isinstance(device, int) else torch.device(device).index
+        if index is None:
+            return self.current_device()
+        if not 0 <= index < DEVICES:
+            raise RuntimeError(f"the simulator has {DEVICES} devices, so no {self.name}:{index}")
+        return index
+
+    def current_device(self) -> int:
+        return getattr(self._thread, "index", 0)
+
+    def set_device(self, device: Any) -> None:
+        self._thread.index = self.index(device)
+
+    @contextmanager
+    def device(self, device: Any) -> Iterator[None]:
+        before = self.current_device()
+        self.set_device(device)
+        try:
+            yield
+        finally:
+            self.set_device(before)
+
+    def device_count(self) -> int:
+        return DEVICES
+
+    def is_available(self) -> bool:
+        return True
+
+    def is_initialized(self) -> bool:
+        return True
+
+    def _is_in_bad_fork(self) -> bool:
+        return False
+
+    def synchronize(self, device: Any = None) -> None:
+        """Every op has finished by the time it returns."""
+
+    def current_stream(self, device: Any = None) -> SimpleNamespace:
+        return SimpleNamespace(device_index=self.index(device), synchronize=self.synchronize)
+
+    def is_current_stream_capturing(self) -> bool:
+        return False
+
+    def manual_seed_all(self, seed: int) -> None:
+        for generator in self.default_generators:
+            generator.manual_seed(seed)
+
+    def get_rng_state(self, device: Any = None) -> Any:
+        return self.default_generators[self.index(device)].get_state()
+
+    def set_rng_state(self, state: torch.Tensor, device: Any = None) -> None:
+        self.default_generators[self.index(device)].set_state(state)
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    def get_device_name(self, device: Any = None) -> str:
+        return "flagreg simulator"
+
+    def get_device_capability(self, device: Any = None) -> tuple[int, int]:
+        return self._capability
+
+    def get_device_properties(self, device: Any = None) -> "_Properties":
+        return _Properties(
+            name=self.get_device_name(),
+            major=self._capability[0],
+            minor=self._capability[1],
+            multi_processor_count=2,
+            warp_size=32,
+            L2_cache_size=2**20,
+            total_memory=2**32,
+        )
+
+
+class _Properties(SimpleNamespace):
+    """Vendors read these both as attributes and as keys."""
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self).get(name, default)

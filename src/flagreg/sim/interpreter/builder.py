@@ -1,0 +1,176 @@
+"""Triton's NumPy builder, with bfloat16, libdevice and bounds checks added."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import (
+    InterpreterBuilder,
+    InterpreterOptions,
+    TensorHandle,
+    _get_np_dtype,
+)
+
+from flagreg.sim.host import DeviceFault
+
+
+def values(handle: Any) -> Any:
+    """A handle's numbers. bfloat16, which NumPy holds as raw bits, comes back as float32."""
+    if handle.dtype.scalar.is_bf16():
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data
+
+
+def handle_of(numbers: Any, dtype: Any) -> Any:
+    """The inverse of `values`. It rounds to the nearest even."""
+    if not dtype.is_bf16():
+        return TensorHandle(np.asarray(numbers).astype(_get_np_dtype(dtype), copy=False), dtype)
+    numbers = np.asarray(numbers, dtype=np.float32)
+    bits = numbers.view(np.uint32)
+    rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
+    return TensorHandle(np.where(np.isnan(numbers), 0x7FC0, rounded).astype(np.uint16), dtype)
+
+
+def _from_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    return lambda *arrays: function(*(torch.from_numpy(np.array(a)) for a in arrays)).numpy()
+
+
+# libdevice's functions, where NumPy has none of that name. `fast_` and a type suffix are ignored.
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, f"arc{name[1:]}") for name in ["acos", "asin", "atan", "atan2"]},
+    **{name: getattr(np, f"arc{name[1:]}") for name in ["acosh", "asinh", "atanh"]},
+    **{name: _from_torch(getattr(torch, name)) for name in ["erf", "erfc", "erfinv", "lgamma"]},
+    **dict.fromkeys(("fdiv", "ddiv", "fdivide"), np.divide),
+    **dict.fromkeys(("pow", "powi"), np.power),
+    **dict.fromkeys(("finite", "isfinite"), np.isfinite),
+    **dict.fromkeys(("nearbyint", "llrint"), np.rint),
+    "cyl_bessel_i0": _from_torch(torch.special.i0),
+    "cyl_bessel_i1": _from_torch(torch.special.i1),
+    "exp10": lambda x: np.power(10.0, x),
+    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+
+
+def libdevice(symbol: str) -> tuple[str, Callable[..., Any]]:
+    """The plain name of a symbol such as `__nv_fast_expf`, and a function that computes it."""
+    name = re.sub(r"^__nv_(fast_)?|_r[nzud]$", "", symbol)
+    for candidate in (name, name[:-1]):
+        function = _LIBDEVICE.get(candidate) or getattr(np, candidate, None)
+        if candidate in _LIBDEVICE or isinstance(function, np.ufunc):
+            return candidate, function  # type: ignore[return-value]
+    raise NotImplementedError(f"the simulator does not implement libdevice's {symbol}")
+
+
+class Builder(InterpreterBuilder):  # type: ignore[misc]
+    """Executes one launch."""
+
+    def __init__(self, storages: list[tuple[int, int]]) -> None:
+        """`storages` holds the start and end address of each operand's memory."""
+        super().__init__()
+        self.options = InterpreterOptions(sanitize_overflow=False)
+        self._storages: list[tuple[int, int]] | None = storages
+
+    def bind(self, arguments: dict[str, Any]) -> None:
+        """Called with the kernel's arguments, before its first program runs."""
+
+    def get_bf16(self, value: float) -> Any:
+        return handle_of([value], tl.bfloat16)
+
+    def cast_impl(self, source: Any, target: Any) -> Any:
+        return handle_of(values(source), target.scalar)
+
+    def create_fp_to_fp(self, source: Any, target: Any, rounding: Any) -> Any:
+        if source.dtype.scalar.is_fp8() or target.scalar.is_fp8():
+            return super().create_fp_to_fp(source, target, rounding)
+        return self.cast_impl(source, target)
+
+    def binary_op(self, left: Any, right: Any, op: Callable[..., Any]) -> Any:
+        result = op(values(left), values(right))
+        return handle_of(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
+
+    def unary_op(self, operand: Any, op: Callable[..., Any]) -> Any:
+        return handle_of(op(values(operand)), operand.dtype.scalar)
+
+    def create_minnumf(self, left: Any, right: Any) -> Any:
+        return self.binary_op(left, right, np.fmin)
+
+    def create_maxnumf(self, left: Any, right: Any) -> Any:
+        return self.binary_op(left, right, np.fmax)
+
+    def create_clampf(self, operand: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
+        return handle_of(np.clip(*map(values, (operand, low, high))), operand.dtype.scalar)
+
+    def create_fma(self, x: Any, y: Any, z: Any) -> Any:
+        return handle_of(values(x).astype(np.float64) * values(y) + values(z), z.dtype.scalar)
+
+    def create_erf(self, operand: Any) -> Any:
+        return self.unary_op(operand, _LIBDEVICE["erf"])
+
+    def create_dot(self, a: Any, b: Any, accumulator: Any, *options: Any) -> Any:
+        a, b = (self.cast_impl(x, tl.float32) if x.dtype.scalar.is_bf16() else x for x in (a, b))
+        return super().create_dot(a, b, accumulator, *options)
+
+    def create_extern_elementwise(
+        self, library: str, path: str, symbol: str, operands: list[Any], result: Any, pure: bool
+    ) -> Any:
+        arrays = [values(operand) for operand in operands]
+        wide = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in arrays]
+        name, function = libdevice(symbol)
+        # The others are computed in double precision, and rounded once.
+        exact = function(*(arrays if name == "nextafter" else wide))
+        rounded = handle_of(exact, result.scalar)
+        if symbol.endswith("_rz"):
+            data = rounded.data
+            rounded.data = np.where(abs(data) > abs(exact), np.nextafter(data, 0 * data), data)
+        return rounded
+
+    def create_int_to_ptr(self, source: Any, target: Any) -> Any:
+        self._storages = None  # an address that the kernel computes may be in any tensor
+        return self.create_bitcast(source, target)
+
+    def _inside(self, pointers: Any, mask: Any) -> Any:
+        """The part of `mask` whose addresses are in an operand's storage."""
+        if self._storages is None:
+            return mask
+        addresses = pointers.data
+        lowest, highest = int(addresses.min()), int(addresses.max())
+        if any(start <= lowest and highest < end for start, end in self._storages):
+            return mask
+        inside = np.zeros(addresses.shape, dtype=bool)
+        for start, end in self._storages:
+            inside |= (addresses >= np.uint64(start)) & (addresses < np.uint64(end))
+        return TensorHandle(mask.data & inside, tl.int1)
+
+    def _check_write(self, pointers: Any, mask: Any) -> None:
+        inside = self._inside(pointers, mask)
+        if inside is not mask and (inside.data != mask.data).any():
+            raise DeviceFault(
+                "illegal memory access: a simulated kernel wrote outside its operands"
+            )
+
+    def create_masked_load(self, pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        # Real kernels often read a little too far, unharmed. Here such lanes count as masked.
+        return super().create_masked_load(pointers, self._inside(pointers, mask), *args, **kwargs)
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *options: Any) -> Any:
+        self._check_write(pointers, mask)
+        return super().create_masked_store(pointers, value, mask, *options)
+
+    def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        self._check_write(pointers, mask)
+        if not value.dtype.scalar.is_bf16():
+            return super().create_atomic_rmw(op, pointers, value, mask, *rest)
+        # Triton's native code has no bfloat16, and allows only addition for it. Lane by lane:
+        before = np.zeros(pointers.data.shape, dtype=np.uint16)
+        for lane in zip(*np.nonzero(mask.data), strict=True):
+            address = TensorHandle(pointers.data[lane].reshape(1), pointers.dtype)
+            old = self.create_load(address, None, None, False)
+            self.create_store(
+                address, handle_of(values(old) + values(value)[lane], tl.bfloat16), None, None
+            )
+            before[lane] = old.data[0]
+        return TensorHandle(before, tl.bfloat16)

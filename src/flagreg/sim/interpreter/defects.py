@@ -1,0 +1,145 @@
+"""Models of defects reported on the GCU. Each acts on what a kernel does, whatever its op.
+
+They are written from the reports, and are not measurements of the hardware.
+"""
+
+import os
+import re
+import sys
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from flagreg.sim.interpreter.builder import Builder, handle_of, libdevice, values
+
+
+def builder(
+    names: frozenset[str], function: Any, arguments: dict[str, Any], spans: list[tuple[int, int]]
+) -> Builder:
+    """The builder for one launch. It raises if the modelled compiler refuses the kernel."""
+    if "int64-widening" in names and _widens(function, arguments):
+        raise RuntimeError(
+            f"simulated defect int64-widening: cannot compile {function.__name__}, "
+            "which extends an integer to 64 bits"
+        )
+    models = tuple(model for name, model in _MODELS.items() if name in names)
+    kind: type[Builder] = type("Defective", models, {}) if models else Builder
+    return kind(spans)
+
+
+class _FloatModulo(Builder):
+    """For about one exact multiple in ten, a float remainder is the dividend."""
+
+    def _spoil(self, result: Any, dividend: Any) -> Any:
+        numbers = np.ascontiguousarray(values(dividend), dtype=np.float32)
+        unlucky = (numbers.view(np.uint32) * np.uint32(2654435761)) % np.uint32(1009) < 101
+        spoilt = np.where((values(result) == 0) & unlucky, values(dividend), values(result))
+        return handle_of(spoilt, result.dtype.scalar)
+
+    def create_frem(self, left: Any, right: Any) -> Any:
+        return self._spoil(super().create_frem(left, right), left)
+
+    def create_extern_elementwise(
+        self, library: str, path: str, symbol: str, operands: list[Any], result: Any, pure: bool
+    ) -> Any:
+        value = super().create_extern_elementwise(library, path, symbol, operands, result, pure)
+        return self._spoil(value, operands[0]) if libdevice(symbol)[0] == "fmod" else value
+
+
+class _Tracking(Builder):
+    """Carries marks on a value through the operations that only reshape or convert it."""
+
+    def cast_impl(self, source: Any, target: Any) -> Any:
+        return _marked(super().cast_impl(source, target), *source.attr)
+
+    def create_splat(self, kind: Any, source: Any) -> Any:
+        return _marked(super().create_splat(kind, source), "splat", *source.attr)
+
+    def create_broadcast(self, source: Any, shape: Any) -> Any:
+        return _marked(super().create_broadcast(source, shape), *source.attr)
+
+    def create_expand_dims(self, source: Any, axis: int) -> Any:
+        return _marked(super().create_expand_dims(source, axis), *source.attr)
+
+
+def _marked(handle: Any, *marks: str) -> Any:
+    handle.attr.update(dict.fromkeys(marks))
+    return handle
+
+
+class _Int64Fill(_Tracking):
+    """Storing one value across a block of int64 leaves rubbish in the upper half of each."""
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *options: Any) -> Any:
+        if "splat" in value.attr and value.dtype.scalar.is_int64():
+            value = handle_of(value.data ^ np.int64(-0x43425A1D << 32), tl.int64)
+        return super().create_masked_store(pointers, value, mask, *options)
+
+
+class _ZeroStride(_Tracking):
+    """The process aborts when an address scales an index by an argument that is 0 at run time."""
+
+    def bind(self, arguments: dict[str, Any]) -> None:
+        for value in arguments.values():
+            if isinstance(value, tl.tensor) and value.type.is_int() and not value:
+                _marked(value.handle, "zero")
+
+    def create_mul(self, left: Any, right: Any) -> Any:
+        product = super().create_mul(left, right)
+        scales = product.data.size > 1 and ("zero" in left.attr or "zero" in right.attr)
+        scaled = "zero-stride" in left.attr or "zero-stride" in right.attr
+        return _marked(product, "zero-stride") if scales or scaled else product
+
+    def create_add(self, left: Any, right: Any) -> Any:
+        return _marked(
+            super().create_add(left, right), *{"zero-stride"} & {*left.attr, *right.attr}
+        )
+
+    def create_addptr(self, pointers: Any, offset: Any) -> Any:
+        if "zero-stride" in offset.attr:
+            print(
+                "simulated defect zero-stride: a kernel's stride is 0", file=sys.stderr, flush=True
+            )
+            os.abort()
+        return super().create_addptr(pointers, offset)
+
+
+_MODELS = {"float-modulo": _FloatModulo, "int64-fill": _Int64Fill, "zero-stride": _ZeroStride}
+
+_TARGET = GPUTarget("cuda", 80, 32)  # any target will do: nothing is lowered past Triton's own IR
+_verdicts: dict[tuple[Any, str], bool] = {}
+
+
+def _widens(function: Any, arguments: dict[str, Any]) -> bool:
+    """Whether the kernel's IR extends an integer to 64 bits, other than for a block pointer."""
+    backend = make_backend(_TARGET)
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    bound, specialisation, options = bind(**arguments)
+    key = (function, str(specialisation))
+    if key not in _verdicts:
+        settings = {"sanitize_overflow": False}
+        options, *source = function._pack_args(backend, settings, bound, specialisation, options)
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        codegen = backend.get_codegen_implementation(options)
+        module = ASTSource(function, *source).make_ir(
+            _TARGET, options, codegen, backend.get_module_map(), context
+        )
+        manager = ir.pass_manager(context)
+        passes.common.add_inliner(manager)
+        passes.common.add_canonicalizer(manager)
+        passes.ttir.add_combine(manager)
+        passes.common.add_cse(manager)
+        passes.common.add_symbol_dce(manager)
+        manager.run(module, "flagreg")
+        text = re.sub(r".*make_tensor_ptr.*", "", module.str_nodebug())
+        widened = re.findall(r"(%[\w.]+) = arith\.ext[su]i .* to (?:tensor<[\dx]*)?i64", text)
+        # A value that appears once is defined, and used by block pointers alone.
+        _verdicts[key] = any(len(re.findall(rf"{re.escape(v)}\b", text)) > 1 for v in widened)
+    return _verdicts[key]

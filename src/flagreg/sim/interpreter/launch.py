@@ -1,0 +1,157 @@
+"""Launches kernels: checks their devices, converts their arguments, and runs each program."""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.semantic import TritonSemantic
+from triton.runtime.jit import JITFunction, mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from flagreg.sim.host import DeviceFault, Host
+from flagreg.sim.interpreter import defects, language
+from flagreg.sim.interpreter.builder import handle_of
+
+# The block volume at which a program's arithmetic takes as long as interpreting its statements.
+_BREAK_EVEN = 2**14
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    """Stands for a compiled kernel, which FlagGems caches and launches again by itself."""
+
+    interpreter: "Interpreter"
+    function: Any
+    constants: dict[str, Any]
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        def launch(*args: Any) -> None:
+            names = self.function.arg_names
+            if len(args) < len(names):  # some FlagGems releases leave the constants out
+                names = [name for name in names if name not in self.constants]
+            arguments = self.constants | dict(zip(names, args, strict=True))
+            self.interpreter.launch(self.function, grid, arguments)
+
+        return launch
+
+
+class Interpreter:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.defects: frozenset[str] = frozenset()
+        self._tuning = threading.local()
+
+    def install(self) -> None:
+        """From now on, every Triton launch in this process is interpreted."""
+
+        def run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Compiled:
+            known = {name: value for name, value in kwargs.items() if name in function.arg_names}
+            bound = function.signature.bind(*args, **known)
+            bound.apply_defaults()
+            arguments = dict(bound.arguments)
+            if not warmup:
+                for hook in function.pre_run_hooks:
+                    hook(*args, **kwargs)
+                self.launch(function, grid(arguments) if callable(grid) else grid, arguments)
+            constants = {p.name: arguments[p.name] for p in function.params if p.is_constexpr}
+            return _Compiled(self, function, constants)
+
+        language.install()
+        JITFunction.run = run
+        triton.runtime.Autotuner.do_bench = staticmethod(self._benchmark)
+
+    def _benchmark(self, launch: Callable[[], None], quantiles: Any = None) -> Any:
+        """Go through the driver's benchmark with empty launches, and return a modelled cost.
+
+        The autotuner then meets the driver's events and flushes, and picks what interprets fastest.
+        """
+        costs = self._tuning.costs = []
+        try:
+            triton.runtime.driver.active.get_benchmarker()(launch, warmup=0, rep=0)
+        finally:
+            self._tuning.costs = None
+        return [costs[0]] * len(quantiles) if quantiles else costs[0]
+
+    def launch(self, function: Any, grid: Any, arguments: dict[str, Any]) -> None:
+        tensors = list(_tensors(tuple(arguments.values())))
+        self._check_devices(function, tensors)
+        constant = {p.name for p in function.params if p.is_constexpr}
+        grid = (*map(int, grid), 1, 1)[:3]
+        if (costs := getattr(self._tuning, "costs", None)) is not None:
+            blocks = [v for k, v in arguments.items() if k in constant and type(v) is int and v > 0]
+            costs.append(math.prod(grid) * (1 + math.prod(blocks) / _BREAK_EVEN))
+            return
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        builder = defects.builder(self.defects, function, arguments, spans)
+        if hook := triton.knobs.runtime.launch_enter_hook:
+            name = function.__name__
+            hook(SimpleNamespace(get=lambda: {"name": name, "function": function, "stream": 0}))
+
+        language.running.semantic = semantic = TritonSemantic(builder)
+        try:
+            builder.set_grid_dim(*grid)
+            arguments = {
+                name: value if name in constant else _argument(value, semantic)
+                for name, value in arguments.items()
+            }
+            builder.bind(arguments)
+            with np.errstate(all="ignore"):
+                for z, y, x in itertools.product(*map(range, reversed(grid))):
+                    builder.set_grid_idx(x, y, z)
+                    language.run(function, **arguments)
+        finally:
+            language.running.semantic = None
+
+    def _check_devices(self, function: Any, tensors: list[torch.Tensor]) -> None:
+        """Host memory never faults across devices, so the simulator has to refuse by itself."""
+        driver = triton.runtime.driver.active
+        current = torch.device(self.host.name, driver.get_current_device())
+        driver.get_current_stream(current.index)
+        for tensor in tensors:
+            if tensor.device.type != current.type:
+                raise ValueError(f"a pointer argument is on {tensor.device}, out of Triton's reach")
+            if tensor.device != current:
+                raise DeviceFault(
+                    f"the simulator refuses to launch {function.__name__} on {current}, "
+                    f"with an operand on {tensor.device}"
+                )
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors(item)
+    elif isinstance(value, TensorDescriptor) or hasattr(value, "data_ptr"):
+        yield from _tensors(getattr(value, "base", getattr(value, "_base", None)))
+
+
+def _argument(value: Any, semantic: Any) -> Any:
+    """A launch argument as the kernel sees it."""
+    if isinstance(value, tuple):
+        return tuple(_argument(item, semantic) for item in value)
+    if isinstance(value, TensorDescriptor):
+        strides = [*_argument(tuple(value.strides[:-1]), semantic), tl.constexpr(1)]
+        base, shape = _argument((value.base, tuple(value.shape)), semantic)
+        block = [tl.constexpr(size) for size in value.block_shape]
+        return semantic.make_tensor_descriptor(base, list(shape), strides, block, value.padding)
+    if hasattr(value, "data_ptr"):
+        number = value.data_ptr()
+    elif isinstance(value, int | float):
+        number = value
+    elif value is None or isinstance(value, str | tl.constexpr | tl.dtype | JITFunction):
+        return value
+    else:
+        raise TypeError(f"Triton cannot pass a {type(value).__name__} to a kernel")
+    dtype = tl.str_to_ty(mangle_type(value), None)
+    return tl.tensor(handle_of(np.array([number]), dtype), dtype)

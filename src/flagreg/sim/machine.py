@@ -1,0 +1,83 @@
+"""The one simulated machine of a process. PyTorch cannot remove a device, so it stays."""
+
+import os
+import re
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from flagreg.errors import ActivationError
+from flagreg.manifest.models import Device
+from flagreg.runtime import dispatcher, gems
+from flagreg.sim import backend, drivers
+from flagreg.sim.host import Host
+from flagreg.sim.interpreter import Interpreter
+
+
+@dataclass(frozen=True)
+class Machine:
+    identity: tuple[str, str]
+    host: Host
+    interpreter: Interpreter
+
+    def stand_in_for_cuda(self) -> None:
+        """FlagGems asks `torch.cuda` about the GPU in places. Answer for it, in FlagGems alone."""
+        proxy = _TorchWithCuda(self.host)
+        for module in gems.loaded_modules():
+            if vars(module).get("torch") is torch:
+                vars(module)["torch"] = proxy
+
+
+class _TorchWithCuda(ModuleType):
+    def __init__(self, cuda: Host) -> None:
+        super().__init__("torch")
+        self.cuda = cuda
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+_machine: Machine | None = None
+
+
+def current() -> Machine:
+    if _machine is None:
+        raise ActivationError("the simulator has not been started")
+    return _machine
+
+
+def start(device: Device, vendor: str) -> None:
+    global _machine
+    identity = (vendor, device.name)
+    if _machine is not None:
+        if _machine.identity != identity:
+            raise ActivationError(
+                "the simulator in this process is {}'s `{}` device, and FlagGems cannot change "
+                "its vendor; use another process".format(*_machine.identity)
+            )
+        return
+    if (taken := dispatcher.private_use_name()) != "privateuseone":
+        raise ActivationError(f"the simulator needs PrivateUse1, which belongs to `{taken}` here")
+    if flag_gems := gems.imported():
+        raise ActivationError(
+            f"flag_gems {flag_gems.__version__} is already imported for `{flag_gems.device}`; "
+            "start the simulator before anything imports it"
+        )
+    if os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"):
+        raise ActivationError("unset TRITON_INTERPRET: the simulator interprets kernels itself")
+
+    host = Host(device.name, _capability(device.arch), like_enflame=vendor == "enflame")
+    backend.register(host)
+    interpreter = Interpreter(host)
+    interpreter.install()
+    drivers.install(host, device.plugins if vendor == "enflame" else None)
+    _machine = Machine(identity, host, interpreter)
+
+
+def _capability(arch: str | None) -> tuple[int, int]:
+    """What a GPU reports as its compute capability: sm90 is (9, 0), and gfx950 is (9, 5)."""
+    match = re.fullmatch(r"sm(\d+)(\d)a?|gfx(\d+)(\d)\w", arch or "")
+    major, minor = filter(None, match.groups()) if match else ("3", "0")
+    return int(major), int(minor)
