@@ -1,0 +1,3 @@
+from flagreg.cli import main
+
+main()

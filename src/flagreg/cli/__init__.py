@@ -1,0 +1,36 @@
+"""The `flagreg` command."""
+
+import io
+import os
+import sys
+
+import typer
+
+from flagreg.cli import inventory, review, run
+from flagreg.errors import ActivationError, ManifestError
+from flagreg.text import printable
+
+app = typer.Typer(
+    help="Register FlagGems kernels with PyTorch, as a TOML manifest declares.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (review.check, review.plan, review.explain, review.schema, inventory.inventory):
+    app.command()(_command)
+app.command()(run.run)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a reason may be in any script
+    try:
+        app(prog_name="flagreg")
+    except (ManifestError, ActivationError) as error:
+        print(printable(str(error)), file=sys.stderr)
+        sys.exit(1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

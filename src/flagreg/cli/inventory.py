@@ -1,0 +1,81 @@
+"""`flagreg inventory`."""
+
+import difflib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flagreg.cli.options import ManifestsArgument, OutputOption, emit, fail
+from flagreg.errors import ActivationError
+from flagreg.manifest import loading
+from flagreg.ops import inventory as inventories
+from flagreg.ops.inventory import Inventory
+from flagreg.text import one_line
+
+
+def _take(reference: str) -> str:
+    """One vendor's inventory, as JSON. FlagGems cannot be imported without a device of some kind."""
+    from flagreg.runtime.stack import Stack
+    from flagreg.sim import Simulator
+
+    manifest = loading.draft(reference).manifest()
+    try:
+        stack = Stack(manifest.device)
+        if stack.missing() or stack.connect():
+            stack = Simulator(manifest)
+            if absent := stack.missing():
+                raise ActivationError(absent)
+            stack.connect()
+        from flagreg.runtime import callgraph, gems, installation, snapshot
+
+        print(f"reading {one_line(manifest.name)}'s table on {stack.describe()}", file=sys.stderr)
+        steps = installation.Installation(manifest, stack, record=False)
+        steps.import_gems()
+        return snapshot.take(manifest.provider.backend, gems.rows(), callgraph.CallGraph()).dumps()
+    except Exception as error:
+        cause = error if isinstance(error, ActivationError) else f"{type(error).__name__}: {error}"
+        raise ActivationError(f"cannot take an inventory for {manifest.name}: {cause}") from None
+
+
+def inventory(
+    manifests: ManifestsArgument = None,
+    output: OutputOption = None,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Compare with --output, or else with the bundled inventory."),
+    ] = False,
+) -> None:
+    """Write a snapshot of the installed aten ops, and of FlagGems' table for each vendor."""
+    import multiprocessing
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+    references = manifests or list(loading.bundled())
+    for reference in references:
+        loading.draft(reference).manifest()
+    stored = inventories.load(output) if check else None
+    parts = []
+    for reference in references:  # a process each, because FlagGems picks its vendor once
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            try:
+                parts.append(Inventory.model_validate_json(pool.submit(_take, reference).result()))
+            except BrokenExecutor:
+                fail(f"the process died while it imported FlagGems for {reference}", 1)
+    tables = {backend: table for part in parts for backend, table in part.tables.items()}
+    live = Inventory(versions=parts[0].versions, aten=parts[0].aten, tables=tables)
+    if stored is None:
+        emit(live.dumps(), output)
+    else:
+        _compare(stored, live, output or inventories.BUNDLED, whole=not manifests)
+
+
+def _compare(stored: Inventory, live: Inventory, path: Path, *, whole: bool) -> None:
+    if not whole:
+        tables = {name: table for name, table in stored.tables.items() if name in live.tables}
+        stored = stored.model_copy(update={"tables": tables})
+    old, new = (each.dumps().splitlines(keepends=True) for each in (stored, live))
+    if old != new:
+        sys.stdout.writelines(difflib.unified_diff(old, new, str(path), "installed", n=0))
+        fail(f"{path} has drifted from what is installed", 1)
+    print("the inventory matches what is installed")

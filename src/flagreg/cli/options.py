@@ -1,0 +1,39 @@
+"""Arguments that several commands take."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from flagreg.text import printable
+
+_MANIFEST = "A bundled name (gcu300, gfx950, sm90) or a path."
+
+ManifestArgument = Annotated[str, typer.Argument(metavar="MANIFEST", help=_MANIFEST)]
+ManifestsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[MANIFEST]...", help=f"{_MANIFEST} By default, all that are bundled."),
+]
+InventoryOption = Annotated[
+    Path | None,
+    typer.Option("--inventory", help="A file from `flagreg inventory`, not the bundled one."),
+]
+OutputOption = Annotated[
+    Path | None, typer.Option("--output", "-o", help="Write to this file, not to stdout.")
+]
+
+
+def fail(message: str, status: int) -> NoReturn:
+    print(printable(f"flagreg: {message}"), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def emit(text: str, output: Path | None) -> None:
+    if output is None:
+        sys.stdout.write(text)
+        return
+    try:
+        output.write_text(text, encoding="utf-8")
+    except OSError as error:
+        fail(f"cannot write {output}: {error.strerror}", 2)

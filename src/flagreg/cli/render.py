@@ -1,0 +1,162 @@
+"""A plan as text and as JSON."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from flagreg.manifest.entries import Exclusion, Justified
+from flagreg.manifest.models import Entry
+from flagreg.manifest.patches import CpuArithmetic
+from flagreg.plan import Plan, Route, covered_keys
+from flagreg.text import one_line, table
+
+PLAN_FORMAT = 1
+
+
+def _rationale(entry: Entry[Justified]) -> dict[str, Any]:
+    spec = entry.spec
+    return {
+        "id": spec.id,
+        "origin": entry.origin,
+        "reason": spec.reason,
+        "evidence": spec.evidence and spec.evidence.model_dump(),
+    }
+
+
+def plan_data(plan: Plan) -> dict[str, Any]:
+    def exclusion(entry: Entry[Exclusion]) -> dict[str, Any]:
+        spec = entry.spec
+        return _rationale(entry) | {"symptom": spec.symptom, "when": spec.when and str(spec.when)}
+
+    routes = {
+        key: {
+            "status": route.status,
+            "kernel": route.row.kernel,
+            "vendor": route.row.vendor,
+            "exclusions": list(map(exclusion, route.exclusions)),
+            "skipped": route.skipped,
+            "reaches": [leak.reaches for leak in route.leaks],
+        }
+        for key, route in plan.routes.items()
+    }
+    return {
+        "format": PLAN_FORMAT,
+        "manifest": plan.manifest.name,
+        "versions": plan.inventory.versions,
+        "counts": plan.counts(),
+        "patches": [
+            {"name": e.spec.name, "phase": e.spec.phase} | _rationale(e) for e in plan.patches
+        ],
+        "dormant": list(plan.dormant),
+        "routes": routes,
+    }
+
+
+def _leaks(route: Route) -> Iterator[str]:
+    for leak in route.leaks:
+        yield (
+            f"warning: {route.key} is registered, and reaches the kernel of {leak.reaches} by a "
+            f"direct Python call, so `{leak.exclusion.label}` does not stop it"
+        )
+
+
+def _detail(route: Route) -> str:
+    if route.status == "excluded":
+        return ", ".join(entry.label for entry in route.exclusions)
+    unless = [f"unless {entry.spec.when} ({entry.label})" for entry in route.exclusions]
+    return route.skipped or "; ".join(["vendor" if route.row.vendor else "generic", *unless])
+
+
+def plan_text(plan: Plan) -> str:
+    manifest, counts = plan.manifest, plan.counts()
+    rows = [(key, route.status, _detail(route)) for key, route in plan.routes.items()]
+    lines = [table([("op", "status", "kernel, or why not"), *rows]), ""]
+    notes = [f"patch {e.label} ({e.spec.phase}): {e.spec.reason}" for e in plan.patches]
+    notes += [f"lapsed {entry.label}: {why}" for entry, why in plan.lapsed]
+    notes += [f"dropped {entry.label}: {drop.spec.reason}" for entry, drop in manifest.dropped]
+    if plan.dormant:
+        notes.append(f"dormant, since this FlagGems has no kernel: {', '.join(plan.dormant)}")
+    notes += [leak for route in plan.routes.values() for leak in _leaks(route)]
+    if manifest.provider.existing_kernels == "keep":
+        notes.append("Activation also skips any op for which the host backend has its own kernel.")
+    versions = ", ".join(f"{name} {version}" for name, version in plan.inventory.versions.items())
+    notes.append(
+        f"{manifest.name} ({versions}): {counts['registered']} registered "
+        f"({counts['vendor']} vendor overrides, {counts['generic']} generic; "
+        f"{counts['conditional']} conditional), {counts['excluded']} excluded, "
+        f"{counts['skipped']} skipped"
+    )
+    return "\n".join([*lines, *map(one_line, notes)])
+
+
+def _entry(entry: Entry[Exclusion], verb: str) -> Iterator[str]:
+    spec = entry.spec
+    name = f"`{spec.id}` at {entry.origin}" if spec.id else entry.origin
+    yield f"{verb} {name}" + (f" when {spec.when}" if spec.when else "")
+    yield f"  reason: {spec.reason}"
+    if spec.symptom:
+        yield f"  symptom: {spec.symptom}"
+    if ranges := spec.versions.ranges():
+        yield f"  versions: {', '.join(f'{name} {wanted}' for name, wanted in ranges.items())}"
+    yield f"  evidence: {spec.evidence or 'none'}"
+
+
+def _route(plan: Plan, route: Route) -> Iterator[str]:
+    def covers(entry: Entry[Justified]) -> bool:
+        spec = entry.spec
+        if not isinstance(spec, Exclusion):
+            return False
+        return any(route.key in covered_keys(name, spec, plan.inventory) for name in spec.ops)
+
+    if route.routed:
+        yield f"runs FlagGems' {'vendor' if route.row.vendor else 'generic'} {route.row.kernel}"
+    else:
+        yield "keeps the kernel that it had before FlagGems"
+    if route.skipped:
+        yield route.skipped
+    for entry in route.exclusions:
+        yield from _entry(entry, "diverted by" if route.routed else "excluded by")
+    for patch in plan.patches if route.routed else ():
+        if isinstance(patch.spec, CpuArithmetic):
+            yield f"patch `{patch.label}` sends {' or '.join(patch.spec.dtypes)} data to the CPU"
+    for lapsed, why in plan.lapsed:
+        if covers(lapsed):
+            yield f"`{lapsed.label}` does not apply: it {why}"
+    for dropped, drop in plan.manifest.dropped:
+        if covers(dropped):
+            yield f"`{dropped.label}` is dropped at {drop.origin}: {drop.spec.reason}"
+    yield from _leaks(route)
+
+
+def _wrap(line: str, indent: str) -> str:
+    return textwrap.fill(
+        one_line(line),
+        width=100,
+        initial_indent=indent,
+        subsequent_indent=indent + "    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def explanation(plan: Plan, name: str, keys: list[str]) -> str:
+    """Overloads that have the same explanation share it."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for key in keys:
+        if route := plan.routes.get(key):
+            groups.setdefault((route.status, *_route(plan, route)), []).append(key)
+    if rest := [key for key in keys if key not in plan.routes]:
+        body = ["no FlagGems kernel", "keeps the kernel that it has, which may call other ops"]
+        for entry in () if groups else plan.manifest.exclusions:
+            if any(set(plan.inventory.resolve(op)) & set(keys) for op in entry.spec.ops):
+                body += _entry(entry, "dormant: a future kernel would be excluded by")
+        others = set(plan.inventory.implemented_by(name, plan.manifest.provider.backend))
+        if others := others.difference(keys):
+            body.append(f"FlagGems' function `{name}` serves {', '.join(sorted(others))}")
+        groups[tuple(body)] = rest
+
+    blocks = []
+    for (status, *body), members in groups.items():
+        lines = [_wrap(line, "    " if line.startswith(" ") else "  ") for line in body]
+        blocks.append("\n".join([_wrap(f"{', '.join(members)}: {status}", ""), *lines]))
+    return "\n\n".join(blocks)

@@ -1,0 +1,1 @@
+"""`flagreg run`: activation inside programs that know nothing of flagreg."""

@@ -1,0 +1,96 @@
+"""Activates in one process under `flagreg run`, and leaves its report for the parent."""
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import torch
+
+from flagreg.api import Activation, activate
+from flagreg.errors import ActivationError, FlagregWarning, ManifestError
+from flagreg.launch.settings import FOLDER_VARIABLE, Settings
+from flagreg.runtime import dispatcher
+from flagreg.text import printable
+
+_started = False
+
+
+def start(settings: Settings, *, now: bool) -> bool:
+    """Activate, or arrange to. Returns whether it has happened."""
+    if settings["wait_for_cuda"] and not now and torch.cuda.device_count():
+        # Importing FlagGems initialises CUDA. The program may still mean to fork, or to set
+        # CUDA_VISIBLE_DEVICES, so that has to be its own doing.
+        dispatcher.after_cuda_starts(lambda: _activate(settings))
+    else:
+        _activate(settings)
+    return _started
+
+
+def _activate(settings: Settings) -> None:
+    global _started
+    if _started:
+        return
+    _started = True
+    if (rank := os.environ.get("LOCAL_RANK")) and not settings["simulate"]:
+        # Ranks that share FlagGems' tuning database are reported to crash on its lock.
+        shared = os.environ.get("FLAGGEMS_CACHE_DIR") or Path.home() / ".flaggems"
+        if Path(shared).name != f"rank-{rank}":
+            os.environ["FLAGGEMS_CACHE_DIR"] = str(Path(shared, f"rank-{rank}"))
+    _leave("ended before it could report")
+    try:
+        with warnings.catch_warnings():
+            # The parent has shown the manifest's warnings, and a failure is announced below.
+            warnings.filterwarnings("ignore", r"cannot activate |.*: warning: ", FlagregWarning)
+            activation = activate(
+                settings["manifest"],
+                simulate=settings["simulate"],
+                record=settings["record"],
+                strict=settings["strict"],
+                exclusions=settings["exclusions"],
+                defects=settings["defects"],
+            )
+    except (ActivationError, ManifestError) as error:
+        _leave("could not activate")
+        sys.exit(printable(f"flagreg: {error}"))
+    if not activation.active:
+        print(f"flagreg: {activation.report()}", file=sys.stderr)
+    if settings["record"]:
+        _report_at_exit(activation)
+
+
+def _leave(text: str) -> None:
+    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
+    with contextlib.suppress(OSError, KeyError):  # this process may outlive the parent
+        file = Path(os.environ[FOLDER_VARIABLE], f"{os.getpid()}.txt")
+        file.write_text(f"process {os.getpid()}{rank}: {text}", "utf-8", "backslashreplace")
+
+
+def _report_at_exit(activation: Activation) -> None:
+    owner = os.getpid()
+
+    def report() -> None:
+        # A forked worker that ran no op, such as a data loader, has nothing to say.
+        if os.getpid() == owner or activation.stats():
+            _leave(activation.report())
+
+    def terminated(number: int, frame: object) -> None:
+        report()
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    atexit.register(report)
+    os.register_at_fork(after_in_child=activation._restart_counts)
+    # multiprocessing's forked workers skip atexit, and a pool ends its workers with SIGTERM.
+    multiprocessing.util.Finalize(None, report, exitpriority=0)
+    multiprocessing.util.register_after_fork(
+        activation, lambda _: multiprocessing.util.Finalize(None, report, exitpriority=0)
+    )
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, terminated)
