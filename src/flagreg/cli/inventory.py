@@ -16,7 +16,7 @@ from flagreg.text import one_line
 
 
 def _take(reference: str) -> str:
-    """One vendor's inventory, as JSON. FlagGems cannot be imported without a device of some kind."""
+    """One vendor's inventory, as JSON. FlagGems needs some device to be imported."""
     from flagreg.runtime.stack import Stack
     from flagreg.sim import Simulator
 

@@ -53,7 +53,7 @@ class Op:
         return self.overload.is_view or torch.Tag.inplace_view in self.overload.tags
 
     def getter(self, argument: Argument) -> Callable[[Args, Kwargs], Any]:
-        """Reads an argument from a call. The dispatcher leaves out those that have their default."""
+        """Reads an argument from a call. The dispatcher leaves out those at their default."""
         name, position = argument.name, argument.position
         default = self.overload._schema.arguments[self.signature.index(argument)].default_value
         if position is None:
@@ -81,11 +81,12 @@ class Op:
             call = torch.library.get_kernel(self.overload, dispatch_key).call_boxed
         except RuntimeError:
             return partial(_no_kernel, self.key, dispatch_key)
-        slots = [a.position for a in self.signature if a.is_tensor and a.position is not None]
+        tensors = [a for a in self.signature if a.is_tensor and not (a.is_list or a.is_optional)]
+        slots = [a.position for a in tensors if a.position is not None]
 
         def previous(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             for slot in slots:
-                if slot < len(args) and type(args[slot]) in NUMBERS:
+                if type(args[slot]) in NUMBERS:
                     return with_numbers(partial(call, keyset, *args, **kwargs))
             return call(keyset, *args, **kwargs)
 

@@ -1,4 +1,9 @@
-"""Evaluates `when` on real calls. These run on every call of a conditional op, so they are lean."""
+"""Evaluates `when` on real calls.
+
+A conditional op pays for this on every call, and a Python function per clause would cost more than
+the clauses do. So an op's conditions become one generated function, as a dataclass's methods do.
+Its source comes from the templates here. A manifest's values reach it only as constants.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,15 +12,26 @@ import torch
 from torch import Tensor
 
 from flagreg.manifest.conditions import Range, Value, When, expand_dtypes
+from flagreg.ops.signature import Argument
 from flagreg.runtime.dispatcher import NUMBERS, Args, Kwargs, Op
 from flagreg.runtime.operands import finder
 
 Matcher = Callable[[Args, Kwargs], str | None]
 """Names the condition that a call meets, if it meets one."""
 
-# A clause is what it looks at, a test, and the answer that it wants.
-_INPUTS, _OPERANDS, _CALL = range(3)
-_Clause = tuple[int, Callable[[Any], bool], bool]
+# Each flag asks whether some tensor `t` of a group passes a test. The last field is the answer that
+# makes the flag true.
+_FLAGS = {
+    "contiguous": ("operands", "not {t}.is_contiguous()", False),
+    "expanded": ("operands", "0 in {t}.stride() and is_expanded({t})", True),
+    "mixed_dtypes": ("operands", "{t}.dtype is not {first}.dtype", True),
+    "mixed_devices": ("operands", "{t}.device != {first}.device", True),
+    "broadcasting": ("inputs", "{t}.shape != {first}.shape", True),
+    "empty": ("inputs", "not {t}.numel()", True),
+}
+
+_Some = Callable[[str, str], str]
+"""Writes the expression for "some tensor of this group passes this test"."""
 
 
 def torch_dtypes(names: tuple[str, ...]) -> frozenset[torch.dtype]:
@@ -24,87 +40,98 @@ def torch_dtypes(names: tuple[str, ...]) -> frozenset[torch.dtype]:
 
 def matcher(conditions: Sequence[tuple[str, When]], op: Op, host: Any) -> Matcher:
     """Tests calls to `op` against named conditions. `host` is a module like `torch.cuda`."""
-    alternatives = [(name, tuple(_clauses(when, op, host))) for name, when in conditions]
-    find_inputs = finder(a for a in op.signature if not a.is_out)
-    outs = [a for a in op.signature if a.is_out]
-    find_outs = finder(outs)
+    operands = [argument for argument in op.signature if argument.is_tensor]
+    inputs = [argument for argument in operands if not argument.is_out]
+    scope: dict[str, Any] = {
+        "Tensor": Tensor,
+        "is_expanded": _is_expanded,
+        "find_inputs": finder(inputs),
+        "find_operands": finder(operands),
+    }
 
-    def match(args: Args, kwargs: Kwargs) -> str | None:
-        inputs = find_inputs(args, kwargs)
-        subjects = (inputs, inputs + find_outs(args, kwargs) if outs else inputs, (args, kwargs))
-        for name, clauses in alternatives:
-            for subject, test, wanted in clauses:
-                if test(subjects[subject]) is not wanted:
-                    break
-            else:
-                return name
-        return None
+    def constant(value: object) -> str:
+        scope[name := f"constant_{len(scope)}"] = value
+        return name
 
+    def tests(some: _Some) -> Iterator[str]:
+        for name, when in conditions:
+            clauses = " and ".join(_clauses(when, op, host, some, constant))
+            yield f"if {clauses}: return {constant(name)}"
+        yield "return None"
+
+    def unrolled(group: str, test: str) -> str:
+        count = len(inputs if group == "inputs" else operands)
+        slots = range("{first}" in test, count)
+        return " or ".join(f"({test.format(t=f't{n}', first='t0')})" for n in slots) or "False"
+
+    def looped(group: str, test: str) -> str:
+        return f"any({test.format(t='t', first=f'{group}[0]')} for t in {group})"
+
+    body = []
+    if inputs and not any(argument.is_list for argument in operands):
+        # A repeat of the first tensor changes no answer, so it can fill the place of a None or a
+        # number.
+        body += [f"t0 = {_fetch(operands[0])}", "if isinstance(t0, Tensor):"]
+        for n, argument in enumerate(operands[1:], 1):
+            body += [f" t{n} = {_fetch(argument)}", f" if not isinstance(t{n}, Tensor): t{n} = t0"]
+        body += [f" {line}" for line in tests(unrolled)]
+    body += ["inputs = find_inputs(args, kwargs)"]
+    body += ["operands = " + ("inputs" if inputs == operands else "find_operands(args, kwargs)")]
+    source = "\n ".join(["def match(args, kwargs):", *body, *tests(looped)])
+    exec(compile(source, f"<conditions on {op.key}>", "exec"), scope)
+    match: Matcher = scope["match"]
     return match
 
 
-def _contiguous(tensors: list[Tensor]) -> bool:
-    return all(map(Tensor.is_contiguous, tensors))
+def _fetch(argument: Argument) -> str:
+    if argument.position is None:
+        return f"kwargs.get({argument.name!r})"
+    value = f"args[{argument.position}]"
+    return f"{value} if len(args) > {argument.position} else None" if argument.is_optional else value
 
 
-def _expanded(tensors: list[Tensor]) -> bool:
-    for tensor in tensors:
-        strides = tensor.stride()
-        if 0 in strides and tensor.numel():
-            if any(size > 1 and not step for size, step in zip(tensor.shape, strides, strict=True)):
-                return True
-    return False
+def _clauses(
+    when: When, op: Op, host: Any, some: _Some, constant: Callable[[object], str]
+) -> Iterator[str]:
+    def holds(expression: str, wanted: bool = True) -> str:
+        return f"({expression})" if wanted else f"not ({expression})"
 
+    def on_call(test: Callable[[Args, Kwargs], object], wanted: bool = True) -> str:
+        return holds(f"{constant(test)}(args, kwargs)", wanted)
 
-def _broadcasting(tensors: list[Tensor]) -> bool:
-    for tensor in tensors[1:]:  # noqa: SIM110  (a generator costs more than the test)
-        if tensor.shape != tensors[0].shape:
-            return True
-    return False
-
-
-_FLAGS: dict[str, tuple[int, Callable[[list[Tensor]], bool]]] = {
-    "contiguous": (_OPERANDS, _contiguous),
-    "expanded": (_OPERANDS, _expanded),
-    "mixed_dtypes": (_OPERANDS, lambda tensors: len({t.dtype for t in tensors}) > 1),
-    "mixed_devices": (_OPERANDS, lambda tensors: len({t.device for t in tensors}) > 1),
-    "broadcasting": (_INPUTS, _broadcasting),
-    "empty": (_INPUTS, lambda tensors: 0 in map(Tensor.numel, tensors)),
-}
-
-
-def _clauses(when: When, op: Op, host: Any) -> Iterator[_Clause]:
     if when.dtypes:
-        some = torch_dtypes(when.dtypes)
-        yield _OPERANDS, lambda tensors: some.isdisjoint([t.dtype for t in tensors]), False
+        yield holds(some("operands", f"{{t}}.dtype in {constant(torch_dtypes(when.dtypes))}"))
     if when.all_dtypes:
-        every = torch_dtypes(when.all_dtypes)
-        yield _INPUTS, lambda ts: bool(ts) and every.issuperset([t.dtype for t in ts]), True
-    for name, (subject, test) in _FLAGS.items():
+        dtypes = constant(torch_dtypes(when.all_dtypes))
+        yield holds(some("inputs", "True"))
+        yield holds(some("inputs", f"{{t}}.dtype not in {dtypes}"), False)
+    for name, (group, test, answer) in _FLAGS.items():
         if (wanted := getattr(when, name)) is not None:
-            yield subject, test, wanted
+            yield holds(some(group, test), wanted == answer)
     if when.rank:
-        lowest, highest = when.rank.bounds
-        yield _INPUTS, lambda tensors: any(lowest <= t.ndim <= highest for t in tensors), True
+        lowest, highest = map(constant, when.rank.bounds)
+        yield holds(some("inputs", f"{lowest} <= {{t}}.ndim <= {highest}"))
     if when.numel:
-        fewest, most = when.numel.bounds
-        yield _INPUTS, lambda ts: bool(ts) and fewest <= max(map(Tensor.numel, ts)) <= most, True
+        fewest, most = map(constant, when.numel.bounds)
+        yield holds(some("inputs", f"{{t}}.numel() >= {fewest}"))
+        yield holds(some("inputs", f"{{t}}.numel() > {most}"), False)
     if when.scalar is not None:
-        slots = [op.getter(a) for a in op.signature if a.is_tensor]
-        yield _CALL, lambda call: any(type(get(*call)) in NUMBERS for get in slots), when.scalar
+        slots = [op.getter(argument) for argument in op.signature if argument.is_tensor]
+        yield on_call(lambda *call: any(type(get(*call)) in NUMBERS for get in slots), when.scalar)
     if when.capturing is not None:
-        capturing = getattr(host, "is_current_stream_capturing", bool)
-        yield _CALL, lambda call: bool(capturing()), when.capturing
+        capturing = getattr(host, "is_current_stream_capturing", lambda: False)
+        yield holds(f"{constant(capturing)}()", when.capturing)
     arguments = {argument.name: argument for argument in op.signature}
     for name, choices in when.args.items():
         accepts = _one_of(choices, is_dtype=arguments[name].type == "ScalarType")
-        yield _CALL, _on(op.getter(arguments[name]), accepts), True
+        yield f"{constant(accepts)}({on_call(op.getter(arguments[name]))})"
     for name in when.absent:
-        yield _CALL, _on(op.getter(arguments[name]), lambda value: value is None), True
+        yield f"{on_call(op.getter(arguments[name]))} is None"
 
 
-def _on(get: Callable[[Args, Kwargs], Any], test: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda call: test(get(*call))
+def _is_expanded(tensor: Tensor) -> bool:
+    layout = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(size > 1 and not stride for size, stride in layout)
 
 
 def _one_of(choices: tuple[Value, ...], *, is_dtype: bool) -> Callable[[Any], bool]:

@@ -1,4 +1,4 @@
-"""`torch.flagos`: the simulated device's module, with the part of `torch.cuda` that is asked for."""
+"""`torch.flagos`: the simulated device's module, a small counterpart of `torch.cuda`."""
 
 import threading
 from collections.abc import Iterator

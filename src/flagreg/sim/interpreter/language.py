@@ -40,6 +40,12 @@ def unpacked(values: Any) -> list[Any]:
     return [assigned(value) for value in _plain(values)]
 
 
+def condition(value: Any) -> bool:
+    if isinstance(value, tl.tensor) and value.handle.data.size > 1:
+        raise reductions.BranchOnBlock("a kernel cannot branch on a block of values")
+    return bool(value)
+
+
 def boolean(is_and: bool, *operands: Callable[[], Any]) -> Any:
     """`and` and `or` work lane by lane on tensors, and short-circuit on constants."""
     combine = running.semantic.logical_and if is_and else running.semantic.logical_or
@@ -108,6 +114,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     tl.static_assert: _static_assert,
     tl.static_print: print,
     tl.reduce: partial(reductions.reduce, run),
+    tl.core._reduce_with_indices: partial(reductions.reduce_with_indices, run),
     tl.associative_scan: partial(reductions.scan, run),
     **dict.fromkeys((tl.multiple_of, tl.max_contiguous, tl.max_constancy, tl.assume), _hint),
 }
@@ -138,7 +145,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    """Teach tensors' operators to find the running launch. The compiler's use of them is as before."""
+    """Teach tensors' operators to find the running launch. They still work for the compiler."""
 
     def with_semantic(operator: Any) -> Any:
         @wraps(operator)

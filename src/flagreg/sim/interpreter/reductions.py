@@ -1,6 +1,7 @@
 """`tl.reduce` and `tl.associative_scan`, in a logarithmic number of whole-block steps."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ _UFUNCS = {
     tl.standard._elementwise_max: np.fmax,
     tl.standard._elementwise_min: np.fmin,
 }
+
+
+class BranchOnBlock(ValueError):
+    """A kernel's `if` met more than one value."""
 
 
 def _tensor(array: Any, dtype: Any) -> Any:
@@ -37,7 +42,7 @@ def _combine(run: Run, function: Any, left: Any, right: Any, dtypes: list[Any]) 
         result = run(function, *map(_tensor, left, dtypes), *map(_tensor, right, dtypes))
         return [values(t.handle) for t in ([result] if isinstance(result, tl.tensor) else result)]
 
-    if " if " not in function.src.replace("\n", " "):
+    with suppress(BranchOnBlock):
         return [np.broadcast_to(array, left[0].shape) for array in apply(left, right)]
     # A function that branches must see one pair of elements at a time.
     results = [np.empty_like(array) for array in left]
@@ -60,6 +65,13 @@ def reduce(run: Run, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = Fa
     if keep_dims:
         arrays = [np.expand_dims(a, tuple(range(rank)) if axis is None else axis) for a in arrays]
     return _results(input, arrays, dtypes)
+
+
+def reduce_with_indices(
+    run: Run, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False
+) -> Any:
+    indices = _tensor(np.indices(input.handle.data.shape)[axis], tl.int32)
+    return reduce(run, (input, indices), axis, combine_fn, keep_dims)
 
 
 def scan(run: Run, input: Any, axis: Any, combine_fn: Any, reverse: Any = False) -> Any:

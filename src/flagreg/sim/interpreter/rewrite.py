@@ -28,6 +28,13 @@ class _Rewriter(ast.NodeTransformer):
             node.value = value if constant else _helper("assigned", value)
         return node
 
+    def _branch(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
+        self.generic_visit(node)
+        node.test = _helper("condition", node.test)
+        return node
+
+    visit_If = visit_IfExp = visit_While = _branch
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         nothing = ast.arguments([], [], None, [], [], None, [])
         operands = [ast.Lambda(nothing, self.visit(value)) for value in node.values]
