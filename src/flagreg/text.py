@@ -21,8 +21,10 @@ def one_line(text: str, limit: int | None = None) -> str:
 
 def closest(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of."""
-    matches = difflib.get_close_matches(word[:100].lower(), list(candidates), n=1, cutoff=0.7)
-    return matches[0] if matches else None
+    word = word[:100].lower()
+    matches = difflib.get_close_matches(word, list(candidates), n=5, cutoff=0.7)
+    # difflib underrates two letters that have changed places.
+    return min(matches, key=lambda match: sorted(match) != sorted(word), default=None)
 
 
 def choose_from(word: str, candidates: Sequence[str]) -> str:

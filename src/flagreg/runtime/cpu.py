@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flagreg.runtime.dispatcher import Args, Kwargs, Op, call_with_numbers
-from flagreg.runtime.operands import finder
+from flagreg.runtime.operands import finder, mapped
 
 
 def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -15,8 +15,6 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     devices: list[torch.device] = []
 
     def to_cpu(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [to_cpu(item) for item in value]
         if isinstance(value, torch.device) and value.type != "cpu":
             devices.insert(0, value)
             return torch.device("cpu")
@@ -27,9 +25,8 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
             copies[id(value)] = value, value.cpu()
         return copies[id(value)][1]
 
-    cpu_args = tuple(map(to_cpu, args))
-    cpu_kwargs = {name: to_cpu(value) for name, value in kwargs.items()}
-    result = call_with_numbers(op.overload, cpu_args, cpu_kwargs)
+    cpu_kwargs = {name: mapped(to_cpu, value) for name, value in kwargs.items()}
+    result = call_with_numbers(op.overload, mapped(to_cpu, args), cpu_kwargs)
 
     written = {}
     for operand in finder(op.written)(args, kwargs):
@@ -39,10 +36,8 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
         written[id(copy)] = operand if copy is operand else operand.copy_(copy)
 
     def to_device(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(to_device, value))
         if id(value) in written:
             return written[id(value)]
         return value.to(devices[0]) if isinstance(value, Tensor) and devices else value
 
-    return to_device(result)
+    return mapped(to_device, result)

@@ -1,6 +1,7 @@
 """Finds the tensors in a call, with the places to look worked out from the schema beforehand."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -27,3 +28,11 @@ def finder(arguments: Iterable[Argument]) -> Finder:
         return found
 
     return find
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to a value, or to each item in its nested lists and tuples."""
+    if isinstance(value, list | tuple):
+        items = [mapped(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)

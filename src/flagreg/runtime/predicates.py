@@ -87,7 +87,9 @@ def _fetch(argument: Argument) -> str:
     if argument.position is None:
         return f"kwargs.get({argument.name!r})"
     value = f"args[{argument.position}]"
-    return f"{value} if len(args) > {argument.position} else None" if argument.is_optional else value
+    return (
+        f"{value} if len(args) > {argument.position} else None" if argument.is_optional else value
+    )
 
 
 def _clauses(

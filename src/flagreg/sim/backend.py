@@ -179,6 +179,8 @@ def register(host: Host) -> None:
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for key, kernel in kernels.items():
         aten.impl(dispatcher.op(key).overload, kernel, "PrivateUse1")
+    for lazy_bit in ("Conjugate", "Negative"):  # their fallbacks copy, and would never end
+        aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_bit)
     everything.fallback(_fallback, "PrivateUse1")
     _libraries.extend((aten, everything))
     _adapt_storages(host)

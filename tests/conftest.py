@@ -1,0 +1,56 @@
+import functools
+
+import hypothesis
+import pytest
+from support import write_overlay
+
+import flagreg
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def overlay(tmp_path):
+    """Writes an overlay, and returns its path."""
+    return functools.partial(write_overlay, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    """This process's simulator, which is gcu300's, with nothing active. Gives `torch.flagos`."""
+    import torch
+
+    flagreg.activate("gcu300", simulate=True, strict=True).close()
+    return torch.flagos
+
+
+@pytest.fixture
+def activate(simulator, overlay):
+    """Activates an overlay on simulated gcu300, until the test ends."""
+    import torch
+
+    opened = []
+
+    def activate(body="", **options):
+        options = {"simulate": True, "record": True, "strict": True} | options
+        opened.append(flagreg.activate(overlay(body), **options))
+        return opened[-1]
+
+    torch.manual_seed(0)
+    yield activate
+    for activation in opened:
+        activation.close()
+    simulator.set_device(0)
+
+
+@pytest.fixture
+def plant(simulator, monkeypatch):
+    """Puts a row into FlagGems' table, in place of any with its key."""
+    import flag_gems
+
+    def plant(key, *row):
+        rest = [other for other in flag_gems._FULL_CONFIG if other[0] != key]
+        monkeypatch.setattr(flag_gems, "_FULL_CONFIG", (*rest, (key, *row)))
+
+    return plant

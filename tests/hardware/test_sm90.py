@@ -1,0 +1,102 @@
+"""configs/sm90.toml on a real Hopper GPU."""
+
+import os
+import sys
+
+import pytest
+import support
+import torch
+from support import drop, exclude, isolated, write_overlay
+
+import flagreg
+
+pytestmark = pytest.mark.hardware
+RAISE = '[provider]\non-error = "raise"\n'
+
+
+def rnd(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def fill_a_slice(device):
+    x = rnd(8, 16).to(device)
+    x[:, :4].fill_(7.0)
+    return x
+
+
+CALLS = {
+    "mul-broadcasting": [lambda d: rnd(10, 1, 5).to(d) * rnd(1, 10, 5).to(d)],
+    "flat-addressing": [fill_a_slice, lambda d: rnd(8, 8).to(d) * rnd(8, 8).to(d).T],
+    "mul-promotion": [lambda d: rnd(8).half().to(d) * rnd(8).to(d)],
+    "mm-expanded": [lambda d: torch.mm(rnd(1, 1).to(d).expand(64, 64), rnd(64, 64).to(d))],
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@isolated
+def test_each_exclusion_is_needed_and_enough(tmp_path, name):
+    for call in CALLS[name]:
+        with flagreg.activate(write_overlay(tmp_path, RAISE, "sm90"), strict=True):
+            torch.testing.assert_close(call("cuda").cpu(), call("cpu"), atol=1e-4, rtol=1e-4)
+        without = write_overlay(tmp_path, RAISE + drop(name), "sm90")
+        with flagreg.activate(without, strict=True), pytest.raises((AssertionError, RuntimeError)):
+            torch.testing.assert_close(call("cuda").cpu(), call("cpu"), atol=0.1, rtol=0.1)
+
+
+@isolated
+def test_diverted_scalars_are_bit_identical_to_native(tmp_path):
+    x = rnd(256).half().cuda()
+    calls = [lambda: x + 0.1, lambda: x * 0.1, lambda: x / 0.1, lambda: x.clone().mul_(0.1)]
+    expected = [call().cpu() for call in calls]
+    path = write_overlay(tmp_path, exclude("add", "mul", "div", when="rank = 1"), "sm90")
+    with flagreg.activate(path, record=True, strict=True) as act:
+        assert all(torch.equal(call().cpu(), y) for call, y in zip(calls, expected, strict=True))
+        assert act.audit() == []
+    assert act.stats()["mul.Tensor"] == {"kernel": 0, "diverted": 1}
+
+
+@isolated
+def test_capturing(tmp_path):
+    x, graph = rnd(8).cuda(), torch.cuda.CUDAGraph()
+    path = write_overlay(tmp_path, exclude("sin", when="capturing = true"), "sm90")
+    with flagreg.activate(path, record=True, strict=True) as act:
+        x.sin()
+        with torch.cuda.graph(graph):
+            y = x.sin()
+    graph.replay()
+    torch.testing.assert_close(y, x.sin())
+    assert act.stats()["sin.default"] == {"kernel": 1, "diverted": 1}
+
+
+@isolated
+def test_an_in_place_op_falls_back_only_before_its_launch():
+    os.environ["GEMS_VENDOR"] = "nvidia"
+    import flag_gems
+
+    def early(x):
+        raise ValueError("early")
+
+    def late(x):
+        flag_gems.neg_(x)
+        raise ValueError("late")
+
+    flag_gems._FULL_CONFIG = (("abs_", early), ("neg_", late))
+    x = torch.tensor([-2.0], device="cuda")
+    with flagreg.activate("sm90", strict=True):
+        with pytest.warns(flagreg.FlagregWarning, match="early"):
+            assert x.abs_().item() == 2
+        with pytest.raises(ValueError, match="late"):
+            x.neg_()
+    assert x.item() == -2
+
+
+def test_run_leaves_cuda_for_the_program_to_start():
+    source = (
+        "import torch; assert not torch.cuda.is_initialized();"
+        "assert torch.ones(2, device='cuda').sin().sum().item() > 1"
+    )
+    result = support.flagreg(
+        "run", "sm90", "--report", "--strict", "--", sys.executable, "-c", source
+    )
+    assert result.returncode == 0, result.stderr
+    assert "generic kernel flag_gems.ops.sin:sin" in result.stderr

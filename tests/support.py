@@ -1,0 +1,70 @@
+"""Helpers that tests share."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+REASON = 'reason = "Gives the wrong result."'
+
+
+def exclude(*ops, when=None, more=""):
+    condition = f"when = {{ {when} }}" if when else ""
+    return f"[[exclude]]\nops = {json.dumps(ops)}\n{REASON}\n{condition}\n{more}\n"
+
+
+def drop(name):
+    return f'[[drop]]\nid = "{name}"\nreason = "To see what happens without it."\n'
+
+
+def execute(*command, env=None, cwd=None, timeout=300):
+    return subprocess.run(
+        list(map(str, command)),
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        timeout=timeout,
+        capture_output=True,
+        encoding="utf-8",
+        check=False,
+    )
+
+
+def python(source, *args, **options):
+    return execute(sys.executable, "-c", textwrap.dedent(source), *args, **options)
+
+
+def flagreg(*args, **options):
+    return execute(sys.executable, "-m", "flagreg", *args, **options)
+
+
+def call_in_new_process(function, **kwargs):
+    """Call a module-level function of a test file. Paths arrive as strings."""
+    source = """
+        import inspect, json, runpy, sys
+        tests, file, name, kwargs = sys.argv[1:]
+        sys.path.insert(0, tests)
+        inspect.unwrap(runpy.run_path(file)[name])(**json.loads(kwargs))
+    """
+    file, arguments = function.__code__.co_filename, json.dumps(kwargs, default=str)
+    return python(source, ROOT / "tests", file, function.__name__, arguments)
+
+
+def isolated(test):
+    """Run a test in a process of its own. A process has one device, and one FlagGems vendor."""
+
+    @functools.wraps(test)
+    def wrapper(**kwargs):
+        result = call_in_new_process(test, **kwargs)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+    return wrapper
+
+
+def write_overlay(folder, body="", extends="gcu300", name="overlay.toml"):
+    path = Path(folder, name)
+    path.write_text(f'schema = 1\nextends = "{extends}"\n{textwrap.dedent(body)}', encoding="utf-8")
+    return path
