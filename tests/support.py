@@ -33,6 +33,11 @@ def execute(*command, env=None, cwd=None, timeout=300):
     )
 
 
+def on_path(folder):
+    """The variable that makes a folder's modules importable."""
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
+
+
 def python(source, *args, **options):
     return execute(sys.executable, "-c", textwrap.dedent(source), *args, **options)
 

@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from support import exclude, flagreg
+from support import exclude, flagreg, on_path
 
 WORK = """
 import torch
@@ -87,7 +87,7 @@ def test_a_relative_manifest_survives_a_change_of_folder(script, overlay, tmp_pa
 def test_sitecustomize_still_runs_and_torch_is_not_imported(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("mark = 'theirs'")
     source = "import sys, sitecustomize as s; print(s.mark, {'torch', 'flagreg'} & {*sys.modules})"
-    result = simulate(sys.executable, "-c", source, env={"PYTHONPATH": f"{tmp_path}:src"})
+    result = simulate(sys.executable, "-c", source, env=on_path(tmp_path))
     assert (result.returncode, result.stdout) == (0, "theirs set()\n")
     assert "never applied: no process imported torch" in result.stderr
 

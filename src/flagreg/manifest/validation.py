@@ -69,7 +69,8 @@ def salvage(source: Source, name: str) -> Iterator[tuple[int, Any, bool]]:
 
     Yields each entry's index, its model without its invalid keys, and whether none were left out.
     """
-    adapter = TypeAdapter[Any]({"exclude": Exclusion, "patch": Patch, "drop": Drop}[name])
+    models: dict[str, Any] = {"exclude": Exclusion, "patch": Patch, "drop": Drop}
+    adapter = TypeAdapter[Any](models[name])
     entries = source.data.get(name)
     for index, entry in enumerate(entries if isinstance(entries, list) else ()):
         if not isinstance(entry, dict):

@@ -164,7 +164,8 @@ def relaunch_problem() -> str | None:
 
 def overridden() -> dict[Kernel, Kernel]:
     """Each generic function that the vendor has its own version of, and that version."""
-    flag_gems, pairs = imported(), {}
+    flag_gems = imported()
+    pairs: dict[Kernel, Kernel] = {}
     for name, function in vars(flag_gems).items():
         if inspect.isfunction(function) and is_vendors(function):
             for package in ("flag_gems.ops", "flag_gems.fused"):

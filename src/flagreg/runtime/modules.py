@@ -8,8 +8,8 @@ from types import ModuleType
 
 def find(name: str) -> ModuleSpec | None:
     if name in sys.modules:
-        module = sys.modules[name]
-        return module and (module.__spec__ or ModuleSpec(name, None))
+        module = sys.modules.get(name)  # None blocks an import
+        return None if module is None else module.__spec__ or ModuleSpec(name, None)
     parent, _, child = name.rpartition(".")
     if not parent:
         return importlib.util.find_spec(name)

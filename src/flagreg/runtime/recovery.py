@@ -49,7 +49,7 @@ class _Tripwire(TorchDispatchMode):
     """Stops a kernel just before its first Triton launch, or its first op that writes `targets`."""
 
     def __init__(self, targets: list[torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = {target.untyped_storage() for target in targets}
         self._armed_in: int | None = threading.get_ident()
 

@@ -38,6 +38,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _DL_EXT_DEV = 12
+_POISONED_BYTES = 2**22
 
 
 class _DLTensor(ctypes.Structure):
@@ -48,7 +49,10 @@ class _DLTensor(ctypes.Structure):
 
 def _allocate(nbytes: int, index: int) -> Tensor:
     """Bytes on the device: a CPU tensor, exported and imported with its device relabelled."""
-    capsule = torch._C._to_dlpack(torch.empty(max(nbytes, 16), dtype=torch.uint8, device="cpu"))
+    memory = torch.empty(max(nbytes, 16), dtype=torch.uint8, device="cpu")
+    # Fresh memory reads as NaN, so that a cell which a kernel never wrote cannot look right.
+    ctypes.memset(memory.data_ptr(), 0xFF, min(memory.numel(), _POISONED_BYTES))
+    capsule = torch._C._to_dlpack(memory)
     header = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     header.type, header.index = _DL_EXT_DEV, index
     return torch._C._from_dlpack(capsule)
@@ -110,11 +114,12 @@ def _resize(tensor: Tensor, size: Any, *, memory_format: Any = None) -> Any:
         return tensor
     layout = torch.empty(size, device="meta", memory_format=memory_format)
     storage = tensor.untyped_storage()
-    nbytes = (tensor.storage_offset() + layout.numel()) * tensor.element_size()
+    offset = int(tensor.storage_offset())
+    nbytes = (offset + layout.numel()) * tensor.element_size()
     if nbytes > storage.nbytes():
         smaller, storage = storage, _storage(nbytes, tensor.device.index)
         ctypes.memmove(storage.data_ptr(), smaller.data_ptr(), smaller.nbytes())
-    return _set(tensor, storage, tensor.storage_offset(), size, layout.stride())
+    return _set(tensor, storage, offset, size, layout.stride())
 
 
 def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tensor:
@@ -146,7 +151,7 @@ def _adapt_storages(host: Host) -> None:
             return construct(cls, *args, device=device, **kwargs)  # type: ignore[call-arg]
         return _storage(args[0] if args else 0, host.index(device))
 
-    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment]
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
 def _adapt_autograd() -> None:

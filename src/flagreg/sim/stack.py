@@ -20,7 +20,12 @@ DEFECTS = ("float-modulo", "int64-fill", "int64-widening", "zero-stride")
 def _cache_folder() -> str:
     """Modelled timings must not land where real hardware would read them."""
     folder, owner = tempfile.mkdtemp(prefix="flagreg-simulator-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 

@@ -11,7 +11,7 @@ from flagreg.sim.interpreter.builder import handle_of, values
 
 Run = Callable[..., Any]
 
-_UFUNCS = {
+_UFUNCS: dict[Any, np.ufunc] = {
     tl.standard._sum_combine: np.add,
     tl.standard._elementwise_max: np.fmax,
     tl.standard._elementwise_min: np.fmin,
@@ -60,7 +60,8 @@ def reduce(run: Run, input: Any, axis: Any, combine_fn: Any, keep_dims: Any = Fa
     if ufunc := _UFUNCS.get(combine_fn):
         arrays = [ufunc.reduce(np.ascontiguousarray(np.moveaxis(arrays[0], 0, -1)), -1)[None]]
     while len(arrays[0]) > 1:  # a block's sizes are powers of two
-        arrays = _combine(run, combine_fn, *([a[i::2] for a in arrays] for i in (0, 1)), dtypes)
+        evens, odds = ([a[start::2] for a in arrays] for start in (0, 1))
+        arrays = _combine(run, combine_fn, evens, odds, dtypes)
     arrays = [np.asarray(a[0]) for a in arrays]
     if keep_dims:
         arrays = [np.expand_dims(a, tuple(range(rank)) if axis is None else axis) for a in arrays]
