@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Collection
-from dataclasses import replace
 
 from flagreg.check import check
 from flagreg.errors import FlagregWarning
@@ -30,7 +29,7 @@ def activate(
         simulate: use the simulator in place of the vendor's device and driver.
         record: count calls, for `Activation.stats` and `Activation.report`.
         strict: raise, rather than return an inactive `Activation`.
-        exclusions: with False, register every op and never fall back, as stock FlagGems does.
+        exclusions: with False, register every op and divert nothing, as stock FlagGems does.
         defects: the simulator's defect models to turn on.
 
     Raises:
@@ -43,9 +42,6 @@ def activate(
     for problem in checked.problems:
         if problem.severity == "warning":
             warnings.warn(str(problem), FlagregWarning, stacklevel=2)
-    policy = checked.manifest
-    if not exclusions:
-        provider = policy.provider.model_copy(update={"on_error": "raise"})
-        policy = replace(policy, exclusions=(), provider=provider)
+    policy = checked.manifest if exclusions else checked.manifest.without_exclusions()
     stack = Simulator(policy, defects) if simulate else Stack(policy.device)
     return start(policy, stack, record=record, strict=strict)

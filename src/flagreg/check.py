@@ -152,6 +152,8 @@ def _shadows(exclusions: list[Entry[Exclusion]], inventory: Inventory) -> Iterat
     for entry in exclusions:
         spec = entry.spec
         clauses = (spec.when.clauses() if spec.when else {}) | spec.versions.ranges()
+        if entry.generic_only:  # a vendor's own entry for the same op has its own reason to stand
+            clauses["kernels"] = "generic"
         depth = depths.setdefault(entry.source.path, len(depths))
         for index, name in enumerate(spec.ops):
             if keys := covered_keys(name, spec, inventory):

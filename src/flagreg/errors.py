@@ -46,5 +46,9 @@ class ActivationError(RuntimeError):
     """A valid manifest could not be activated."""
 
 
+class NotSimulated(NotImplementedError):
+    """A kernel needs something that the simulator lacks. That says nothing about the kernel."""
+
+
 class FlagregWarning(UserWarning):
     """A vendor's stack is broken, a kernel fell back, or an entry does nothing."""

@@ -44,6 +44,8 @@ class Plan:
     manifest: Manifest
     inventory: Inventory
     routes: dict[str, Route]
+    claims: dict[str, tuple[Entry[Exclusion], ...]]
+    """Every exclusion of each key, with the conditional ones that an outright one hides."""
     patches: tuple[Entry[Patch], ...]
     lapsed: tuple[tuple[Entry[Justified], str], ...]
     """Entries whose `versions` rule them out, and how."""
@@ -89,7 +91,8 @@ def build(manifest: Manifest, inventory: Inventory, host_kernels: Collection[str
             if not keys:
                 dormant.add(name)
             for key in keys:
-                matching.setdefault(key, {})[entry] = None
+                if not (entry.generic_only and table[key].vendor):
+                    matching.setdefault(key, {})[entry] = None
 
     kept = host_kernels if manifest.provider.existing_kernels == "keep" else ()
     routes = {}
@@ -107,6 +110,7 @@ def build(manifest: Manifest, inventory: Inventory, host_kernels: Collection[str
         manifest=manifest,
         inventory=inventory,
         routes=_with_leaks(routes, rebound=rebound),
+        claims={key: tuple(found) for key, found in matching.items()},
         patches=patches,
         lapsed=tuple(lapsed.items()),
         dormant=tuple(sorted(dormant)),

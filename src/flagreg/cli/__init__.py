@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from flagreg.cli import inventory, review, run
+from flagreg.cli import inventory, review, run, verify
 from flagreg.errors import ActivationError, ManifestError
 from flagreg.text import printable
 
@@ -19,7 +19,8 @@ app = typer.Typer(
 )
 for _command in (review.check, review.plan, review.explain, review.schema, inventory.inventory):
     app.command()(_command)
-app.command()(run.run)
+for _command in (run.run, verify.verify, verify.merge):
+    app.command()(_command)
 
 
 def main() -> None:

@@ -6,7 +6,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from flagreg.text import printable
+from flagreg.sim import DEFECTS
+from flagreg.text import choose_from, printable
 
 _MANIFEST = "A bundled name (gcu300, gfx950, sm90) or a path."
 
@@ -22,6 +23,26 @@ InventoryOption = Annotated[
 OutputOption = Annotated[
     Path | None, typer.Option("--output", "-o", help="Write to this file, not to stdout.")
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SimulateOption = Annotated[bool, typer.Option("--simulate", help="Use the simulator.")]
+NoExclusionsOption = Annotated[
+    bool, typer.Option("--no-exclusions", help="Divert nothing, as stock FlagGems does.")
+]
+DefectOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--defect", metavar="NAME", help=f"With --simulate, model one of: {', '.join(DEFECTS)}."
+    ),
+]
+
+
+def checked_defects(names: list[str] | None, *, simulate: bool) -> tuple[str, ...]:
+    for name in names or ():
+        if name not in DEFECTS:
+            fail(f"unknown defect model `{name}`; {choose_from(name, DEFECTS)}", 2)
+        if not simulate:
+            fail("--defect needs --simulate", 2)
+    return tuple(sorted(set(names or ())))
 
 
 def fail(message: str, status: int) -> NoReturn:

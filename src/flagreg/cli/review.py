@@ -12,6 +12,7 @@ from flagreg import plan as planning
 from flagreg.cli import render
 from flagreg.cli.options import (
     InventoryOption,
+    JsonOption,
     ManifestArgument,
     ManifestsArgument,
     OutputOption,
@@ -50,7 +51,7 @@ def _plan(manifest: str, inventory: Path | None) -> planning.Plan:
 
 def plan(
     manifest: ManifestArgument,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
     inventory: InventoryOption = None,
 ) -> None:
     """Show what a manifest would register, exclude and patch."""

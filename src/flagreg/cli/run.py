@@ -6,38 +6,33 @@ from typing import Annotated
 import typer
 
 from flagreg import check as checking
-from flagreg.cli.options import ManifestArgument, fail
-from flagreg.sim import DEFECTS
-from flagreg.text import choose_from
+from flagreg.cli.options import (
+    DefectOption,
+    ManifestArgument,
+    NoExclusionsOption,
+    SimulateOption,
+    checked_defects,
+)
 
 
 def run(
     manifest: ManifestArgument,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
-    simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator.")] = False,
+    simulate: SimulateOption = False,
     report: Annotated[
         bool, typer.Option("--report", help="Print, for each process, which ops ran where.")
     ] = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if the manifest cannot be activated.")
     ] = False,
-    no_exclusions: Annotated[
-        bool, typer.Option("--no-exclusions", help="Register every op, as stock FlagGems does.")
-    ] = False,
-    defect: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help=f"With --simulate, model one of: {', '.join(DEFECTS)}."),
-    ] = None,
+    no_exclusions: NoExclusionsOption = False,
+    defect: DefectOption = None,
 ) -> None:
     """Run an unmodified program with a manifest active, in its child processes too."""
     from flagreg.launch import parent
     from flagreg.launch.settings import Settings
 
-    for name in defect or ():
-        if name not in DEFECTS:
-            fail(f"unknown defect model `{name}`; {choose_from(name, DEFECTS)}", 2)
-        if not simulate:
-            fail("--defect needs --simulate", 2)
+    defects = checked_defects(defect, simulate=simulate)
     checked = checking.check(manifest)
     for problem in checked.problems:
         print(problem, file=sys.stderr)
@@ -50,6 +45,6 @@ def run(
         record=report,
         strict=strict,
         exclusions=not no_exclusions,
-        defects=defect or [],
+        defects=list(defects),
     )
     raise typer.Exit(parent.run(command, settings))

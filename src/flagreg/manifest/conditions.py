@@ -110,6 +110,7 @@ _PHRASES = {
     "mixed_devices": ("the operands' devices differ", "the operands share one device"),
     "contiguous": ("every operand is contiguous", "an operand is not contiguous"),
     "expanded": ("an operand is expanded (stride 0)", "no operand is expanded"),
+    "aligned": ("every operand is 16-byte aligned", "an operand is not 16-byte aligned"),
     "empty": ("an input is empty", "no input is empty"),
     "broadcasting": ("the inputs' shapes differ", "the inputs share one shape"),
     "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
@@ -133,6 +134,7 @@ class When(Model):
     mixed_devices: StrictBool | None = _flag("mixed_devices")
     contiguous: StrictBool | None = _flag("contiguous")
     expanded: StrictBool | None = _flag("expanded")
+    aligned: StrictBool | None = _flag("aligned")
     empty: StrictBool | None = _flag("empty")
     broadcasting: StrictBool | None = _flag("broadcasting")
     scalar: StrictBool | None = _flag("scalar")

@@ -7,6 +7,9 @@ from pydantic import AfterValidator, Field, StrictStr, model_validator
 from flagreg.manifest.base import Id, Model, NonEmpty, Reason, Versions, invalid
 from flagreg.manifest.conditions import When
 
+Symptom = Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"]
+Probe = Literal["exact-multiples", "int64-fill"]
+
 
 def _link(value: str) -> str:
     if not value.startswith(("https://", "http://")):
@@ -17,11 +20,12 @@ def _link(value: str) -> str:
 class Evidence(Model):
     """How a defect is known."""
 
-    status: Literal["reported", "reproduced"] = Field(
-        description="`reported` by someone else, or `reproduced` by the manifest's authors."
+    status: Literal["reported", "reproduced", "simulated"] = Field(
+        description="`reported` by someone else, `reproduced` on hardware, or `simulated`."
     )
     url: Annotated[StrictStr, AfterValidator(_link)] | None = None
     where: NonEmpty | None = Field(None, description="The hardware and versions it was seen on.")
+    probe: Probe | None = Field(None, description="The samples that `verify` retests it with.")
 
     @model_validator(mode="after")
     def _reproduced_somewhere(self) -> "Evidence":
@@ -33,8 +37,13 @@ class Evidence(Model):
         return self
 
     def __str__(self) -> str:
-        place = f" on {self.where}" if self.where else ""
-        return f"{self.status}{place}" + (f", {self.url}" if self.url else "")
+        place = f" {'with' if self.status == 'simulated' else 'on'} {self.where}"
+        parts = [
+            self.status + place * bool(self.where),
+            self.url,
+            self.probe and f"probe {self.probe}",
+        ]
+        return ", ".join(filter(None, parts))
 
 
 class Justified(Model):
@@ -57,9 +66,7 @@ class Exclusion(Justified):
     ops: tuple[StrictStr, ...] = Field(
         min_length=1, description="aten names: `sort` is a family, `sort.stable` one overload."
     )
-    symptom: Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"] | None = (
-        None
-    )
+    symptom: Symptom | None = None
     when: When | None = Field(None, description="Leave this out to exclude every call.")
 
 

@@ -1,6 +1,7 @@
 """Finds a manifest, follows `extends`, and merges the chain of files."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,13 @@ class Draft:
         )
 
 
-def draft(reference: Reference) -> Draft:
-    """Read a manifest and its ancestors, going on past every problem that allows it."""
+def draft(reference: Reference, locate: Callable[[Path], Path] = Path) -> Draft:
+    """Read a manifest and its ancestors, going on past every problem that allows it.
+
+    `locate` may name another file to read in place of each, such as its copy from a revision.
+    """
     result = Draft()
-    whole = _read_chain(reference, result)
+    whole = _read_chain(reference, result, locate)
     for source in result.sources:
         _add_entries(source, result)
     result.device = _merge_section("device", Device, result, whole=whole)
@@ -93,9 +97,9 @@ def _not_found(reference: Reference) -> tuple[str, str]:
     return f"there is no manifest `{name}`", suggestion
 
 
-def _read_chain(reference: Reference, result: Draft) -> bool:
+def _read_chain(reference: Reference, result: Draft, locate: Callable[[Path], Path]) -> bool:
     """Fill `result.sources`, and say whether the chain was followed to its end."""
-    path = find(reference)
+    path = locate(find(reference))
     if not _exists(path):
         result.problems.append(Problem(path, None, "", *_not_found(reference)))
         return False
@@ -114,7 +118,7 @@ def _read_chain(reference: Reference, result: Draft) -> bool:
         parent = source.data.get("extends")
         if not parent or not isinstance(parent, str):
             return parent is None  # validation reports any other value
-        path = find(parent, path.resolve().parent)
+        path = locate(find(parent, path.resolve().parent))
         if not _exists(path):
             message, suggestion = _not_found(parent)
         elif any(path.samefile(seen.path) for seen in result.sources):

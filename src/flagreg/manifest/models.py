@@ -1,6 +1,6 @@
 """One manifest file as a model, and the manifest that results from a chain of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -8,10 +8,12 @@ from pydantic import ConfigDict, Field, StrictInt
 
 from flagreg.manifest.base import Dotted, Model, Name, NonEmpty, optional_in_overlays
 from flagreg.manifest.entries import Drop, Exclusion, Justified
-from flagreg.manifest.patches import Patch
+from flagreg.manifest.patches import CpuArithmetic, Patch
 from flagreg.manifest.source import Location, Source
 
 SCHEMA_VERSION = 1
+
+Limit = Literal["int64-widening", "float-modulo"]
 
 
 class Toolchain(Model):
@@ -36,6 +38,9 @@ class Device(Model):
     toolchain: Toolchain | None = None
     fault_messages: tuple[NonEmpty, ...] = Field(
         (), description="Text that marks an exception as a device fault, which never falls back."
+    )
+    compiler_cannot: tuple[Limit, ...] = Field(
+        (), description="What its compiler gets wrong. `verify` lists the kernels that do it."
     )
 
 
@@ -69,6 +74,9 @@ class Document(Model):
     version: StrictInt = Field(alias="schema", ge=1, le=SCHEMA_VERSION)
     extends: NonEmpty | None = Field(
         None, description="A bundled manifest's name, or a path relative to this file."
+    )
+    kernels: Literal["all", "generic"] = Field(
+        "all", description="With `generic`, this file's exclusions spare a vendor's own kernels."
     )
     device: Device | None = None
     provider: Provider | None = None
@@ -111,6 +119,10 @@ class Entry(Generic[Spec]):
         return f"{self.source.path.name}:{self.source.line(self.location)}"
 
     @property
+    def generic_only(self) -> bool:
+        return self.source.data.get("kernels") == "generic"
+
+    @property
     def label(self) -> str:
         """The entry's id, or else its place."""
         return (self.spec.handle if isinstance(self.spec, Justified) else None) or self.origin
@@ -135,3 +147,12 @@ class Manifest:
     @property
     def name(self) -> str:
         return self.path.stem
+
+    def without_exclusions(self) -> "Manifest":
+        """Stock FlagGems, with only the patches that it needs to run: nothing is diverted."""
+        return replace(
+            self,
+            exclusions=(),
+            patches=tuple(e for e in self.patches if not isinstance(e.spec, CpuArithmetic)),
+            provider=self.provider.model_copy(update={"on_error": "raise"}),
+        )

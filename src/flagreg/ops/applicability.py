@@ -13,7 +13,7 @@ def obstacle(when: When, signature: Signature) -> str | None:
     """Why no call with this signature can meet the conditions, or None if one can."""
     operands = [argument for argument in signature if argument.is_tensor]
     inputs = [argument for argument in operands if not argument.is_out]
-    if not operands and when.contiguous is False:
+    if not operands and False in (when.contiguous, when.aligned):
         return "has no tensor operand"
     for names, tensors in ((_NEED_AN_OPERAND, operands), (_NEED_AN_INPUT, inputs)):
         if not tensors and any(getattr(when, name) for name in names):

@@ -9,6 +9,10 @@ _ARGUMENT = re.compile(
     r"\*|(?P<type>[\w.]+)(?P<alias>\([^)]*\))?(?P<marks>(?:\?|\[\d*\])*)(?P<outer>\([^)]*\))?"
     r' (?P<name>\w+)(?:=(?:\[[^\]]*\]|"(?:[^"\\]|\\.)*"|[^,]*))?'
 )
+# How aten's schemas name the tensors that select or count, rather than hold data.
+_INDEX = re.compile(
+    r"(\w+_)?(index|indices|offsets?|lengths|targets?|repeats|sorter|pivots|seed)|cum_seq_\w"
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Argument:
     @property
     def is_tensor(self) -> bool:
         return self.type == "Tensor"
+
+    @property
+    def is_index(self) -> bool:
+        return _INDEX.fullmatch(self.name) is not None
 
     @property
     def is_out(self) -> bool:

@@ -52,6 +52,16 @@ class Op:
         """Whether the result may share an operand's memory, with nothing computed."""
         return self.overload.is_view or torch.Tag.inplace_view in self.overload.tags
 
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether Python's operators may hand this op a number in place of a tensor."""
+        return torch._C._should_allow_numbers_as_tensors(self.key.partition(".")[0])
+
+    def is_required(self, argument: Argument) -> bool:
+        return not self.overload._schema.arguments[
+            self.signature.index(argument)
+        ].has_default_value()
+
     def getter(self, argument: Argument) -> Callable[[Args, Kwargs], Any]:
         """Reads an argument from a call. The dispatcher leaves out those at their default."""
         name, position = argument.name, argument.position
@@ -123,6 +133,22 @@ def schemas() -> dict[str, str]:
             schema = str(torch._C._dispatch_find_schema_or_throw(name, overload).schema())
             found[names.to_key(qualified)] = schema[schema.index("(") :]
     return dict(sorted(found.items()))
+
+
+@cache
+def relatives(key: str) -> tuple[Op, ...]:
+    """The overloads in a key's family, itself included."""
+    return tuple(map(op, _families()[names.family(key)]))
+
+
+@cache
+def _families() -> dict[str, list[str]]:
+    families: dict[str, list[str]] = {}
+    for qualified in sorted(torch._C._dispatch_get_all_op_names()):
+        if qualified.startswith("aten::"):
+            key = names.to_key(qualified)
+            families.setdefault(names.family(key), []).append(key)
+    return families
 
 
 def private_use_name() -> str:

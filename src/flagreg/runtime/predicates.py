@@ -24,6 +24,7 @@ Matcher = Callable[[Args, Kwargs], str | None]
 _FLAGS = {
     "contiguous": ("operands", "not {t}.is_contiguous()", False),
     "expanded": ("operands", "0 in {t}.stride() and is_expanded({t})", True),
+    "aligned": ("operands", "{t}.data_ptr() & 15", False),
     "mixed_dtypes": ("operands", "{t}.dtype is not {first}.dtype", True),
     "mixed_devices": ("operands", "{t}.device != {first}.device", True),
     "broadcasting": ("inputs", "{t}.shape != {first}.shape", True),

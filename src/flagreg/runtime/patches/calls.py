@@ -1,6 +1,5 @@
 """Patches that act on each routed call."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -12,10 +11,6 @@ from flagreg.runtime.patches.context import Context, missing
 from flagreg.runtime.predicates import torch_dtypes
 from flagreg.runtime.router import Detour
 
-# How aten's schemas name the tensors that select or count, rather than hold data.
-_INDEX = re.compile(
-    r"(\w+_)?(index|indices|offsets?|lengths|targets?|repeats|sorter|pivots|seed)|cum_seq_\w"
-)
 # Moving data is no arithmetic, and it is how operands get to the CPU.
 _TRANSFERS = ("_to_copy.default", "copy_.default", "_local_scalar_dense.default")
 
@@ -54,7 +49,7 @@ def cpu_arithmetic(spec: CpuArithmetic, context: Context) -> None:
         if op.is_view or op.key in _TRANSFERS:
             return None
         inputs = [a for a in op.signature if a.is_tensor and not a.is_out]
-        data = [a for a in inputs if not _INDEX.fullmatch(a.name)]
+        data = [a for a in inputs if not a.is_index]
         find = finder(data or inputs or op.signature)
         requested = [op.getter(a) for a in op.signature if a.type == "ScalarType"]
 

@@ -14,6 +14,7 @@ from triton.runtime.interpreter import (
     _get_np_dtype,
 )
 
+from flagreg.errors import NotSimulated
 from flagreg.sim.host import DeviceFault
 
 
@@ -62,7 +63,7 @@ def libdevice(symbol: str) -> tuple[str, Callable[..., Any]]:
         function = _LIBDEVICE.get(candidate) or getattr(np, candidate, None)
         if candidate in _LIBDEVICE or isinstance(function, np.ufunc):
             return candidate, function  # type: ignore[return-value]
-    raise NotImplementedError(f"the simulator does not implement libdevice's {symbol}")
+    raise NotSimulated(f"the simulator does not implement libdevice's {symbol}")
 
 
 class Builder(InterpreterBuilder):  # type: ignore[misc]

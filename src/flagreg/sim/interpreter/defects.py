@@ -4,17 +4,13 @@ They are written from the reports, and are not measurements of the hardware.
 """
 
 import os
-import re
 import sys
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton._C.libtriton import ir, passes
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
+from flagreg.runtime import triton_ir
 from flagreg.sim.interpreter.builder import Builder, handle_of, libdevice, values
 
 
@@ -22,7 +18,7 @@ def builder(
     names: frozenset[str], function: Any, arguments: dict[str, Any], spans: list[tuple[int, int]]
 ) -> Builder:
     """The builder for one launch. It raises if the modelled compiler refuses the kernel."""
-    if "int64-widening" in names and _widens(function, arguments):
+    if "int64-widening" in names and "int64-widening" in triton_ir.uses(function, arguments):
         raise RuntimeError(
             f"simulated defect int64-widening: cannot compile {function.__name__}, "
             "which extends an integer to 64 bits"
@@ -110,36 +106,3 @@ class _ZeroStride(_Tracking):
 
 
 _MODELS = {"float-modulo": _FloatModulo, "int64-fill": _Int64Fill, "zero-stride": _ZeroStride}
-
-_TARGET = GPUTarget("cuda", 80, 32)  # any target will do: nothing is lowered past Triton's own IR
-_verdicts: dict[tuple[Any, str], bool] = {}
-
-
-def _widens(function: Any, arguments: dict[str, Any]) -> bool:
-    """Whether the kernel's IR extends an integer to 64 bits, other than for a block pointer."""
-    backend = make_backend(_TARGET)
-    bind = create_function_from_signature(function.signature, function.params, backend)
-    bound, specialisation, options = bind(**arguments)
-    key = (function, str(specialisation))
-    if key not in _verdicts:
-        settings = {"sanitize_overflow": False}
-        options, *source = function._pack_args(backend, settings, bound, specialisation, options)
-        context = ir.context()
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        codegen = backend.get_codegen_implementation(options)
-        module = ASTSource(function, *source).make_ir(
-            _TARGET, options, codegen, backend.get_module_map(), context
-        )
-        manager = ir.pass_manager(context)
-        passes.common.add_inliner(manager)
-        passes.common.add_canonicalizer(manager)
-        passes.ttir.add_combine(manager)
-        passes.common.add_cse(manager)
-        passes.common.add_symbol_dce(manager)
-        manager.run(module, "flagreg")
-        text = re.sub(r".*make_tensor_ptr.*", "", module.str_nodebug())
-        widened = re.findall(r"(%[\w.]+) = arith\.ext[su]i .* to (?:tensor<[\dx]*)?i64", text)
-        # A value that appears once is defined, and used by block pointers alone.
-        _verdicts[key] = any(len(re.findall(rf"{re.escape(v)}\b", text)) > 1 for v in widened)
-    return _verdicts[key]

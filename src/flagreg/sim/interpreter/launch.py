@@ -93,8 +93,8 @@ class Interpreter:
         spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         builder = defects.builder(self.defects, function, arguments, spans)
         if hook := triton.knobs.runtime.launch_enter_hook:
-            name = function.__name__
-            hook(SimpleNamespace(get=lambda: {"name": name, "function": function, "stream": 0}))
+            metadata = {"name": function.__name__, "function": function, "arguments": arguments}
+            hook(SimpleNamespace(get=lambda: metadata | {"stream": 0}))
 
         language.running.semantic = semantic = TritonSemantic(builder)
         try:

@@ -1,0 +1,205 @@
+"""`flagreg verify` and `flagreg merge`."""
+
+import hashlib
+import re
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from flagreg import check as checking
+from flagreg.cli.options import (
+    DefectOption,
+    JsonOption,
+    ManifestArgument,
+    NoExclusionsOption,
+    SimulateOption,
+    checked_defects,
+    fail,
+)
+from flagreg.errors import ManifestError
+from flagreg.text import count
+
+if TYPE_CHECKING:
+    from flagreg.verify.results import Results
+
+_INTERRUPTED = 130
+_STATE = Path(".flagreg")
+
+FolderOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="FOLDER",
+        help="Where results.json, junit.xml and the reproducers go.",
+    ),
+]
+
+
+def verify(
+    manifest: ManifestArgument,
+    ops: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Test only these aten ops or families.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="REV", help="Test only what changed since a git revision.")
+    ] = None,
+    shard: Annotated[str, typer.Option(metavar="I/N", help="Test the Ith of N parts.")] = "1/1",
+    simulate: SimulateOption = False,
+    defect: DefectOption = None,
+    no_exclusions: NoExclusionsOption = False,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**31, help="Chooses values, sizes and combinations.")
+    ] = 0,
+    depth: Annotated[int, typer.Option(min=1, max=16, help="Higher values try more samples.")] = 1,
+    autotune: Annotated[
+        bool, typer.Option("--autotune", help="Tune kernels in full, as a program would.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, max=86400, help="Seconds until a call counts as hung.")
+    ] = 60,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="By default, one per core, up to 16.")
+    ] = None,
+    output: FolderOption = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with an interrupted run.")
+    ] = False,
+    propose: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write exclusions for the findings to this manifest."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Test every routed op against the kernel that it displaces, and retest the exclusions."""
+    from flagreg.verify import proposal, run, selection
+    from flagreg.verify.pool import Pool
+    from flagreg.verify.settings import Settings
+
+    part = _shard(shard)
+    defects = checked_defects(defect, simulate=simulate)
+    checked = checking.check(manifest)
+    for problem in checked.problems:
+        print(problem, file=sys.stderr)
+    policy, inventory = checked.manifest, checked.inventory
+    path = policy.path.resolve()
+    settings = Settings(
+        manifest=path,
+        reference=str(path) if Path(manifest) == policy.path else manifest,
+        simulate=simulate,
+        defects=defects,
+        exclusions=not no_exclusions,
+        seed=seed,
+        depth=depth,
+        autotune=autotune,
+        timeout=timeout,
+    )
+    names = (
+        None
+        if ops is None
+        else [name.strip() for text in ops for name in text.split(",") if name.strip()]
+    )
+    if names == []:
+        fail("--ops names no op", 2)
+    scope = repr((run.fingerprint(policy, settings), names, since, part)).encode()
+    folder = output or _default_folder(f"{policy.name}-{hashlib.sha256(scope).hexdigest()[:8]}")
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack:
+        try:
+            wanted = selection.named(names, policy, inventory) if names else None
+            if since and (changed := selection.changed(since, policy, inventory)) is not None:
+                wanted = changed if wanted is None else wanted & changed
+            if propose:
+                proposal.vet(propose, checked)
+            stack.enter_context(run.exclusively(folder))
+        except ManifestError:
+            raise
+        except ValueError as error:
+            fail(str(error), 2)
+        table = inventory.table(policy.provider.backend)
+        expected = len(table if wanted is None else wanted & table.keys()) // part[1]
+        pool = stack.enter_context(Pool(max(min(workers or run.default_workers(), expected), 1)))
+        session = run.Run(policy, settings, pool, folder)
+
+        for name in names or ():
+            if not set(inventory.resolve(name)).intersection(session.keys):
+                fail(
+                    f"`{name}` gets no FlagGems kernel here; see `flagreg explain {manifest} {name}`",
+                    2,
+                )
+        keys = [key for key in session.keys if wanted is None or key in wanted][
+            part[0] - 1 :: part[1]
+        ]
+        if resume and not session.resumable:
+            run.say("no run with this manifest, these options and these versions is left to resume")
+        if not (resume and session.resumable):
+            session.forget()
+        try:
+            session.examine(keys)
+        except KeyboardInterrupt:
+            run.say("interrupted; add --resume to go on from here")
+        results = session.results(keys, part, whole=wanted is None)
+        _publish(results, folder, as_json=as_json)
+        if not results.complete:
+            raise typer.Exit(_INTERRUPTED)
+        if propose:
+            added, redundant = proposal.write(propose, checked, session.proposals())
+            for problem in redundant:
+                print(problem, file=sys.stderr)
+            covered = ", since it covers every finding" * (bool(results.findings) and not added)
+            run.say(f"added {count(added, 'exclusion')} to {propose}{covered}")
+    raise typer.Exit(not results.clean)
+
+
+def merge(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="RESULTS...", help="Each shard's results.json.")
+    ],
+    output: FolderOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Join the results of `verify --shard`."""
+    from flagreg.verify import results
+
+    try:
+        merged = results.merge(
+            [results.load(f / "results.json" if f.is_dir() else f) for f in files]
+        )
+    except ValueError as error:
+        fail(str(error), 2)
+    _publish(merged, output, as_json=as_json)
+    raise typer.Exit(not merged.clean)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        fail(f"--shard takes I/N, with I from 1 to N, such as 2/4; `{text}` is not that", 2)
+    return int(match[1]), int(match[2])
+
+
+def _default_folder(name: str) -> Path:
+    try:
+        _STATE.mkdir(exist_ok=True)
+        (_STATE / ".gitignore").write_text("*\n")
+    except OSError as error:
+        fail(f"cannot write to {_STATE}: {error.strerror}; give an --output", 2)
+    return _STATE / name
+
+
+def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:
+    from flagreg.verify import output, run, summary
+
+    try:
+        if folder:
+            output.write(results, folder)
+            run.say(f"results and reproducers are in {folder}")
+    except OSError as error:
+        fail(f"cannot write to {folder}: {error.strerror}", 2)
+    finally:
+        print(results.model_dump_json(indent=1) if as_json else summary.text(results), flush=True)

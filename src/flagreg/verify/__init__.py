@@ -1,0 +1,1 @@
+"""`flagreg verify`: tests a manifest on a device. Only its workers import torch."""

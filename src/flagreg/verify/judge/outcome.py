@@ -1,0 +1,92 @@
+"""Runs a call on a device, and brings back all that it did."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.verify.calls import Call, cells, misalignment
+
+MARGIN = 64
+"""The cells on either side of each operand, where a stray write lands and shows."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: dict[str, Any]
+    """The results, as `result` or `result[0]`, and the operands that the op writes. On the CPU."""
+    devices: dict[str, str]
+    aliases: dict[str, str | None]
+    """The operand whose memory each result shares."""
+    spoilt: dict[str, str]
+    """How each operand, or the memory around it, changed when it should not have."""
+
+
+def filler(dtype: torch.dtype) -> float:
+    """What the margins hold. An integer may be read as an index, so it is a small one."""
+    return 77.0 if dtype.is_floating_point else 1
+
+
+def named(result: Any) -> dict[str, Any]:
+    if isinstance(result, list | tuple):
+        return {f"result[{index}]": item for index, item in enumerate(result)}
+    return {"result": result}
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    margin = torch.full((MARGIN,), filler(tensor.dtype), dtype=tensor.dtype)
+    return torch.cat([margin, margin[: misalignment(tensor)], cells(tensor), margin])
+
+
+def _view(memory: Tensor, like: Tensor) -> Tensor:
+    return memory.as_strided(like.shape, like.stride(), MARGIN + misalignment(like))
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def observe(
+    call: Call,
+    device: torch.device,
+    during: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Outcome:
+    """`during` is entered for the call alone, and not while operands are moved."""
+    before = {place: _memory(tensor) for place, tensor in call.operands.items()}
+    memory = {
+        at: m.to("cpu" if at in call.on_cpu else device, copy=True) for at, m in before.items()
+    }
+    operands = {place: _view(memory[place], tensor) for place, tensor in call.operands.items()}
+    placed = call.having(operands).bound_for(device)
+    with during():
+        results = named(placed.run())
+
+    written = {place: tensor for place, tensor in operands.items() if call.writes(place)}
+    tensors = {name: value for name, value in results.items() if isinstance(value, Tensor)}
+    owners = {tensor.untyped_storage(): place for place, tensor in operands.items()}
+    aliases = {name: owners.get(t.untyped_storage()) for name, t in tensors.items() if t.numel()}
+    values = results | {name: t.to("cpu", copy=True) for name, t in (tensors | written).items()}
+
+    spoilt = {}
+    for place, tensor in call.operands.items():
+        after = memory[place].cpu()
+        if place in written and written[place].shape != tensor.shape:
+            continue  # it was resized, and may have grown into its margin
+        if place in written:
+            _view(before[place], tensor).copy_(_view(after, tensor))
+        elif operands[place].shape != tensor.shape:
+            spoilt[place] = f"the shape of `{place}` changed"
+        if not _same_bits(before[place], after):
+            intact = _same_bits(
+                *(_view(m, tensor).flatten().clone() for m in (before[place], after))
+            )
+            spoilt[place] = f"memory around `{place}` changed" if intact else f"`{place}` changed"
+
+    # The allocator may give these blocks to the next run, where they would pass for its results.
+    for name, tensor in tensors.items():
+        if name in aliases and aliases[name] is None and tensor.device == device:
+            cells(tensor.detach()).fill_(filler(tensor.dtype))
+    return Outcome(values, {name: str(t.device) for name, t in tensors.items()}, aliases, spoilt)

@@ -1,0 +1,154 @@
+"""Worker processes that may abort or hang, with what they said before they did."""
+
+import faulthandler
+import multiprocessing
+import os
+import re
+import resource
+import signal
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import pebble
+
+from flagreg.text import one_line
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Died(Exception):
+    """A worker ended in the middle of a task."""
+
+    def __init__(self, status: int, log: str) -> None:
+        timeout = re.search(r"^Timeout \((\d+):(\d+):([\d.]+)\)!$", log, re.MULTILINE)
+        self.hung = timeout is not None
+        if timeout:
+            hours, minutes, seconds = map(float, timeout.groups())
+            super().__init__(
+                f"it had not returned after {3600 * hours + 60 * minutes + seconds:g} s"
+            )
+            return
+        how = f"status {status}" if status >= 0 else signal.strsignal(-status)
+        said = [line for line in log.splitlines() if line.strip()][-1:]
+        super().__init__(
+            ": ".join([f"the process ended ({how})", *(one_line(s, 200) for s in said)])
+        )
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """In a worker: end the process if the block overruns, even inside a driver's call."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a task knows about the worker that it runs in."""
+
+    number: int
+    folder: Path
+    """Its own, for caches. The parent folder is shared by the pool."""
+
+
+def _prepare(seat: Seat) -> None:
+    log = os.open(seat.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.setpgid(0, 0)  # so that a compiler which it starts can be ended with it
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # FlagGems makes a lock for each kernel. Under `spawn`, a killed worker would leak them all.
+    multiprocessing.set_start_method("fork", force=True)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(seat.folder)
+    os.environ.update(
+        dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    )
+    (seat.folder / "pid").write_text(str(os.getpid()))
+
+
+class Worker:
+    """One process at a time. After it dies, the next task runs in a fresh one."""
+
+    def __init__(self, seat: Seat) -> None:
+        seat.folder.mkdir()
+        self._seat, self._log = seat, seat.folder / "log"
+        context: Any = multiprocessing.get_context("spawn")
+        self._pool = pebble.ProcessPool(1, initializer=_prepare, initargs=[seat], context=context)
+        self._running: Any = None
+
+    def call(self, function: Callable[..., R], *args: Any) -> R:
+        """Run `function(seat, *args)` in the process. Raises `Died`."""
+        self._log.write_bytes(b"")
+        self._running = self._pool.schedule(function, args=[self._seat, *args])
+        try:
+            result: R = self._running.result()
+        except pebble.ProcessExpired as error:
+            self._kill(error.pid)
+            raise Died(error.exitcode, self._log.read_text("utf-8", "replace")) from None
+        return result
+
+    def stop(self) -> None:
+        self._pool.stop()
+        if self._running:
+            self._running.cancel()
+        if (pid := self._seat.folder / "pid").exists() and (number := pid.read_text()):
+            self._kill(int(number))
+
+    def join(self) -> None:
+        self._pool.join()
+
+    def _kill(self, pid: int | None) -> None:
+        try:
+            if pid:
+                os.killpg(pid, signal.SIGKILL)
+        except (ProcessLookupError, PermissionError):
+            pass
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
+        self.folder = Path(self._scratch.name)
+        self._workers = [Worker(Seat(n, self.folder / f"worker-{n}")) for n in range(size)]
+        self._threads = ThreadPoolExecutor(size)
+        self._idle: SimpleQueue[Worker] = SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def map(self, job: Callable[[Worker, T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
+        """Give each item a worker to itself, in order, and yield results as they come."""
+
+        def run(item: T) -> tuple[T, R]:
+            worker = self._idle.get()
+            try:
+                return item, job(worker, item)
+            finally:
+                self._idle.put(worker)
+
+        for future in as_completed([self._threads.submit(run, item) for item in items]):
+            yield future.result()
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.join()
+        self._threads.shutdown()
+        self._scratch.cleanup()

@@ -1,0 +1,150 @@
+"""What a run found. `Results` is the JSON format that users keep, so it carries a version."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError, computed_field
+
+from flagreg.manifest.entries import Symptom
+from flagreg.manifest.models import Limit
+
+FORMAT = 1
+
+Standing = Literal["still fails", "no longer fails here", "cannot be checked here"]
+
+
+class Finding(BaseModel):
+    """One way in which an op fails, shown by its simplest failing call."""
+
+    op: str
+    symptom: Symptom
+    detail: str
+    call: str
+    dtype: str
+    kinds: tuple[str, ...]
+    """The variations that it takes. With none, a plain call fails."""
+    samples: int
+    reproducer: str
+
+
+class OpResult(BaseModel):
+    status: Literal["passed", "failed", "untested", "excluded"]
+    passed: int = 0
+    failed: int = 0
+    diverted: int = 0
+    ordinary: str | None = None
+    """The dtype in which the op's ordinary contiguous call ran on FlagGems, and was right."""
+    note: str | None = None
+    asks_for: tuple[Limit, ...] = ()
+    """What its kernels do that the manifest says the compiler cannot. This is advisory."""
+
+
+class Retest(BaseModel):
+    status: Standing
+    detail: str
+
+
+class ExclusionResult(BaseModel):
+    origin: str
+    ops: dict[str, Retest] = {}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> Standing:
+        """It no longer fails only if every op could be checked, and none failed."""
+        found = {retest.status for retest in self.ops.values()}
+        if "still fails" in found:
+            return "still fails"
+        return found.pop() if len(found) == 1 else "cannot be checked here"
+
+
+class Platform(BaseModel):
+    device: str
+    simulated: bool
+    versions: dict[str, str]
+
+    def __str__(self) -> str:
+        return ", ".join([self.device, *(f"{k} {v}" for k, v in self.versions.items())])
+
+
+class Results(BaseModel):
+    format: int = FORMAT
+    manifest: str
+    fingerprint: str
+    """Equal for runs that test the same files in the same way."""
+    platform: Platform
+    seed: int
+    depth: int
+    with_exclusions: bool
+    shards: tuple[int, ...] = (1,)
+    of_shards: int = 1
+    complete: bool = True
+    seconds: float = 0
+    ops: dict[str, OpResult] = {}
+    findings: list[Finding] = []
+    exclusions: dict[str, ExclusionResult] = {}
+    incidents: list[str] = []
+    """Workers that died and did not die again. No op is blamed for them."""
+
+    def count(self) -> Counter[str]:
+        return Counter(result.status for result in self.ops.values())
+
+    @property
+    def clean(self) -> bool:
+        """A run in which no routed op could be tested proves nothing, and is not clean."""
+        counts = self.count()
+        vacuous = counts["untested"] > 0 and not counts["passed"]
+        return self.complete and not (self.findings or self.incidents or vacuous)
+
+
+def load(path: Path) -> Results:
+    """Raises `ValueError`, with the cause."""
+    try:
+        data = json.loads(path.read_bytes())
+        version = data.get("format") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            cause = f"its format {version} is newer than this release, which reads {FORMAT}"
+        else:
+            return Results.model_validate(data)
+    except OSError as error:
+        cause = str(error.strerror)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = (
+            f"it is not from `flagreg verify`: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        )
+    except (ValueError, RecursionError) as error:
+        cause = f"it is not JSON: {error}"
+    raise ValueError(f"cannot read {path}: {cause}")
+
+
+def merge(parts: Sequence[Results]) -> Results:
+    """Join the shards of one run. Raises `ValueError` unless they are all there, each once."""
+    first = parts[0]
+    for part in parts:
+        if (part.fingerprint, part.of_shards) != (first.fingerprint, first.of_shards):
+            raise ValueError("these are not shards of one run: the manifest or the options differ")
+        if part.platform != first.platform:
+            raise ValueError(f"one shard ran on {first.platform}, and one on {part.platform}")
+    shards = Counter(shard for part in parts for shard in part.shards)
+    for shard in range(1, first.of_shards + 1):
+        if shards[shard] != 1:
+            problem = "given twice" if shards[shard] else "missing"
+            raise ValueError(f"shard {shard}/{first.of_shards} is {problem}")
+    exclusions: dict[str, ExclusionResult] = {}
+    for part in parts:
+        for label, result in part.exclusions.items():
+            exclusions.setdefault(label, ExclusionResult(origin=result.origin)).ops |= result.ops
+    merged = {
+        "shards": tuple(sorted(shards)),
+        "complete": all(part.complete for part in parts),
+        "seconds": max(part.seconds for part in parts),
+        "ops": dict(sorted(item for part in parts for item in part.ops.items())),
+        "findings": sorted((f for part in parts for f in part.findings), key=lambda f: f.op),
+        "exclusions": exclusions,
+        "incidents": [incident for part in parts for incident in part.incidents],
+    }
+    return first.model_copy(update=merged)

@@ -1,0 +1,179 @@
+"""One run of `flagreg verify`, from its settings to its results."""
+
+import fcntl
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from flagreg.manifest.models import Manifest
+from flagreg.text import count, printable
+from flagreg.verify import proposing, runner
+from flagreg.verify.journal import Journal, Trial
+from flagreg.verify.pool import Pool
+from flagreg.verify.proposal import Proposal
+from flagreg.verify.results import ExclusionResult, Finding, Results
+from flagreg.verify.rules import Rule
+from flagreg.verify.settings import Settings
+
+_WORKERS_PER_DEVICE = 16
+
+
+def say(message: str) -> None:
+    print(printable(f"flagreg: {message}"), file=sys.stderr, flush=True)
+
+
+def default_workers() -> int:
+    """One for each core that this process may use, within what one GPU's memory can hold."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    return min(cores, _WORKERS_PER_DEVICE)
+
+
+def fingerprint(manifest: Manifest, settings: Settings) -> str:
+    options = replace(settings, manifest=Path(), reference="", timeout=0)
+    parts = repr(([source.text for source in manifest.sources], options))
+    return hashlib.sha256(parts.encode(errors="replace")).hexdigest()[:16]
+
+
+class Run:
+    def __init__(self, manifest: Manifest, settings: Settings, pool: Pool, folder: Path) -> None:
+        self._manifest, self._settings, self._pool = manifest, settings, pool
+        self._started = time.monotonic()
+        self.platform, self.keys, warning = runner.survey(pool, settings)
+        if warning:
+            say(warning)
+        self._fingerprint = fingerprint(manifest, settings)
+        digest = hashlib.sha256(f"{self._fingerprint} {self.platform}".encode()).hexdigest()[:16]
+        self._journals = folder / "journals" / digest
+        self._done: dict[str, Journal] = {}
+
+    @property
+    def resumable(self) -> bool:
+        """Whether a run with the same files, options and versions has left its journals."""
+        return self._journals.is_dir()
+
+    def forget(self) -> None:
+        """Delete the journals of earlier runs."""
+        parent = self._journals.parent
+        for journal in parent.rglob("*.jsonl"):
+            journal.unlink()
+        for folder in sorted(parent.rglob("*"), reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def examine(self, keys: Sequence[str]) -> None:
+        say(
+            f"testing {count(len(keys), 'op')} on {self.platform}, with {count(len(self._pool), 'worker')}"
+        )
+        with _progress(len(keys)) as advance:
+
+            def done(key: str, journal: Journal) -> None:
+                self._done[key] = journal
+                advance(journal)
+
+            runner.examine(self._pool, self._settings, keys, self._journals, done)
+
+    def results(self, keys: Collection[str], shard: tuple[int, int], *, whole: bool) -> Results:
+        """`whole` says that no ops were picked out, so that every exclusion gets a standing."""
+        reports = {key: j.report for key, j in sorted(self._done.items()) if j.report}
+        ops = {key: report.result for key, report in reports.items()}
+        findings: dict[object, Finding] = {}
+        for finding in sorted(
+            (f for r in reports.values() for f in r.findings), key=lambda f: f.op
+        ):
+            findings.setdefault((finding.op, finding.call, finding.detail), finding)
+            if finding.op in ops:  # the call may have come from another op's kernel
+                ops[finding.op] = ops[finding.op].model_copy(update={"status": "failed"})
+        exclusions = {}
+        for entry in self._manifest.exclusions if self._settings.exclusions else ():
+            label = entry.label
+            retests = {key: r.retests[label] for key, r in reports.items() if label in r.retests}
+            if retests or (whole and not entry.generic_only):
+                exclusions[label] = ExclusionResult(origin=entry.origin, ops=retests)
+        return Results(
+            manifest=self._manifest.name,
+            fingerprint=self._fingerprint,
+            platform=self.platform,
+            seed=self._settings.seed,
+            depth=self._settings.depth,
+            with_exclusions=self._settings.exclusions,
+            shards=shard[:1],
+            of_shards=shard[1],
+            complete=len(reports) == len(keys),
+            seconds=round(time.monotonic() - self._started, 1),
+            ops=ops,
+            findings=list(findings.values()),
+            exclusions=exclusions,
+            incidents=[incident for _, j in sorted(self._done.items()) for incident in j.incidents],
+        )
+
+    def proposals(self) -> list[Proposal]:
+        def rerun(number: int, keys: list[str], rules: tuple[Rule, ...]) -> list[Trial]:
+            say(
+                f"round {number}: testing the conditions for {count(len(keys), 'op')} on fresh samples"
+            )
+            seed, depth = self._settings.seed + 1000 * number, max(self._settings.depth, 2)
+            settings = replace(self._settings, seed=seed, depth=depth, proposed=rules)
+            journals: dict[str, Journal] = {}
+            folder = self._pool.folder / f"round-{number}"
+            runner.examine(self._pool, settings, keys, folder, journals.__setitem__)
+            return _evidence(journals)
+
+        return proposing.propose(_evidence(self._done), rerun, self.platform)
+
+
+def _evidence(journals: dict[str, Journal]) -> list[Trial]:
+    return [t for _, j in sorted(journals.items()) if j.report for t in j.report.evidence]
+
+
+@contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """Keep other runs out of an output folder. Raises `ValueError` if it cannot be used."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"another run is writing to {folder}; give this one an --output"
+            ) from None
+        yield
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[Journal], None]]:
+    """A bar on a terminal, and a line at each tenth in a log."""
+    console = Console(stderr=True)
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeElapsedColumn(),
+    )
+    finished: list[bool] = []
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("ops", total=total)
+
+        def advance(journal: Journal) -> None:
+            finished.append(bool(journal.report and journal.report.findings))
+            state = f"ops, {sum(finished)} with findings"
+            bar.update(task, advance=1, description=state)
+            if bar.disable and len(finished) % max(total // 10, 10) == 0:
+                say(f"{len(finished)}/{total} {state}")
+
+        yield advance

@@ -1,0 +1,89 @@
+"""Spreads ops over the workers, and decides who is to blame when one dies."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from flagreg.errors import ActivationError
+from flagreg.verify.journal import Journal, Report, Trial
+from flagreg.verify.pool import Died, Pool, Worker
+from flagreg.verify.results import OpResult, Platform
+from flagreg.verify.settings import Settings
+from flagreg.verify.worker import tasks
+
+
+def survey(pool: Pool, settings: Settings) -> tuple[Platform, list[str], str | None]:
+    """Start every worker. Raises `ActivationError` if the stack is absent or broken."""
+    try:
+        answers = list(
+            pool.map(lambda worker, _: worker.call(tasks.survey, settings), range(len(pool)))
+        )
+    except Died as death:
+        raise ActivationError(f"cannot verify {settings.reference}: at start-up, {death}") from None
+    return answers[0][1]
+
+
+def examine(
+    pool: Pool,
+    settings: Settings,
+    keys: Sequence[str],
+    folder: Path,
+    done: Callable[[str, Journal], None],
+) -> None:
+    """Test each op that has no report in `folder` yet."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # Each death costs a new process, so by default one is enough to uphold an exclusion.
+    settled: set[str] = set()
+
+    def job(worker: Worker, key: str) -> Journal:
+        journal = _see_through(worker, settings, key, folder, frozenset(settled))
+        if journal.report and settings.depth == 1:
+            settled.update(journal.report.fatal)
+        return journal
+
+    for key, journal in pool.map(job, keys):
+        done(key, journal)
+
+
+def _see_through(
+    worker: Worker, settings: Settings, key: str, folder: Path, settled: frozenset[str]
+) -> Journal:
+    """Run an op's job until it has a report.
+
+    After a death, the job starts again in a fresh process, where the suspect trial is the first to
+    run. It is blamed only if it fails there too.
+    """
+    suspect: tuple[Trial | None, Died] | None = None
+    while (journal := Journal(folder, key)).report is None:
+        death = None
+        try:
+            worker.call(tasks.examine, settings, key, folder, settled)
+        except Died as error:
+            death = error
+        journal = Journal(folder, key)
+        pending = journal.pending
+        if (
+            suspect
+            and suspect[0]
+            and (again := journal.trials.get(suspect[0].id))
+            and again.verdict != "failed"
+        ):
+            journal.write(incident=f"{again.call}: {suspect[1]}, but not when it ran again")
+        if death is None:
+            continue
+        repeated = suspect is not None and (suspect[0] and suspect[0].id) == (
+            pending and pending.id
+        )
+        if pending is None and repeated:
+            note = f"while its samples were being recorded, {death}"
+            journal.write(report=Report(result=OpResult(status="untested", note=note)))
+        elif pending and (repeated or pending.retest or pending.verdict == "invalid"):
+            found = {
+                "symptom": "hang" if death.hung else "abort",
+                "detail": str(death),
+                "died": True,
+            }
+            journal.write(trial=pending.model_copy(update=found))
+            suspect = None
+        else:
+            suspect = pending, death
+    return journal

@@ -1,0 +1,127 @@
+"""Chooses the few recorded calls that, between them, show every side of an op."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.ops.names import family
+from flagreg.runtime import dispatcher
+from flagreg.verify.calls import Call
+from flagreg.verify.samples import forms, opinfo, shapes
+
+GROUPS = [torch.float64, torch.int64, torch.bool]
+"""Calls are recorded in these dtypes, and cast to the narrower ones of the same kind."""
+
+Bases = dict[torch.dtype, list[Call]]
+"""For each group, the ordinary call comes first, and then the others by how much they add."""
+
+_MOST = 48
+
+
+def collect(key: str, seed: int) -> Bases:
+    bases = _from_family(family(key), key, seed)
+    if not bases and all(argument.type in ("Tensor", "Scalar") for argument in _signature(key)):
+        bases = _from_family("maximum", key, seed)  # any operands will do for such a plain op
+    return bases
+
+
+def _signature(key: str) -> list[Any]:
+    op = dispatcher.op(key)
+    return [argument for argument in op.signature if op.is_required(argument)]
+
+
+def _from_family(name: str, key: str, seed: int) -> Bases:
+    bases = {}
+    for group, recorded in opinfo.recorded(name, GROUPS, seed).items():
+        distinct: dict[frozenset[Any], Call] = {}
+        for call in sorted(recorded, key=lambda call: call.key != key):
+            with suppress(forms.Inapplicable):
+                call = forms.adapt(call, dispatcher.op(key))
+                identity = _features(call) | {tuple(t.shape for t in call.inputs.values())}
+                if identity not in distinct and _is_valid(call):
+                    distinct[identity] = call
+        if calls := list(distinct.values()):
+            bases[group] = _by_coverage(_ordinary(calls), calls)
+    return bases
+
+
+def _is_valid(call: Call) -> bool:
+    try:
+        forms.with_outputs(call).run_on_copies()
+    except Exception:
+        return False
+    return True
+
+
+def _ordinary(calls: list[Call]) -> Call:
+    """The call that is most like a model's, and that leaves the most room for variations."""
+
+    def merit(call: Call) -> tuple[Any, ...]:
+        tensors = list(call.inputs.values())
+        sizes = shapes.sizes(call)
+        main = next(iter(call.data.values()), None)
+        return (
+            all(tensor.numel() for tensor in tensors) and 0 not in sizes,
+            len({tensor.dtype for tensor in call.data.values()}) < 2,
+            not forms.is_pointwise(call.key) or len({tensor.shape for tensor in tensors}) < 2,
+            main is None or main.numel() > 1,
+            len(call.inputs) if len(call.inputs) < 8 else 0,
+            1 not in sizes and bool(sizes),
+            min(len(set(sizes) - {1}), 2),
+            -sum(not isinstance(value, Tensor) for value in call.arguments.values()),
+            min(len(set(sizes) - {1}), 3),
+            -abs(math.log2(max(math.prod(sizes), 1) / 128)),
+        )
+
+    best = max(calls, key=merit)
+    with suppress(forms.Inapplicable):
+        if _is_valid(matrix := shapes.as_matrices(best)):
+            return matrix
+    return best
+
+
+def _by_coverage(ordinary: Call, calls: list[Call]) -> list[Call]:
+    features = {call: _features(call) for call in calls if call is not ordinary}
+    chosen, seen = [ordinary], set(_features(ordinary))
+    while features and len(chosen) < _MOST:
+        chosen.append(max(features, key=lambda call: len(features[call] - seen)))
+        seen |= features.pop(chosen[-1])
+    return chosen
+
+
+def novel(calls: list[Call]) -> Iterator[int]:
+    """The indices of the calls that show something which none before them does."""
+    seen: set[Any] = set()
+    for index, call in enumerate(calls):
+        if not seen >= (features := _features(call)) or not index:
+            seen |= features
+            yield index
+
+
+def _features(call: Call) -> frozenset[Any]:
+    found = {(name, _kind(value)) for name, value in call.arguments.items()}
+    found |= {(a.name, None) for a in call.op.signature if call.value(a.name) is None}
+    found |= {(place, "empty") for place, tensor in call.inputs.items() if not tensor.numel()}
+    first = next(iter(call.inputs.values()), None)
+    if first is not None:
+        found.add(("broadcasts", any(t.shape != first.shape for t in call.inputs.values())))
+        if type(dim := call.value("dim")) is int and first.ndim:
+            found.add(("dim is", (dim % first.ndim == 0, (dim + 1) % first.ndim == 0)))
+    return frozenset(found)
+
+
+def _kind(value: Any) -> Any:
+    """What a kernel is likely to treat differently about a value."""
+    if isinstance(value, Tensor):
+        return min(value.ndim, 5), value.dtype
+    if isinstance(value, list | tuple):
+        return min(len(value), 4), frozenset(map(_kind, value))
+    if type(value) is int:
+        return "int", max(-1, min(value, 2))
+    if type(value) is float:
+        return "float", str(value) if value in (0, 1) or not math.isfinite(value) else value > 0
+    return str(value)

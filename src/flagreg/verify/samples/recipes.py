@@ -1,0 +1,222 @@
+"""A sample is a recipe: a recorded call, a dtype, and steps that vary it. This chooses them."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from flagreg.manifest.entries import Probe
+from flagreg.verify.calls import Call
+from flagreg.verify.samples import forms, shapes
+from flagreg.verify.samples.bases import Bases, novel
+from flagreg.verify.samples.variations import KINDS, STATISTICS, Stage
+
+DTYPES = {
+    "float32": torch.float64,
+    "float16": torch.float64,
+    "bfloat16": torch.float64,
+    "float64": torch.float64,
+    "int64": torch.int64,
+    "int32": torch.int64,
+    "bool": torch.bool,
+}
+"""Each dtype that is tested, and the group whose recorded calls are cast to it."""
+
+_BASES = 12
+_COMBINATIONS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dtype: str
+    base: int = 0
+    steps: tuple[str, ...] = ()
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return tuple(step.partition(":")[0] for step in self.steps)
+
+    def then(self, *steps: str) -> "Recipe":
+        return replace(self, steps=(*self.steps, *steps))
+
+    def simpler(self) -> Iterator["Recipe"]:
+        """Recipes with one thing less that could be to blame."""
+        for step in self.steps:
+            yield replace(self, steps=tuple(other for other in self.steps if other != step))
+        if self.dtype in ("float16", "bfloat16", "float64"):
+            yield replace(self, dtype="float32")
+
+    def __str__(self) -> str:
+        return " ".join((self.dtype, f"#{self.base}", *self.steps))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How large samples get."""
+
+    row: int
+    """A last dimension that spans several blocks."""
+    rows: int
+    """The same for the other dimensions, where each index may be a program of its own."""
+    draws: int
+    """The size of a random op's sample."""
+    past_2_31: bool
+
+
+HARDWARE = Scale(row=9000, rows=1200, draws=2**20, past_2_31=True)
+SIMULATOR = Scale(row=1200, rows=40, draws=2**16, past_2_31=False)
+
+
+class Cookbook:
+    """One op's recipes. The same op, seed and versions always give the same samples."""
+
+    def __init__(self, key: str, bases: Bases, seed: int, scale: Scale) -> None:
+        self.key, self._bases, self._seed, self.scale = key, bases, seed, scale
+        self.dtypes = [name for name, group in DTYPES.items() if group in bases]
+
+    def build(self, recipe: Recipe) -> Call:
+        """Raises if a step does not apply, or the op rejects what comes of it."""
+        group, dtype = DTYPES[recipe.dtype], getattr(torch, recipe.dtype)
+        call = self._bases[group][recipe.base].cast(lambda old: dtype if old is group else old)
+        for stage in Stage:
+            call = forms.with_outputs(call) if stage is Stage.LAYOUT else call
+            for step in recipe.steps:
+                kind, _, target = step.partition(":")
+                if KINDS[kind].stage is stage:
+                    torch.default_generator.manual_seed(zlib.crc32(f"{self._seed}{kind}".encode()))
+                    call = KINDS[kind].apply(call, target)
+        return call
+
+    def recipes(self, depth: int) -> list[Recipe]:
+        """The ordinary call comes first."""
+        if not self.dtypes:
+            return []
+        ordinary = Recipe(self.dtypes[0])
+        calls = self._bases[DTYPES[ordinary.dtype]]
+        bases = (
+            list(novel(calls))[:_BASES] if depth == 1 else range(min(len(calls), _BASES * depth))
+        )
+        found = [replace(ordinary, base=base) for base in bases]
+        found += map(Recipe, self.dtypes)
+        found += [ordinary.then(step) for step in self._steps(ordinary)]
+        found += self._pairs(ordinary)
+        chance = random.Random(f"{self.key} {self._seed}")
+        for _ in range(_COMBINATIONS * depth * depth):
+            dtype = chance.choice([*self.dtypes[:3], *self.dtypes])
+            recipe = Recipe(dtype, chance.randrange(len(self._bases[DTYPES[dtype]])))
+            steps = list(self._steps(recipe))
+            found.append(recipe.then(*chance.sample(steps, min(len(steps), chance.randint(1, 2)))))
+        return list(dict.fromkeys(found))
+
+    def probe(self, name: Probe) -> list[Recipe]:
+        """Samples for a defect that shows only in some lanes, or in one dtype."""
+        dtype, *steps = {"exact-multiples": ("float32", name), "int64-fill": ("int64",)}[name]
+        if dtype not in self.dtypes:
+            return []
+        return [Recipe(dtype).then(*grown, *steps) for grown in (self.grown(Recipe(dtype))[:1], [])]
+
+    def _base(self, recipe: Recipe) -> Call:
+        return self._bases[DTYPES[recipe.dtype]][recipe.base]
+
+    def grown(self, recipe: Recipe) -> list[str]:
+        """Steps that each make one size span several blocks, and end part-way through one."""
+        sizes = [size for size in shapes.sizes(self._base(recipe)) if size > 1][:3]
+        extra = 2 * random.Random(self._seed).randrange(12) + 1
+        lengths = (self.scale.row, self.scale.rows, self.scale.rows)
+        return [
+            f"several-blocks:{old}={new + extra}" for old, new in zip(sizes, lengths, strict=False)
+        ]
+
+    def _steps(self, recipe: Recipe) -> Iterator[str]:
+        """Each single variation that suits a call."""
+        call = self._base(recipe)
+        sizes = [size for size in shapes.sizes(call) if size][:3]
+        yield from (
+            f"{kind}:{size}={n}" for kind, n in (("empty", 0), ("size-1", 1)) for size in sizes
+        )
+        yield from self.grown(recipe)
+        if len(sizes) > 1:  # multiples of 16 take the vectorised paths
+            yield f"several-blocks:{sizes[0]}=96,{sizes[1]}={min(self.scale.rows // 16 * 16, 160)}"
+        yield from _layouts(call)
+        yield from _types(call)
+        if not forms.is_random(call):
+            yield from ("large", "ties", "nan", "infinity", "exact-multiples")
+
+    def _pairs(self, ordinary: Recipe) -> Iterator[Recipe]:
+        """Variations that are known to find more together than apart."""
+        call, grown = self._base(ordinary), self.grown(ordinary)
+        steps = list(self._steps(ordinary))
+        halves = [Recipe(name) for name in ("float16", "bfloat16") if name in self.dtypes]
+        if forms.is_random(call):
+            for size in shapes.sizes(call)[:2]:
+                others = max((t.numel() for t in call.inputs.values()), default=size) // max(
+                    size, 1
+                )
+                draws = f"several-blocks:{size}={self.scale.draws // max(others, 4)}"
+                yield from (recipe.then(draws) for recipe in (ordinary, *halves))
+            return
+        for half in halves[:1]:
+            yield half.then("large")
+            yield half.then("mixed-dtypes:statistics=float32")
+            yield from (half.then(s) for s in steps if s.startswith(("flag:half", "python", "cpu")))
+            if not forms.is_pointwise(self.key):
+                yield from (half.then(s, "large") for s in steps if s.startswith("size-1"))
+        yield from (
+            half.then(*grown[:1]) for half in halves[1:] if not forms.is_pointwise(self.key)
+        )
+        yield (
+            ordinary.then(*grown[:1], "exact-multiples") if "other" in call.arguments else ordinary
+        )
+        yield from (ordinary.then("fractions", step) for step in steps if step == "absent:dtype")
+        if "int64" in self.dtypes:
+            yield from (Recipe("int64").then(s) for s in ("large", "fractions", "exact-multiples"))
+            yield from (Recipe("int64").then(s) for s in steps if s.endswith("=float"))
+
+
+def _checks_shapes(call: Call) -> bool:
+    """Private and backward ops trust their callers, and read past an operand that is too small."""
+    private = call.key.startswith(("_", "native_")) or "backward" in call.key
+    return forms.is_pointwise(call.key) or not private
+
+
+def _layouts(call: Call) -> Iterator[str]:
+    inputs, outs = list(call.inputs)[:3], [a.name for a in call.op.signature if a.is_out]
+    if inputs:
+        yield from ("transposed", "sliced", "misaligned", "0-dim")
+    yield from (f"expanded:{place}" for place in inputs)
+    if len(inputs) + len(outs) > 1:
+        yield from (f"transposed:{place}" for place in (*inputs[:2], *outs))
+    if len(inputs) > 1 and _checks_shapes(call):
+        yield from (f"broadcasting:{place}" for place in inputs)
+        yield from (f"0-dim:{place}" for place in inputs)
+        yield f"lower-rank:{inputs[-1]}"
+    if outs:
+        yield from ("out-shape:empty", "out-shape:wrong", f"out-dtype:{outs[0]}=float64")
+
+
+def _types(call: Call) -> Iterator[str]:
+    data = [
+        at for at, t in call.data.items() if not STATISTICS.fullmatch(at) and t.dtype != torch.bool
+    ]
+    if len(data) > 1:
+        yield from (f"mixed-dtypes:{data[0]}=float16", f"mixed-dtypes:{data[0]}=int32")
+        yield from (f"mixed-dtypes:{data[-1]}=float16", f"mixed-dtypes:{data[-1]}=int64")
+    yield from (f"mixed-dtypes:{at}=int32" for at in call.inputs if at not in call.data)
+    for place in list(call.data)[:3] if len(call.inputs) > 1 else ():
+        if forms.is_pointwise(call.key) or place == "value":
+            yield f"cpu-scalar:{place}"
+        if call.op.takes_numbers and not call.writes(place):
+            yield from (f"python-scalar:{place}=float", f"python-scalar:{place}=int")
+    for argument in call.op.signature:
+        name = argument.name
+        if argument.is_optional and name not in ("device", "layout", "pin_memory"):
+            yield f"absent:{name}"
+        if argument.type == "ScalarType" and argument.is_optional:
+            yield from (f"mixed-dtypes:{name}=float64", f"mixed-dtypes:{name}=float16")
+        if argument.type == "Scalar" and call.inputs:
+            yield from (f"python-scalar:{name}=float", f"python-scalar:{name}=int")
+        flag = argument.type == "bool" and not argument.is_list and name != "pin_memory"
+        if flag and (_checks_shapes(call) or name == "half_to_float"):
+            yield f"flag:{name}"

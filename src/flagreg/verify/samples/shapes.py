@@ -1,0 +1,93 @@
+"""Variations of a call's shapes.
+
+No op's shape rules are written down here. A size is changed wherever it occurs in the call, and
+the reference then decides whether the result is a valid call.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from flagreg.verify.calls import Call
+from flagreg.verify.samples.forms import Inapplicable
+
+_SIZE_ARGUMENTS = frozenset(
+    {"size", "input_size", "input_sizes", "output_size", "normalized_shape", "kernel_shape"}
+    | {"n", "m", "steps", "N", "C", "HxW"}
+)
+_LARGEST = 2**21
+
+
+def _size_arguments(call: Call) -> dict[str, list[int] | int]:
+    names = _SIZE_ARGUMENTS if call.operands else _SIZE_ARGUMENTS | {"end"}
+    named = call.arguments.items()
+    return {name: v for name, v in named if name in names and isinstance(v, int | list)}
+
+
+def sizes(call: Call) -> list[int]:
+    """The distinct sizes in a call, from the first operand's last dimension on."""
+    found = [size for tensor in call.inputs.values() for size in reversed(tensor.shape)]
+    for value in _size_arguments(call).values():
+        found += reversed(value) if isinstance(value, list) else [value]
+    return [size for size in dict.fromkeys(found) if size >= 0]
+
+
+def resized(call: Call, changes: dict[int, int]) -> Call:
+    """Replace each size that is a key of `changes`. Slices are drawn alike in every operand."""
+    if not changes or 0 in changes or not changes.keys() <= set(sizes(call)):
+        raise Inapplicable
+    picks = {
+        old: torch.cat([torch.arange(min(old, new)), torch.randint(old, (max(new - old, 0),))])
+        for old, new in changes.items()
+    }
+    shrunk = [new for old, new in changes.items() if 0 < new < old]
+
+    def resize(place: str, tensor: Tensor) -> Tensor:
+        if math.prod(changes.get(size, size) for size in tensor.shape) > _LARGEST:
+            raise Inapplicable
+        before = tensor.numel()
+        for dim, size in enumerate(tensor.shape):
+            tensor = tensor.index_select(dim, picks[size]) if size in changes else tensor
+        if shrunk and place not in call.data:
+            return tensor.clamp(max=min(shrunk) - 1).to(tensor.dtype)
+        # With mere repeats, a kernel that reads only its first block would still find the maximum.
+        if tensor.numel() > before and tensor.is_floating_point() and "backward" not in call.key:
+            return tensor * torch.empty_like(tensor).uniform_(0.9, 1)
+        return tensor
+
+    named = {
+        name: [changes.get(n, n) for n in v] if isinstance(v, list) else changes.get(v, v)
+        for name, v in _size_arguments(call).items()
+    }
+    return call.having({at: resize(at, tensor) for at, tensor in call.inputs.items()} | named)
+
+
+def as_matrices(call: Call) -> Call:
+    """Give a call on vectors of one length a leading dimension, so that they can be transposed."""
+    if {tensor.ndim for tensor in call.inputs.values()} - {0} != {1} or len(sizes(call)) > 1:
+        raise Inapplicable
+    return call.mapped(lambda t: torch.stack([t, t.flip(0), t.roll(1)]) if t.ndim else t)
+
+
+def broadcast(call: Call, place: str) -> Call:
+    """Give one operand a size of 1 where it had more, and keep its rank."""
+    tensor = call.inputs[place]
+    dims = [dim for dim, size in enumerate(tensor.shape) if size > 1]
+    if not dims:
+        raise Inapplicable
+    dim = dims[list(call.inputs).index(place) % len(dims)]
+    return call.having({place: tensor.narrow(dim, 0, 1).contiguous()})
+
+
+def lower_rank(call: Call, place: str) -> Call:
+    tensor = call.inputs[place]
+    if tensor.ndim < 2 or not tensor.numel():
+        raise Inapplicable
+    return call.having({place: tensor[0].clone()})
+
+
+def first_element(tensor: Tensor) -> Tensor:
+    if not tensor.numel():
+        raise Inapplicable
+    return tensor.flatten()[0].clone()

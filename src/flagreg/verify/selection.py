@@ -1,0 +1,105 @@
+"""Which ops a run tests: by name, by shard, or by what changed since a git revision."""
+
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from flagreg import plan as planning
+from flagreg.errors import ManifestError
+from flagreg.manifest import loading
+from flagreg.manifest.models import Manifest
+from flagreg.ops import inventory as inventories
+from flagreg.ops.inventory import Inventory
+from flagreg.text import one_line
+
+
+def named(names: Iterable[str], manifest: Manifest, inventory: Inventory) -> set[str]:
+    """Raises `ValueError` for a name that is no aten op."""
+    keys = set()
+    for name in names:
+        if not (found := inventory.resolve(name)):
+            raise ValueError("{}; {}".format(*inventory.diagnose(name, manifest.provider.backend)))
+        keys.update(found)
+    return keys
+
+
+def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str] | None:
+    """The keys that are routed differently than at a revision, or None if any might be.
+
+    Raises `ValueError` if git cannot find the revision.
+    """
+    root = Path(
+        _git(manifest.path.resolve().parent, "rev-parse", "--show-toplevel").decode().strip()
+    )
+    commit = (
+        _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        .decode()
+        .strip()
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        locate = _from_revision(root, commit, Path(folder).resolve())
+        try:
+            old = loading.draft(manifest.path, locate).manifest()
+        except ManifestError:  # it is new, or was invalid then
+            return None
+        snapshots = [inventories.BUNDLED]
+        if name := manifest.provider.inventory:
+            snapshots += [source.path.parent / name for source in manifest.sources]
+        for path in filter(Path.is_file, snapshots):
+            if not locate(path).is_file() or locate(path).read_bytes() != path.read_bytes():
+                return None
+    if _setup(old) != _setup(manifest):
+        return None
+    before, after = (_routing(each, inventory) for each in (old, manifest))
+    return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
+
+
+def _git(folder: Path, *arguments: str) -> bytes:
+    try:
+        result = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
+    except OSError as error:
+        raise ValueError(f"cannot run git: {error.strerror}") from None
+    if result.returncode:
+        said = one_line(result.stderr.decode(errors="replace"), 200)
+        raise ValueError(
+            f"git cannot find `{arguments[-1].removesuffix('^{commit}')}` from {folder}: {said}"
+        )
+    return result.stdout
+
+
+def _from_revision(root: Path, commit: str, mirror: Path) -> Callable[[Path], Path]:
+    def locate(path: Path) -> Path:
+        path = path.resolve()
+        base = next((base for base in (mirror, root) if path.is_relative_to(base)), None)
+        if base is None:
+            return path
+        copy = mirror / path.relative_to(base)
+        try:
+            content = _git(root, "show", f"{commit}:{path.relative_to(base).as_posix()}")
+        except ValueError:
+            return copy
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+        return copy
+
+    return locate
+
+
+def _setup(manifest: Manifest) -> object:
+    """All that bears on every op."""
+    patches = [e.spec.model_dump(exclude={"id", "reason", "evidence"}) for e in manifest.patches]
+    return manifest.device, manifest.provider, patches
+
+
+def _routing(manifest: Manifest, inventory: Inventory) -> dict[str, set[object]]:
+    return {
+        key: {
+            (
+                frozenset(e.spec.when.clauses().items() if e.spec.when else ()),
+                e.spec.evidence and e.spec.evidence.probe,
+            )
+            for e in entries
+        }
+        for key, entries in planning.build(manifest, inventory).claims.items()
+    }

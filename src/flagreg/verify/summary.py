@@ -1,0 +1,100 @@
+"""Results as text for a terminal."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+
+from flagreg.text import count, one_line
+from flagreg.verify.results import Finding, Results
+
+_FINDINGS_PER_OP = 4
+
+
+def _wrap(line: str, indent: int = 0) -> str:
+    first = " " * indent
+    return textwrap.fill(
+        one_line(line),
+        100,
+        initial_indent=first,
+        subsequent_indent=first + "    ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def circumstances(finding: Finding) -> str:
+    return ", ".join((finding.dtype, *finding.kinds))
+
+
+def _findings(results: Results) -> Iterator[str]:
+    for key, group in groupby(results.findings, lambda finding: finding.op):
+        findings = list(group)
+        yield f"FAILED {key}"
+        for finding in findings[:_FINDINGS_PER_OP]:
+            yield _wrap(f"{finding.symptom} ({circumstances(finding)}): {finding.detail}", 2)
+            yield _wrap(finding.call, 6)
+        if rest := findings[_FINDINGS_PER_OP:]:
+            yield _wrap(f"and {len(rest)} more: {'; '.join(map(circumstances, rest))}", 2)
+    yield from (_wrap(f"UNEXPLAINED {incident}") for incident in results.incidents)
+
+
+def _untested(results: Results) -> Iterator[str]:
+    reasons: dict[str | None, list[str]] = {}
+    for key, result in results.ops.items():
+        if result.status == "untested":
+            reasons.setdefault(result.note, []).append(key)
+    for reason, keys in reasons.items():
+        yield _wrap(f"UNTESTED {', '.join(keys)}: {reason}")
+
+
+def _exclusions(results: Results) -> Iterator[str]:
+    for label, result in results.exclusions.items():
+        line = f"exclusion {label}: {result.status}"
+        stale = [key for key, r in result.ops.items() if r.status == "no longer fails here"]
+        if result.status == "cannot be checked here":
+            details = (r.detail for r in result.ops.values() if r.status == result.status)
+            line += f" ({next(details, 'it covers no kernel of this FlagGems')})"
+        if stale and result.status != "no longer fails here":
+            line += f"; no longer fails here for {', '.join(stale)}"
+        yield _wrap(line)
+
+
+def _advisories(results: Results) -> Iterator[str]:
+    limits = sorted({limit for result in results.ops.values() for limit in result.asks_for})
+    for limit in limits:
+        keys = [key for key, result in results.ops.items() if limit in result.asks_for]
+        yield _wrap(
+            f"advisory: the compiler cannot do {limit}, which is in the IR of {', '.join(keys)}"
+        )
+
+
+def _totals(results: Results) -> Iterator[str]:
+    counts, ops = results.count(), results.ops.values()
+    routed = len(ops) - counts["excluded"]
+    ordinary = Counter(result.ordinary == "float32" for result in ops if result.ordinary)
+    samples = sum(result.passed + result.failed for result in ops)
+    yield _wrap(
+        f"{counts['passed']} passed, {counts['failed']} failed, {counts['untested']} untested, "
+        f"{counts['excluded']} excluded. Samples reached {routed - counts['untested']} of "
+        f"{count(routed, 'routed op')}, in {count(samples, 'call')} to FlagGems. The ordinary call "
+        f"is right on FlagGems for {ordinary[True]} in float32, and {ordinary[False]} that take no floats."
+    )
+    verdict = count(len(results.findings), "finding") if results.findings else "no findings"
+    if not results.complete:
+        verdict = f"incomplete, with {verdict} so far"
+    elif not results.clean and not results.findings:
+        verdict = "not clean: " + ("a worker died" if results.incidents else "nothing was tested")
+    scope = f", shard {results.shards[0]}/{results.of_shards}" * (
+        len(results.shards) < results.of_shards
+    )
+    scope += ", without exclusions" * (not results.with_exclusions)
+    yield _wrap(
+        f"{results.manifest} on {results.platform}; seed {results.seed}{scope}, "
+        f"{results.seconds:.0f} s: {verdict}"
+    )
+
+
+def text(results: Results) -> str:
+    sections = (_findings, _untested, _exclusions, _advisories, _totals)
+    return "\n\n".join(filter(None, ("\n".join(section(results)) for section in sections)))

@@ -1,0 +1,181 @@
+"""Runs single trials, each of them on record before it can kill the process."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from triton.errors import TritonError
+
+from flagreg.errors import NotSimulated
+from flagreg.manifest.entries import Symptom
+from flagreg.manifest.models import Limit
+from flagreg.runtime import triton_hooks, triton_ir
+from flagreg.text import one_line
+from flagreg.verify import pool
+from flagreg.verify.calls import Call
+from flagreg.verify.journal import Journal, Trial
+from flagreg.verify.judge.compare import compare
+from flagreg.verify.judge.exact import exact
+from flagreg.verify.judge.outcome import Outcome, observe
+from flagreg.verify.samples.forms import is_random
+from flagreg.verify.worker import huge
+from flagreg.verify.worker.facts import facts
+from flagreg.verify.worker.rig import Mode, Rig, Watch
+
+_FAULT_STATUS = 70
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: str
+    call: Call
+    dtype: str
+    kinds: tuple[str, ...] = ()
+    ordinary: bool = False
+    tiling: huge.Tiling | None = None
+
+    @property
+    def whole(self) -> Call:
+        """The call that the kernel gets. It has no data if it is tiled."""
+        return self.tiling.apply(self.call.outline()) if self.tiling else self.call
+
+
+class Bench:
+    def __init__(
+        self, rig: Rig, journal: Journal, seat: pool.Seat, timeout: float, seed: int
+    ) -> None:
+        self.rig, self.journal = rig, journal
+        self._seat, self._timeout, self._seed = seat, timeout, seed
+
+    def prepare(self, key: str, name: str, build: Callable[[], Any]) -> Any:
+        """Make a sample, or return None. That runs the op on the CPU, which can crash too."""
+        if (name := f"preparing {name}") in self.journal.trials:
+            return None
+        self.journal.write(pending=Trial(id=name, key=key))
+        with pool.deadline(self._timeout), suppress(Exception):
+            return build()
+        return None
+
+    def trial(self, sample: Sample, mode: Mode = "alone", *, scan: bool = False) -> Trial:
+        """With `scan`, also read the IR of the kernels that are launched."""
+        name = f"{sample.id} ({mode})"
+        if name not in self.journal.trials:
+            trial = Trial(
+                id=name,
+                key=sample.call.key,
+                call=one_line(str(sample.whole)),
+                dtype=sample.dtype,
+                kinds=sample.kinds,
+                facts=facts(sample.whole),
+                ordinary=sample.ordinary,
+                retest=mode == "forced",
+            )
+            rig, folder = self.rig, self._seat.folder.parent
+            turn = huge.turn(folder, rig.device, rig.host) if sample.tiling else nullcontext()
+            with turn, pool.deadline(self._timeout), _scanning(scan) as asks_for:
+                found = self._run(sample, trial, Watch(sample.call.key, mode))
+            self.journal.write(
+                trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
+            )
+        return self.journal.trials[name]
+
+    def inner_calls(self, sample: Sample) -> list[Call]:
+        """The calls that an op's kernel makes to other routed ops."""
+        watch = Watch(sample.call.key, "alone", captured=[])
+
+        def capture() -> None:
+            observe(sample.call, self.rig.device, partial(self.rig.watching, watch))
+
+        self.prepare(watch.key, f"the inner calls of {sample.id}", capture)
+        return watch.captured or []
+
+    def _run(self, sample: Sample, trial: Trial, watch: Watch) -> dict[str, Any]:
+        call, rig = sample.call, self.rig
+        self.journal.write(pending=trial)
+        torch.manual_seed(self._seed)
+        try:
+            truth, native = exact(call), self._reference(call)
+        except Exception as error:
+            self._leave_if_broken(error)
+            return {"detail": _describe(error)}
+
+        self.journal.write(pending=trial.model_copy(update={"verdict": "failed"}))
+        during = partial(rig.watching, watch)
+        try:
+            if sample.tiling:
+                outcomes = huge.observe(call, sample.tiling, native, rig.device, during)
+            else:
+                outcomes = [observe(call, rig.device, during) for _ in range(1 + is_random(call))]
+        except (NotSimulated, torch.OutOfMemoryError) as error:
+            return {"detail": _describe(error)}
+        except Exception as error:
+            self._leave_if_broken(error)
+            return {"verdict": "failed", "symptom": _symptom(error), "detail": _describe(error)}
+
+        if watch.ran or watch.detoured:
+            differences = (compare(call, outcome, native, truth) for outcome in outcomes)
+            if detail := next(filter(None, differences), None) or _repeats(call, outcomes, native):
+                return {"verdict": "failed", "symptom": "wrong-result", "detail": detail}
+        return {
+            "verdict": "passed" if call.key in watch.ran else "diverted",
+            "inner": tuple(watch.inner),
+        }
+
+    def _reference(self, call: Call) -> Outcome:
+        """The kernel that was there before FlagGems, or the CPU's if there was none."""
+        try:
+            return observe(call, self.rig.device)
+        except NotImplementedError as error:
+            if "before FlagGems" not in str(error) and "Could not run" not in str(error):
+                raise
+        return replace(observe(call, torch.device("cpu")), devices={})
+
+    def _leave_if_broken(self, error: Exception) -> None:
+        """After a fault, a device may fail every later call. The next trial needs a new process."""
+        if not self.rig.is_healthy():
+            print(_describe(error), file=sys.stderr, flush=True)
+            os._exit(_FAULT_STATUS)
+
+
+@contextmanager
+def _scanning(wanted: bool) -> Iterator[set[Limit]]:
+    found: set[Limit] = set()
+
+    def read(metadata: Any) -> None:
+        launch = metadata.get()
+        with suppress(Exception):  # the scan is advisory, and must not fail a trial
+            found.update(triton_ir.uses(launch["function"], launch["arguments"]))
+
+    with triton_hooks.before_each_launch(read) if wanted else nullcontext():
+        yield found
+
+
+def _repeats(call: Call, outcomes: list[Outcome], native: Outcome) -> str | None:
+    """A random op must move its generator on."""
+    draws, expected = [o.values.get("result") for o in outcomes], native.values.get("result")
+    varied = is_random(call) and expected is not None and len(expected.unique()) > 64
+    if varied and call.value("std") != 0 and torch.equal(*draws):  # type: ignore[arg-type]
+        return "two calls in a row draw the same numbers"
+    return None
+
+
+def _symptom(error: Exception) -> Symptom:
+    return (
+        "compile-error"
+        if isinstance(error, TritonError) or "cannot compile" in str(error)
+        else "raises"
+    )
+
+
+def _describe(error: BaseException) -> str:
+    while isinstance(error, TritonError) and error.__cause__:
+        error = error.__cause__
+    # A compiler's error quotes the kernel first, and gives its reason last.
+    lines = str(error).strip().splitlines()
+    text = lines[-1 if isinstance(error, TritonError) else 0] if lines else ""
+    return one_line(f"{type(error).__name__}: {text}".removesuffix(": "), 200)

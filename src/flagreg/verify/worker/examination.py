@@ -1,0 +1,203 @@
+"""Tests one op: its samples, then the simplest form of each failure, then its exclusions."""
+
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from flagreg.verify.calls import cells, dtype_name
+from flagreg.verify.journal import Report, Trial
+from flagreg.verify.results import Finding, OpResult, Platform
+from flagreg.verify.samples import shapes
+from flagreg.verify.samples.forms import is_random
+from flagreg.verify.samples.recipes import Cookbook, Recipe
+from flagreg.verify.settings import Settings
+from flagreg.verify.worker import huge, reproducer
+from flagreg.verify.worker.bench import Bench, Sample
+
+_MOST_DEATHS = 3
+_MOST_NESTING = 3
+_MOST_SHRINKS = 6
+_SMALL_ENOUGH = 64
+
+
+@dataclass(frozen=True)
+class _Failure:
+    sample: Sample
+    trial: Trial
+    recipe: Recipe | None = None
+    """None for a call that another op's kernel made, or one that is tiled."""
+
+
+class Examination:
+    """Given the same journal it takes the same path, so it can be started again at any point."""
+
+    def __init__(self, bench: Bench, cookbook: Cookbook, settings: Settings) -> None:
+        self.bench, self.cookbook, self.settings = bench, cookbook, settings
+        self.key, self.recipes = cookbook.key, cookbook.recipes(settings.depth)
+        self._samples: dict[Recipe, Sample | None] = {}
+        self._distinct: dict[tuple[str, int], Sample] = {}
+        self._trials: dict[str, Trial] = {}
+
+    def sample(self, recipe: Recipe) -> Sample | None:
+        """Recipes that come to the same call share the sample of the first."""
+        if recipe not in self._samples:
+            call = self.bench.prepare(self.key, str(recipe), partial(self.cookbook.build, recipe))
+            if call is not None:
+                data = b"".join(
+                    cells(t).view(torch.uint8).numpy().tobytes() for t in call.operands.values()
+                )
+                new = Sample(
+                    str(recipe), call, recipe.dtype, recipe.kinds, recipe == self.recipes[0]
+                )
+                call = self._distinct.setdefault((str(call), zlib.crc32(data)), new)
+            self._samples[recipe] = call
+        return self._samples[recipe]
+
+    def past_2_31(self) -> Iterator[tuple[Sample, Sample]]:
+        """A sample, and the same repeated past 2^31 elements, if the op allows one."""
+        dtypes = [name for name in ("bfloat16", "bool", "int32") if name in self.cookbook.dtypes]
+        if not dtypes or not self.cookbook.scale.past_2_31:
+            return
+        plain = Recipe(dtypes[0])
+        for recipe in (*(plain.then(step) for step in self.cookbook.grown(plain)[:1]), plain):
+            if (tile := self.sample(recipe)) and not is_random(tile.call):
+                name = f"{tile.id} past-2^31"
+                if tiling := self.bench.prepare(self.key, name, partial(huge.tiling, tile.call)):
+                    yield tile, Sample(name, tile.call, tile.dtype, ("past-2^31",), tiling=tiling)
+                    return
+
+    def run(self, platform: Platform) -> Report:
+        failures, note = [], None
+        for recipe in self.recipes:
+            if note := self._reason_to_stop():
+                break
+            failures += [self._simplest(failure) for failure in self._failures(recipe)]
+        for tile, whole in () if note else self.past_2_31():
+            if not self.bench.rig.excludes(whole.whole) and self._try(tile).verdict == "passed":
+                failures += self._check(whole)
+
+        groups: dict[object, dict[str, _Failure]] = {}
+        for failure in failures:
+            trial = failure.trial
+            group = groups.setdefault((trial.key, trial.manner, trial.kinds, trial.dtype), {})
+            group[trial.id] = failure
+        findings = [self._finding(list(group.values()), platform) for group in groups.values()]
+        simplest = {failure.trial.id for failure in failures}
+        evidence = [
+            trial.model_copy(update={"explained": trial.id not in simplest})
+            for trial in self._trials.values()
+            if trial.verdict in ("passed", "failed")
+        ]
+        return Report(result=self._result(note), findings=findings, evidence=evidence)
+
+    def _reason_to_stop(self) -> str | None:
+        deaths = [t for t in self._trials.values() if t.died and t.verdict == "failed"]
+        if len(deaths) >= _MOST_DEATHS or any(trial.symptom == "hang" for trial in deaths):
+            return "the remaining samples were left out, because this op keeps killing workers"
+        return None
+
+    def _try(self, sample: Sample) -> Trial:
+        limits = self.bench.rig.manifest.device.compiler_cannot
+        scan = bool(limits) and self.settings.simulate and sample.ordinary
+        trial = self.bench.trial(sample, scan=scan)
+        return self._trials.setdefault(trial.id, trial)
+
+    def _failures(self, recipe: Recipe) -> list[_Failure]:
+        sample = self.sample(recipe)
+        found = self._check(sample) if sample else []
+        return [replace(f, recipe=recipe) if f.sample is sample else f for f in found]
+
+    def _check(self, sample: Sample, nesting: int = 0) -> list[_Failure]:
+        """The op on its own, and then with the ops that it calls, which may be the ones at fault."""
+        alone = self._try(sample)
+        if alone.verdict == "failed":
+            return [_Failure(sample, alone)]
+        if not alone.inner or sample.tiling:
+            return []
+        together = self.bench.trial(sample, "together")
+        if together.verdict != "failed":
+            return []
+        distinct = {str(call): call for call in self.bench.inner_calls(sample)}
+        for number, call in enumerate(distinct.values() if nesting < _MOST_NESTING else ()):
+            dtype = next((dtype_name(t.dtype) for t in call.data.values()), sample.dtype)
+            inner = Sample(f"{sample.id} / {number}", call, dtype, ("inner-call",))
+            if found := self._check(inner, nesting + 1):
+                return found
+        detail = f"{together.detail} (only with {', '.join(alone.inner)} on FlagGems)"
+        self._trials[alone.id] = together = together.model_copy(
+            update={"id": alone.id, "detail": detail}
+        )
+        return [_Failure(sample, together)]
+
+    def _alike(self, failure: _Failure, recipe: Recipe) -> _Failure | None:
+        """The failure of another recipe, if it fails in the same way."""
+        found = [] if self._reason_to_stop() else self._failures(recipe)
+        same = (f for f in found if f.recipe and f.trial.manner == failure.trial.manner)
+        return next(same, None)
+
+    def _simplest(self, failure: _Failure) -> _Failure:
+        for recipe in failure.recipe.simpler() if failure.recipe else ():
+            if simpler := self._alike(failure, recipe):
+                return self._simplest(simpler)
+        return failure
+
+    def _smallest(self, failure: _Failure) -> _Failure:
+        """Cut the largest size for as long as the failure stays. Each cut may need compiling."""
+        for _ in range(0 if failure.trial.died else _MOST_SHRINKS):
+            sizes = shapes.sizes(failure.sample.call)
+            if failure.recipe is None or math.prod(sizes) <= _SMALL_ENOUGH:
+                break
+            size = max(sizes)
+            recipe = failure.recipe.then(f"smaller:{size}={max(size // 4, 2) | 1}")
+            if size < 8 or not (smaller := self._alike(failure, recipe)):
+                break
+            failure = smaller
+        return failure
+
+    def _finding(self, group: list[_Failure], platform: Platform) -> Finding:
+        first = min(group, key=lambda f: sum(t.numel() for t in f.sample.call.operands.values()))
+        smallest = self._smallest(first)
+        trial = smallest.trial
+        return Finding(
+            op=trial.key,
+            symptom=trial.symptom or "raises",
+            detail=trial.detail,
+            call=trial.call,
+            dtype=trial.dtype,
+            kinds=first.trial.kinds,
+            samples=len(group),
+            reproducer=reproducer.script(
+                smallest.sample, trial, self.bench.rig, self.settings, platform
+            ),
+        )
+
+    def _result(self, note: str | None) -> OpResult:
+        rig = self.bench.rig
+        own = [trial for trial in self._trials.values() if trial.key == self.key]
+        counts = {v: sum(t.verdict == v for t in own) for v in ("passed", "failed", "diverted")}
+        status = "failed" if counts["failed"] else "passed" if counts["passed"] else "untested"
+        if status == "untested" and not rig.policy.routes[self.key].routed:
+            status = "excluded"
+        elif status == "untested":
+            rejections = [trial.detail for trial in own if trial.verdict == "invalid"]
+            note = "no OpInfo sample calls it"
+            if own:
+                note = "no sample reached its kernel" if counts["diverted"] else rejections[0]
+        asks_for = {limit for trial in own for limit in trial.asks_for}
+        return OpResult.model_validate(
+            counts
+            | {
+                "status": status,
+                "ordinary": next(
+                    (t.dtype for t in own if t.ordinary and t.verdict == "passed"), None
+                ),
+                "note": note,
+                "asks_for": [
+                    limit for limit in rig.manifest.device.compiler_cannot if limit in asks_for
+                ],
+            }
+        )

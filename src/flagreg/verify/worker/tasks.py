@@ -1,0 +1,115 @@
+"""The tasks that the parent gives a worker. torch is imported by the first of them."""
+
+import os
+import pickle
+import warnings
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flagreg.check import check
+from flagreg.errors import ActivationError
+from flagreg.runtime.stack import Stack
+from flagreg.sim import Simulator
+from flagreg.verify import pool
+from flagreg.verify.journal import Journal
+from flagreg.verify.results import Platform
+from flagreg.verify.settings import Settings
+
+if TYPE_CHECKING:
+    from flagreg.verify.samples.bases import Bases
+    from flagreg.verify.worker.rig import Rig
+
+_SECONDS_TO_RECORD = 300
+
+
+def _rig(seat: pool.Seat, settings: Settings) -> "Rig":
+    shared = settings.manifest, settings.simulate, settings.defects
+    rig = _start(seat, *shared, settings.exclusions, settings.autotune)
+    rig.propose(settings.proposed or ())
+    return rig
+
+
+@cache
+def _start(
+    seat: pool.Seat,
+    path: Path,
+    simulate: bool,
+    defects: tuple[str, ...],
+    exclusions: bool,
+    autotune: bool,
+) -> "Rig":
+    warnings.simplefilter("ignore")
+    # Processes that share a tuning database crash on its lock, and ours must not reach the user's.
+    os.environ["FLAGGEMS_CACHE_DIR"] = str(seat.folder)
+    for name in ("FLAGGEMS_DB_URL", "TRITON_CACHE_AUTOTUNING"):
+        os.environ.pop(name, None)
+    manifest = check(path).manifest
+    stack = Simulator(manifest, defects) if simulate else Stack(manifest.device)
+    try:
+        if absent := stack.missing() or stack.connect():
+            raise ActivationError(absent + "; add --simulate to use the simulator" * (not simulate))
+        from flagreg.runtime import triton_hooks
+        from flagreg.verify.worker.rig import Rig
+
+        if not (simulate or autotune):
+            triton_hooks.settle_for_first_config()
+        return Rig(manifest if exclusions else manifest.without_exclusions(), stack, seat.number)
+    except Exception as error:
+        cause = error if isinstance(error, ActivationError) else f"{type(error).__name__}: {error}"
+        raise ActivationError(f"cannot verify {manifest.name}: {cause}") from None
+
+
+def _platform(rig: "Rig", settings: Settings) -> Platform:
+    name = getattr(rig.host, "get_device_name", lambda: rig.device.type)
+    device = rig.stack.describe() if settings.simulate else name()
+    return Platform(
+        device=device, simulated=settings.simulate, versions=rig.plan.inventory.versions
+    )
+
+
+def survey(seat: pool.Seat, settings: Settings) -> tuple[Platform, list[str], str | None]:
+    """Where the tests will run, the ops that FlagGems could serve there, and any warning."""
+    rig = _rig(seat, settings)
+    keys = [key for key, route in rig.plan.routes.items() if route.routed]
+    return _platform(rig, settings), keys, rig.warning
+
+
+def examine(
+    seat: pool.Seat, settings: Settings, key: str, folder: Path, settled: Collection[str]
+) -> None:
+    """Test an op, and leave the report in its journal. `settled` exclusions are not retested."""
+    rig, journal = _rig(seat, settings), Journal(folder, key)
+    from flagreg.verify.samples import recipes
+    from flagreg.verify.worker import retests
+    from flagreg.verify.worker.bench import Bench
+    from flagreg.verify.worker.examination import Examination
+
+    journal.write()  # whatever was pending belongs to an earlier process
+    scale = recipes.SIMULATOR if settings.simulate else recipes.HARDWARE
+    cookbook = recipes.Cookbook(key, _bases(seat, key, settings.seed), settings.seed, scale)
+    bench = Bench(rig, journal, seat, settings.timeout, settings.seed)
+    examination = Examination(bench, cookbook, settings)
+    report = examination.run(_platform(rig, settings))
+    for entry in rig.policy.claims.get(key, ()) if settings.proposed is None else ():
+        if entry.label in settled:
+            report.retests[entry.label] = retests.cannot(
+                "left out: it killed a worker for another op"
+            )
+            continue
+        report.retests[entry.label], trial = retests.retest(examination, entry)
+        report.fatal += (entry.label,) if trial and trial.died else ()
+    journal.write(report=report)
+
+
+def _bases(seat: pool.Seat, key: str, seed: int) -> "Bases":
+    """Kept in the pool's folder, so that a worker which replaces a dead one starts quickly."""
+    from flagreg.verify.samples import bases
+
+    path = seat.folder.parent / f"{key}-{seed}.pickle"
+    if not path.exists():
+        with pool.deadline(_SECONDS_TO_RECORD):
+            path.write_bytes(pickle.dumps(bases.collect(key, seed)))
+    found: Bases = pickle.loads(path.read_bytes())
+    return found
