@@ -1,10 +1,16 @@
 """The project's tasks. `nox --list` describes them."""
 
+import importlib.metadata
+import importlib.util
+import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import nox
+from packaging.requirements import Requirement
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "venv"
@@ -12,6 +18,9 @@ nox.options.reuse_existing_virtualenvs = True
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+HARDWARE_TESTS = ("-m", "hardware", "--numprocesses=auto", "--maxprocesses=8", "tests/hardware")
+NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
+SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
 
 
 def install(session: nox.Session, group: str) -> None:
@@ -42,6 +51,98 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports")
     session.run("flagreg", "check")
     session.run("flagreg", "inventory", "--check")
+
+
+@nox.session(name="hw-tests", default=False, venv_backend="none")
+def hw_tests(session: nox.Session) -> None:
+    """Verify a manifest on this machine's accelerator: `-- [MANIFEST] [options of verify]`.
+
+    With no accelerator it uses the simulator, unless --require-hardware is given.
+    """
+    options = [option for option in session.posargs if option != "--require-hardware"]
+    required = options != session.posargs
+    manifest = [options.pop(0)] if options and not options[0].startswith("-") else []
+    absent, env = f"{sys.executable} has no torch", {}
+    if "--simulate" in options:
+        absent = "--simulate was given"
+    if importlib.util.find_spec("torch"):
+        env = beside_vendors_torch(session)
+    if env and "--simulate" not in options:
+        detect = [sys.executable, "-m", "flagreg.verify.detect", *manifest]
+        found = subprocess.run(
+            detect,
+            env=os.environ | env,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=session.invoked_from,
+        )
+        absent = found.stdout.strip()
+        if found.returncode == 0:
+            verify_on_hardware(session, absent.splitlines()[-1], options, env)
+            return
+        if found.returncode != NO_HARDWARE:
+            session.error(f"cannot tell which accelerator this is. {absent}")
+    if required:
+        session.error(f"--require-hardware, but there is no accelerator: {absent}")
+
+    arguments = [*(manifest or ["gcu300"]), "--simulate", *options]
+    session.warn(f"{SIMULATED} ({absent})")
+    if env and all(map(importlib.util.find_spec, ("triton", "flag_gems"))):
+        verify_on_simulator(session, sys.executable, arguments, env)
+    else:
+        session.notify("simulator-tests", arguments)
+
+
+@nox.session(name="simulator-tests", default=False)
+def simulator_tests(session: nox.Session) -> None:
+    """What hw-tests turns to when it has no torch: install the stack, and use the simulator."""
+    install(session, "stack")
+    verify_on_simulator(session, "python", session.posargs or ["gcu300", "--simulate"], {})
+
+
+def beside_vendors_torch(session: nox.Session) -> dict[str, str]:
+    """Make flagreg importable by this interpreter, and leave the vendor's packages untouched."""
+    extras = ROOT / ".nox" / f"hw-tests-{sys.implementation.cache_tag}"
+    sys.path.append(str(extras))
+    wanted = [
+        *PROJECT["project"]["dependencies"],
+        "expecttest",
+        "hypothesis",
+        "pytest",
+        "pytest-xdist",
+    ]
+    if missing := [text for text in wanted if not is_installed(Requirement(text))]:
+        pip = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", str(extras)]
+        session.run(*pip, *missing, silent=True)
+    paths = [str(ROOT / "src"), str(extras), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def is_installed(requirement: Requirement) -> bool:
+    found = importlib.metadata.distributions(name=requirement.name)
+    return any(requirement.specifier.contains(each.version, prereleases=True) for each in found)
+
+
+def verify_on_hardware(
+    session: nox.Session, manifest: str, options: list[str], env: dict[str, str]
+) -> None:
+    try:
+        with session.chdir(session.invoked_from):
+            session.run(sys.executable, "-m", "flagreg", "verify", manifest, *options, env=env)
+    except nox.command.CommandFailed:
+        session.run(sys.executable, "-m", "pytest", *HARDWARE_TESTS, env=env)
+        raise
+    session.run(sys.executable, "-m", "pytest", *HARDWARE_TESTS, env=env)
+
+
+def verify_on_simulator(
+    session: nox.Session, python: str, arguments: list[str], env: dict[str, str]
+) -> None:
+    try:
+        with session.chdir(session.invoked_from):
+            session.run(python, "-m", "flagreg", "verify", *arguments, env=env)
+    finally:
+        session.warn(SIMULATED)
 
 
 @nox.session(default=False)

@@ -108,6 +108,7 @@ Choices = Annotated[
 _PHRASES = {
     "mixed_dtypes": ("the operands' dtypes differ", "the operands share one dtype"),
     "mixed_devices": ("the operands' devices differ", "the operands share one device"),
+    "mixed_shapes": ("the operands' shapes differ", "the operands share one shape"),
     "contiguous": ("every operand is contiguous", "an operand is not contiguous"),
     "expanded": ("an operand is expanded (stride 0)", "no operand is expanded"),
     "aligned": ("every operand is 16-byte aligned", "an operand is not 16-byte aligned"),
@@ -132,6 +133,7 @@ class When(Model):
     all_dtypes: DTypes | None = Field(None, description="Every input has one of these dtypes.")
     mixed_dtypes: StrictBool | None = _flag("mixed_dtypes")
     mixed_devices: StrictBool | None = _flag("mixed_devices")
+    mixed_shapes: StrictBool | None = _flag("mixed_shapes")
     contiguous: StrictBool | None = _flag("contiguous")
     expanded: StrictBool | None = _flag("expanded")
     aligned: StrictBool | None = _flag("aligned")
@@ -171,6 +173,8 @@ class When(Model):
                 return f"`{name}` cannot both have a value and be absent"
         if self.contiguous and self.expanded:
             return "an expanded operand is not contiguous"
+        if self.broadcasting and self.mixed_shapes is False:
+            return "inputs that broadcast have different shapes"
         if self.empty is False and self.numel and self.numel.bounds[1] < 1:
             return "an input with no elements is empty"
         return None

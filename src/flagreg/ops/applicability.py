@@ -18,7 +18,7 @@ def obstacle(when: When, signature: Signature) -> str | None:
     for names, tensors in ((_NEED_AN_OPERAND, operands), (_NEED_AN_INPUT, inputs)):
         if not tensors and any(getattr(when, name) for name in names):
             return "has no tensor input (for a factory's dtype, write args.dtype)"
-    if (when.mixed_dtypes or when.mixed_devices) and _single(operands):
+    if (when.mixed_dtypes or when.mixed_devices or when.mixed_shapes) and _single(operands):
         return "has fewer than two tensor operands"
     if when.broadcasting and _single(inputs):
         return "has fewer than two tensor inputs"

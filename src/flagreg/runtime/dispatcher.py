@@ -4,7 +4,8 @@ import re
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
@@ -139,6 +140,14 @@ def schemas() -> dict[str, str]:
 def relatives(key: str) -> tuple[Op, ...]:
     """The overloads in a key's family, itself included."""
     return tuple(map(op, _families()[names.family(key)]))
+
+
+def everything() -> Iterator[Op]:
+    """Every overload that `torch.ops.aten` has."""
+    for keys in _families().values():
+        for key in keys:
+            with suppress(AttributeError):
+                yield op(key)
 
 
 @cache

@@ -27,6 +27,7 @@ _FLAGS = {
     "aligned": ("operands", "{t}.data_ptr() & 15", False),
     "mixed_dtypes": ("operands", "{t}.dtype is not {first}.dtype", True),
     "mixed_devices": ("operands", "{t}.device != {first}.device", True),
+    "mixed_shapes": ("operands", "{t}.shape != {first}.shape", True),
     "broadcasting": ("inputs", "{t}.shape != {first}.shape", True),
     "empty": ("inputs", "not {t}.numel()", True),
 }

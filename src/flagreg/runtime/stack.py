@@ -68,6 +68,10 @@ class Stack:
             return f"expect FlagGems to fail on Triton {triton.__version__}: {problem}"
         return None
 
+    def excuses(self, error: Exception) -> bool:
+        """Whether an error from a kernel is this stack's doing, and says nothing of the kernel."""
+        return False
+
     def describe(self) -> str:
         return self.device.name
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -23,11 +24,18 @@ class Machine:
     interpreter: Interpreter
 
     def stand_in_for_cuda(self) -> None:
-        """FlagGems asks `torch.cuda` about the GPU in places. Answer for it, in FlagGems alone."""
+        """FlagGems asks `torch.cuda` and `is_cuda` in places. Answer for them, in FlagGems alone."""
         proxy = _TorchWithCuda(self.host)
         for module in gems.loaded_modules():
             if vars(module).get("torch") is torch:
                 vars(module)["torch"] = proxy
+        folder = str(gems.root())
+
+        def is_cuda(tensor: torch.Tensor) -> bool:
+            asked_by_flaggems = sys._getframe(1).f_code.co_filename.startswith(folder)
+            return tensor.device.type in ("cuda", self.host.name if asked_by_flaggems else "cuda")
+
+        torch.Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
 
 
 class _TorchWithCuda(ModuleType):

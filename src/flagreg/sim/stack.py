@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Collection, Mapping
 from functools import cache
 
+from flagreg.errors import NotSimulated
 from flagreg.manifest.models import Manifest
 from flagreg.runtime import modules
 from flagreg.runtime.changes import Changes
@@ -66,6 +67,10 @@ class Simulator(Stack):
 
         if self.rehosted:
             machine.current().stand_in_for_cuda()
+
+    def excuses(self, error: Exception) -> bool:
+        # A kernel that insists on a CUDA device would have one, on the hardware.
+        return isinstance(error, NotSimulated) or (self.rehosted and "cuda" in str(error).lower())
 
     def describe(self) -> str:
         modelled = f", modelling {', '.join(sorted(self.defects))}" if self.defects else ""

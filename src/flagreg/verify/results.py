@@ -87,7 +87,7 @@ class Results(BaseModel):
     findings: list[Finding] = []
     exclusions: dict[str, ExclusionResult] = {}
     incidents: list[str] = []
-    """Workers that died and did not die again. No op is blamed for them."""
+    """What went wrong with no op to blame, such as a worker that died once and not again."""
 
     def count(self) -> Counter[str]:
         return Counter(result.status for result in self.ops.values())

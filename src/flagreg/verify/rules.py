@@ -1,17 +1,19 @@
 """Finds narrow conditions that cover an op's failing samples, and generalise by kind."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 from flagreg.verify.journal import Trial
-from flagreg.verify.vocabulary import COSTS, INCIDENTAL, cost, key_of
+from flagreg.verify.vocabulary import COSTS, INCIDENTAL, UNUSUAL, cost, key_of
 
 Clauses = tuple[str, ...]
 """All must hold. With none, every call is covered."""
 
 _VALUE_KINDS = frozenset({"large", "ties", "nan", "infinity", "exact-multiples"})
-_MOST_INCIDENTAL_RULES = 2
+_MOST_GUESSES = 2
+"""More conditions on incidental clauses than this mean that the cause was not found."""
 _ORDER = {clause: number for number, clause in enumerate(COSTS)}
 
 
@@ -38,13 +40,12 @@ def learn(trials: Sequence[Trial]) -> list[Clauses]:
         others = [other for other in rules if other != rule]
         if all(any(covers(other, trial) for other in others) for trial in failures):
             rules = others
-    guesses = [rule for rule in rules if any(cost(clause) >= INCIDENTAL for clause in rule)]
-    ordinary = [trial for trial in passes if trial.ordinary]
-    # So many guesses, or one that takes in the ordinary call, mean that the cause was not found.
-    lost = len(guesses) > _MOST_INCIDENTAL_RULES or any(
-        covers(g, t) for g in guesses for t in ordinary
-    )
-    return [()] if lost else rules
+    guesses = [rule for rule in rules if _is_guess(rule)]
+    return [()] if len(guesses) > _MOST_GUESSES else rules
+
+
+def _is_guess(clauses: Clauses) -> bool:
+    return any(cost(clause) >= INCIDENTAL for clause in clauses)
 
 
 def _best(failures: Sequence[Trial], passes: Sequence[Trial]) -> Clauses:
@@ -54,8 +55,9 @@ def _best(failures: Sequence[Trial], passes: Sequence[Trial]) -> Clauses:
             supporters[clauses] = supporters.get(clauses, 0) + 1
 
     def worth(clauses: Clauses) -> tuple[float, list[int], Clauses]:
-        # Losing a plain call matters more than losing an exotic one.
-        harm = sum(0.25 if trial.kinds else 1 for trial in passes if covers(clauses, trial))
+        harm = sum(_loss(trial) for trial in passes if covers(clauses, trial))
+        if harm and _is_guess(clauses):  # a guess is believed only if nothing speaks against it
+            harm = math.inf
         complexity = sum(map(cost, clauses)) + len(clauses) // 2 if clauses else 0.5
         order = [_ORDER.get(clause, len(_ORDER)) for clause in clauses]
         return -supporters[clauses] / (complexity + harm), order, clauses
@@ -63,13 +65,24 @@ def _best(failures: Sequence[Trial], passes: Sequence[Trial]) -> Clauses:
     return min(supporters, key=worth)
 
 
-def _candidates(failure: Trial, passes: Iterable[Trial]) -> Iterator[Clauses]:
-    facts = sorted(failure.facts, key=lambda fact: (_ORDER.get(fact, len(_ORDER)), fact))
-    # No condition can see values, so the shape of the sample that held them is no evidence.
-    if _VALUE_KINDS.intersection(failure.kinds) or any(p.facts == failure.facts for p in passes):
-        sized = "several-blocks" in failure.kinds and not _VALUE_KINDS.intersection(failure.kinds)
-        facts = [f for f in facts if cost(f) < INCIDENTAL or (sized and key_of(f) == "numel")]
-        facts = [f for f in facts if "absent" in failure.kinds or key_of(f) != "absent"]
+def _loss(trial: Trial) -> float:
+    """How much it matters that a condition takes this passing call away from FlagGems."""
+    if not trial.facts.isdisjoint(UNUSUAL):
+        return 0.05
+    return 1 if trial.dtype == "float32" else 0.25
+
+
+def _candidates(failure: Trial, passes: Sequence[Trial]) -> Iterator[Clauses]:
+    """The conditions that could be why a sample failed. The first is no condition at all."""
     yield ()
-    yield from ((fact,) for fact in facts)
-    yield from (pair for pair in combinations(facts, 2) if key_of(pair[0]) != key_of(pair[1]))
+    facts = sorted(failure.facts, key=lambda fact: (_ORDER.get(fact, len(_ORDER)), fact))
+    by_value = not _VALUE_KINDS.isdisjoint(failure.kinds)
+    if by_value or failure.ordinary:
+        # No condition sees values, and the shape of the sample that held them is no evidence.
+        facts = [fact for fact in facts if fact in UNUSUAL or "dtype" in key_of(fact)]
+    ordinary = [trial for trial in passes if trial.ordinary]
+    pairs = (pair for pair in combinations(facts, 2) if key_of(pair[0]) != key_of(pair[1]))
+    for clauses in (*((fact,) for fact in facts), *pairs):
+        # What is also true of the ordinary call, which passes, cannot be the cause.
+        if by_value or not any(covers(clauses, trial) for trial in ordinary):
+            yield clauses

@@ -36,7 +36,7 @@ def _findings(results: Results) -> Iterator[str]:
             yield _wrap(finding.call, 6)
         if rest := findings[_FINDINGS_PER_OP:]:
             yield _wrap(f"and {len(rest)} more: {'; '.join(map(circumstances, rest))}", 2)
-    yield from (_wrap(f"UNEXPLAINED {incident}") for incident in results.incidents)
+    yield from (_wrap(f"INCIDENT {incident}") for incident in results.incidents)
 
 
 def _untested(results: Results) -> Iterator[str]:
@@ -84,7 +84,9 @@ def _totals(results: Results) -> Iterator[str]:
     if not results.complete:
         verdict = f"incomplete, with {verdict} so far"
     elif not results.clean and not results.findings:
-        verdict = "not clean: " + ("a worker died" if results.incidents else "nothing was tested")
+        verdict = "not clean: " + (
+            "see the incidents" if results.incidents else "nothing was tested"
+        )
     scope = f", shard {results.shards[0]}/{results.of_shards}" * (
         len(results.shards) < results.of_shards
     )

@@ -13,7 +13,7 @@ from flagreg.manifest.conditions import When
 PAST_2_31 = "numel = { min = 2_147_483_648 }"
 INCIDENTAL = 3.0
 
-_KINDS = (
+UNUSUAL = (
     "empty = true",
     "expanded = true",
     "mixed-devices = true",
@@ -21,10 +21,10 @@ _KINDS = (
     "rank = 0",
     "contiguous = false",
     "aligned = false",
-    "broadcasting = true",
     "mixed-dtypes = true",
     PAST_2_31,
 )
+"""The kinds of call that can leave FlagGems at little loss."""
 _DTYPES = {
     '["integer", "bool"]': 0.9,
     '["float64"]': 1.0,
@@ -37,10 +37,10 @@ _DTYPES = {
 _DTYPE_KEYS = {"dtypes": 0.0, "args.dtype": 0.1, "all-dtypes": 0.2}
 
 COSTS: dict[str, float] = {
-    **dict.fromkeys(_KINDS, 1.0),
+    **dict.fromkeys((*UNUSUAL, "broadcasting = true", "mixed-shapes = true"), 1.0),
     **{f"{k} = {v}": a + b for k, a in _DTYPE_KEYS.items() for v, b in _DTYPES.items()},
     **dict.fromkeys((f"rank = {{ min = {n} }}" for n in (3, 4, 5)), INCIDENTAL),
-    **dict.fromkeys((f"rank = {n}" for n in (1, 2, 3)), INCIDENTAL),
+    **dict.fromkeys((f"rank = {n}" for n in (1, 2, 3, 4)), INCIDENTAL),
     **dict.fromkeys((f"numel = {{ min = {2**n + 1} }}" for n in range(10, 20)), INCIDENTAL),
     "numel = { max = 1 }": INCIDENTAL,
 }

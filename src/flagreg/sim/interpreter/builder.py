@@ -7,15 +7,26 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import (
-    InterpreterBuilder,
-    InterpreterOptions,
-    TensorHandle,
-    _get_np_dtype,
-)
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
 
 from flagreg.errors import NotSimulated
 from flagreg.sim.host import DeviceFault
+
+_look_up = interpreter._get_np_dtype
+_np_dtypes: dict[str, Any] = {}
+
+
+def _get_np_dtype(dtype: Any) -> Any:
+    """Triton's own builds its table anew on each call, which is a fifth of a kernel's time."""
+    scalar = dtype.scalar
+    name = "pointer" if isinstance(scalar, tl.pointer_type) else scalar.name
+    if name not in _np_dtypes:
+        _np_dtypes[name] = _look_up(dtype)
+    return _np_dtypes[name]
+
+
+interpreter._get_np_dtype = _get_np_dtype
 
 
 def values(handle: Any) -> Any:
@@ -90,6 +101,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return self.cast_impl(source, target)
 
     def binary_op(self, left: Any, right: Any, op: Callable[..., Any]) -> Any:
+        if left.data.dtype == bool and op in (np.add, np.subtract):
+            op = np.not_equal  # one-bit integers wrap around
         result = op(values(left), values(right))
         return handle_of(result, tl.int1 if result.dtype == bool else left.dtype.scalar)
 

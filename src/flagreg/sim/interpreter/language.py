@@ -2,9 +2,11 @@
 
 import builtins
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial, reduce, wraps
 from types import SimpleNamespace
 from typing import Any
@@ -15,14 +17,35 @@ from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from flagreg.errors import NotSimulated
 from flagreg.sim.interpreter import reductions
 from flagreg.sim.interpreter.rewrite import rewritten
 
 running = threading.local()
 """`running.semantic` is the semantic of the launch that this thread is executing."""
+_steps_left = math.inf
+
+
+@contextmanager
+def at_most(steps: int) -> Iterator[None]:
+    """Give up on kernels that make more calls than this, between them. It does not vary with load."""
+    global _steps_left
+    _steps_left = steps
+    try:
+        yield
+    finally:
+        _steps_left = math.inf
+
+
+def _step() -> None:
+    global _steps_left
+    _steps_left -= 1
+    if _steps_left < 0:
+        raise NotSimulated("the simulator would take too long over it")
 
 
 def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _step()
     return rewritten(kernel, sys.modules[__name__])(*args, **kwargs)
 
 
@@ -129,6 +152,7 @@ def _wants_generator(function: Any) -> bool:
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _step()
     function = _plain(function)
     if isinstance(function, JITFunction):
         return run(function, *args, **kwargs)
@@ -150,6 +174,7 @@ def install() -> None:
     def with_semantic(operator: Any) -> Any:
         @wraps(operator)
         def supplied(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
+            _step()
             semantic = _semantic or getattr(running, "semantic", None)
             return operator(*args, _semantic=semantic, **kwargs)
 

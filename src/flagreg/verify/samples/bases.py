@@ -1,6 +1,7 @@
 """Chooses the few recorded calls that, between them, show every side of an op."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,18 +21,27 @@ Bases = dict[torch.dtype, list[Call]]
 """For each group, the ordinary call comes first, and then the others by how much they add."""
 
 _MOST = 48
+_DONORS = 3
 
 
 def collect(key: str, seed: int) -> Bases:
-    bases = _from_family(family(key), key, seed)
-    if not bases and all(argument.type in ("Tensor", "Scalar") for argument in _signature(key)):
-        bases = _from_family("maximum", key, seed)  # any operands will do for such a plain op
-    return bases
+    own = _from_family(family(key), key, seed)
+    return own or next(filter(None, (_from_family(name, key, seed) for name in _donors(key))), {})
 
 
-def _signature(key: str) -> list[Any]:
-    op = dispatcher.op(key)
-    return [argument for argument in op.signature if op.is_required(argument)]
+def _donors(key: str) -> list[str]:
+    """Families that take the same arguments, for an op that no entry calls."""
+
+    def required(op: dispatcher.Op) -> list[tuple[str, str]]:
+        return [(a.name, a.type) for a in op.signature if op.is_required(a) and not a.is_out]
+
+    wanted = required(dispatcher.op(key))
+    alike = {family(op.key) for op in dispatcher.everything() if required(op) == wanted}
+    ranked = sorted(
+        alike - {family(key)},
+        key=lambda name: (-opinfo.likeness(name, family(key)), len(name), name),
+    )
+    return ranked[:_DONORS]
 
 
 def _from_family(name: str, key: str, seed: int) -> Bases:
@@ -69,12 +79,16 @@ def _ordinary(calls: list[Call]) -> Call:
             len({tensor.dtype for tensor in call.data.values()}) < 2,
             not forms.is_pointwise(call.key) or len({tensor.shape for tensor in tensors}) < 2,
             main is None or main.numel() > 1,
+            all(tensor.ndim for tensor in tensors),
+            main.ndim if main is not None and re.search(r"\dd", call.key) else 0,  # batched
             len(call.inputs) if len(call.inputs) < 8 else 0,
             1 not in sizes and bool(sizes),
             min(len(set(sizes) - {1}), 2),
+            (call.value("eps") or 0) >= 0,
             -sum(not isinstance(value, Tensor) for value in call.arguments.values()),
+            main is None or len(set(main.shape)) == main.ndim,
             min(len(set(sizes) - {1}), 3),
-            -abs(math.log2(max(math.prod(sizes), 1) / 128)),
+            -abs(math.log2(max(math.prod(sizes), 1) / 64)),
         )
 
     best = max(calls, key=merit)

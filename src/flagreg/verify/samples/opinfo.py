@@ -38,13 +38,15 @@ def _words(name: str) -> frozenset[str]:
     return frozenset(re.split(r"[._]|\dd\b|\dd_", name)) - _NOISE - {"backward", "forward"}
 
 
-def _likeness(entry: Any, wanted: str) -> float:
-    """From 0 to 1, how much one of an entry's names resembles a family's."""
-    names = [entry.name, entry.full_name, *(alias.name for alias in entry.aliases)]
-    if any(name.rpartition(".")[2] == wanted for name in names):
+def likeness(name: str, other: str) -> float:
+    """From 0 to 1, how much two names resemble each other."""
+    if name.rpartition(".")[2] == other:
         return 1
-    words = _words(wanted)
-    return max(len(words & other) / (len(words | other) + 0.1) for other in map(_words, names))
+    return len(_words(name) & _words(other)) / (len(_words(name) | _words(other)) + 0.1)
+
+
+def _names(entry: Any) -> list[str]:
+    return [entry.name, entry.full_name, *(alias.name for alias in entry.aliases)]
 
 
 class _Recorder(TorchDispatchMode):
@@ -129,18 +131,19 @@ def _screen(index: int, gradient: bool) -> set[str]:
 def recorded(wanted: str, dtypes: list[torch.dtype], seed: int) -> dict[torch.dtype, list[Call]]:
     """Calls to a family, from the entries that make any. Those with a like name are tried first."""
     entries = _database()
-    likeness = [_likeness(entry, wanted) for entry in entries]
+    scores = [max(likeness(name, wanted) for name in _names(entry)) for entry in entries]
     found: dict[torch.dtype, list[Call]] = {dtype: [] for dtype in dtypes}
     best, sources = 0.0, 0
-    for index in sorted(range(len(entries)), key=lambda index: -likeness[index]):
-        if sources == _ENTRIES_PER_OP or (sources and likeness[index] < max(best * 0.9, 0.01)):
+    for index in sorted(range(len(entries)), key=lambda index: -scores[index]):
+        if sources == _ENTRIES_PER_OP or (sources and scores[index] < max(best * 0.9, 0.01)):
             break
-        if likeness[index] or wanted in _screen(index, "backward" in wanted):
-            before = sum(map(len, found.values()))
-            for dtype in dtypes:
-                found[dtype] += _record(
-                    entries[index], wanted, dtype, seed, _SAMPLES_PER_ENTRY
-                ).calls
-            if sum(map(len, found.values())) > before:
-                best, sources = max(best, likeness[index]), sources + 1
+        if not scores[index] and wanted not in _screen(index, "backward" in wanted):
+            continue
+        supported = [d for d in dtypes if d in entries[index].supported_dtypes("cpu")]
+        for dtype in supported:
+            calls = _record(entries[index], wanted, dtype, seed, _SAMPLES_PER_ENTRY).calls
+            if dtype is supported[0] and not calls:
+                break
+            found[dtype] += calls
+            best, sources = max(best, scores[index]), sources + (dtype is supported[0])
     return found

@@ -60,13 +60,15 @@ class Scale:
     """A last dimension that spans several blocks."""
     rows: int
     """The same for the other dimensions, where each index may be a program of its own."""
+    elements: int
+    """About the most that an operand has."""
     draws: int
     """The size of a random op's sample."""
     past_2_31: bool
 
 
-HARDWARE = Scale(row=9000, rows=1200, draws=2**20, past_2_31=True)
-SIMULATOR = Scale(row=1200, rows=40, draws=2**16, past_2_31=False)
+HARDWARE = Scale(row=9000, rows=1200, elements=2**18, draws=2**20, past_2_31=True)
+SIMULATOR = Scale(row=1200, rows=18, elements=2**13, draws=2**16, past_2_31=False)
 
 
 class Cookbook:
@@ -122,12 +124,22 @@ class Cookbook:
 
     def grown(self, recipe: Recipe) -> list[str]:
         """Steps that each make one size span several blocks, and end part-way through one."""
-        sizes = [size for size in shapes.sizes(self._base(recipe)) if size > 1][:3]
-        extra = 2 * random.Random(self._seed).randrange(12) + 1
-        lengths = (self.scale.row, self.scale.rows, self.scale.rows)
+        call, scale = self._base(recipe), self.scale
+        sizes = [size for size in shapes.sizes(call) if size > 1]
+        lengths = (scale.row,) if forms.is_pointwise(self.key) else (scale.row, *[scale.rows] * 2)
+        part = random.Random(self._seed).uniform(0.9, 1)
         return [
-            f"several-blocks:{old}={new + extra}" for old, new in zip(sizes, lengths, strict=False)
+            f"several-blocks:{old}={int(part * min(new, shapes.room(call, [old], scale.elements))) | 1}"
+            for old, new in zip(sizes, lengths, strict=False)
         ]
+
+    def _vectorised(self, recipe: Recipe) -> list[str]:
+        """A step that makes sizes multiples of 16, which is what kernels' fast paths wait for."""
+        call = self._base(recipe)
+        sizes = [size for size in shapes.sizes(call) if size][:3]
+        side = min(shapes.room(call, sizes, self.scale.elements), 4 * self.scale.rows, 160)
+        side = max(side // 16 * 16, 16)
+        return [f"several-blocks:{','.join(f'{size}={side}' for size in sizes)}"] * bool(sizes)
 
     def _steps(self, recipe: Recipe) -> Iterator[str]:
         """Each single variation that suits a call."""
@@ -137,8 +149,7 @@ class Cookbook:
             f"{kind}:{size}={n}" for kind, n in (("empty", 0), ("size-1", 1)) for size in sizes
         )
         yield from self.grown(recipe)
-        if len(sizes) > 1:  # multiples of 16 take the vectorised paths
-            yield f"several-blocks:{sizes[0]}=96,{sizes[1]}={min(self.scale.rows // 16 * 16, 160)}"
+        yield from self._vectorised(recipe)
         yield from _layouts(call)
         yield from _types(call)
         if not forms.is_random(call):
@@ -170,6 +181,11 @@ class Cookbook:
             ordinary.then(*grown[:1], "exact-multiples") if "other" in call.arguments else ordinary
         )
         yield from (ordinary.then("fractions", step) for step in steps if step == "absent:dtype")
+        if not forms.is_pointwise(self.key):
+            layouts = [step for step in steps if step.startswith(("expanded", "misaligned"))]
+            for step in self._vectorised(ordinary):
+                yield from (ordinary.then(step, layout) for layout in ("transposed", *layouts))
+                yield from (half.then(step) for half in halves[1:])
         if "int64" in self.dtypes:
             yield from (Recipe("int64").then(s) for s in ("large", "fractions", "exact-multiples"))
             yield from (Recipe("int64").then(s) for s in steps if s.endswith("=float"))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flagreg.verify.calls import Call
-from flagreg.verify.samples.forms import Inapplicable
+from flagreg.verify.samples.forms import Inapplicable, is_pointwise
 
 _SIZE_ARGUMENTS = frozenset(
     {"size", "input_size", "input_sizes", "output_size", "normalized_shape", "kernel_shape"}
@@ -33,6 +33,18 @@ def sizes(call: Call) -> list[int]:
     return [size for size in dict.fromkeys(found) if size >= 0]
 
 
+def room(call: Call, grown: list[int], elements: int) -> int:
+    """How large some sizes can all become, before a shape in the call has this many elements."""
+    found = [list(tensor.shape) for tensor in call.inputs.values()]
+    found += [value for value in _size_arguments(call).values() if isinstance(value, list)]
+    limits = [
+        (elements / max(math.prod(size for size in shape if size not in grown), 1)) ** (1 / times)
+        for shape in found
+        if (times := sum(size in grown for size in shape))
+    ]
+    return int(min(limits, default=elements))
+
+
 def resized(call: Call, changes: dict[int, int]) -> Call:
     """Replace each size that is a key of `changes`. Slices are drawn alike in every operand."""
     if not changes or 0 in changes or not changes.keys() <= set(sizes(call)):
@@ -53,6 +65,8 @@ def resized(call: Call, changes: dict[int, int]) -> Call:
             return tensor.clamp(max=min(shrunk) - 1).to(tensor.dtype)
         # With mere repeats, a kernel that reads only its first block would still find the maximum.
         if tensor.numel() > before and tensor.is_floating_point() and "backward" not in call.key:
+            if "prod" in call.key:  # or the order of the factors would decide what overflows
+                return tensor.sign() * tensor.abs() ** (before / tensor.numel())
             return tensor * torch.empty_like(tensor).uniform_(0.9, 1)
         return tensor
 
@@ -64,7 +78,12 @@ def resized(call: Call, changes: dict[int, int]) -> Call:
 
 
 def as_matrices(call: Call) -> Call:
-    """Give a call on vectors of one length a leading dimension, so that they can be transposed."""
+    """Give operands of one shape two unequal dimensions, so that they can be transposed."""
+    found = {tensor.shape for tensor in call.inputs.values() if tensor.ndim}
+    if is_pointwise(call.key) and len(found) == 1 and (count := found.pop().numel()):
+        return call.mapped(
+            lambda t: t.flatten()[torch.arange(60) % count].view(3, 20) if t.ndim else t
+        )
     if {tensor.ndim for tensor in call.inputs.values()} - {0} != {1} or len(sizes(call)) > 1:
         raise Inapplicable
     return call.mapped(lambda t: torch.stack([t, t.flip(0), t.roll(1)]) if t.ndim else t)

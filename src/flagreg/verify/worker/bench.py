@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from triton.errors import TritonError
 
-from flagreg.errors import NotSimulated
 from flagreg.manifest.entries import Symptom
 from flagreg.manifest.models import Limit
 from flagreg.runtime import triton_hooks, triton_ir
+from flagreg.sim.interpreter import language
 from flagreg.text import one_line
 from flagreg.verify import pool
 from flagreg.verify.calls import Call
@@ -23,11 +23,13 @@ from flagreg.verify.judge.compare import compare
 from flagreg.verify.judge.exact import exact
 from flagreg.verify.judge.outcome import Outcome, observe
 from flagreg.verify.samples.forms import is_random
+from flagreg.verify.settings import Settings
 from flagreg.verify.worker import huge
 from flagreg.verify.worker.facts import facts
 from flagreg.verify.worker.rig import Mode, Rig, Watch
 
 _FAULT_STATUS = 70
+_MOST_STEPS = 20_000
 
 
 @dataclass(frozen=True)
@@ -46,18 +48,16 @@ class Sample:
 
 
 class Bench:
-    def __init__(
-        self, rig: Rig, journal: Journal, seat: pool.Seat, timeout: float, seed: int
-    ) -> None:
+    def __init__(self, rig: Rig, journal: Journal, seat: pool.Seat, settings: Settings) -> None:
         self.rig, self.journal = rig, journal
-        self._seat, self._timeout, self._seed = seat, timeout, seed
+        self._seat, self._settings = seat, settings
 
     def prepare(self, key: str, name: str, build: Callable[[], Any]) -> Any:
         """Make a sample, or return None. That runs the op on the CPU, which can crash too."""
         if (name := f"preparing {name}") in self.journal.trials:
             return None
         self.journal.write(pending=Trial(id=name, key=key))
-        with pool.deadline(self._timeout), suppress(Exception):
+        with pool.deadline(self._settings.timeout), suppress(Exception):
             return build()
         return None
 
@@ -77,7 +77,8 @@ class Bench:
             )
             rig, folder = self.rig, self._seat.folder.parent
             turn = huge.turn(folder, rig.device, rig.host) if sample.tiling else nullcontext()
-            with turn, pool.deadline(self._timeout), _scanning(scan) as asks_for:
+            launches = _simulating(scan=scan) if self._settings.simulate else nullcontext(set())
+            with turn, pool.deadline(self._settings.timeout), launches as asks_for:
                 found = self._run(sample, trial, Watch(sample.call.key, mode))
             self.journal.write(
                 trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
@@ -97,7 +98,7 @@ class Bench:
     def _run(self, sample: Sample, trial: Trial, watch: Watch) -> dict[str, Any]:
         call, rig = sample.call, self.rig
         self.journal.write(pending=trial)
-        torch.manual_seed(self._seed)
+        torch.manual_seed(self._settings.seed)
         try:
             truth, native = exact(call), self._reference(call)
         except Exception as error:
@@ -111,15 +112,18 @@ class Bench:
                 outcomes = huge.observe(call, sample.tiling, native, rig.device, during)
             else:
                 outcomes = [observe(call, rig.device, during) for _ in range(1 + is_random(call))]
-        except (NotSimulated, torch.OutOfMemoryError) as error:
-            return {"detail": _describe(error)}
         except Exception as error:
             self._leave_if_broken(error)
+            if isinstance(error, torch.OutOfMemoryError) or rig.stack.excuses(error):
+                return {"detail": _describe(error)}
             return {"verdict": "failed", "symptom": _symptom(error), "detail": _describe(error)}
 
         if watch.ran or watch.detoured:
             differences = (compare(call, outcome, native, truth) for outcome in outcomes)
-            if detail := next(filter(None, differences), None) or _repeats(call, outcomes, native):
+            detail = next(filter(None, differences), None)
+            if detail is None and is_random(call):
+                detail = _repeats(outcomes, native, truth)
+            if detail:
                 return {"verdict": "failed", "symptom": "wrong-result", "detail": detail}
         return {
             "verdict": "passed" if call.key in watch.ran else "diverted",
@@ -143,25 +147,26 @@ class Bench:
 
 
 @contextmanager
-def _scanning(wanted: bool) -> Iterator[set[Limit]]:
+def _simulating(*, scan: bool) -> Iterator[set[Limit]]:
+    """Bound a trial's work, so that a slow call is not taken for a hang, and read its kernels' IR."""
     found: set[Limit] = set()
 
     def read(metadata: Any) -> None:
         launch = metadata.get()
         with suppress(Exception):  # the scan is advisory, and must not fail a trial
-            found.update(triton_ir.uses(launch["function"], launch["arguments"]))
+            found.update(triton_ir.uses(launch["function"], launch["arguments"]) if scan else ())
 
-    with triton_hooks.before_each_launch(read) if wanted else nullcontext():
+    with triton_hooks.before_each_launch(read), language.at_most(_MOST_STEPS):
         yield found
 
 
-def _repeats(call: Call, outcomes: list[Outcome], native: Outcome) -> str | None:
-    """A random op must move its generator on."""
-    draws, expected = [o.values.get("result") for o in outcomes], native.values.get("result")
-    varied = is_random(call) and expected is not None and len(expected.unique()) > 64
-    if varied and call.value("std") != 0 and torch.equal(*draws):  # type: ignore[arg-type]
-        return "two calls in a row draw the same numbers"
-    return None
+def _repeats(outcomes: list[Outcome], native: Outcome, truth: dict[str, Any]) -> str | None:
+    """A random op must move its generator on, if the two references' draws show that it draws."""
+    first, second, expected = (outcome.values.get("result") for outcome in (*outcomes, native))
+    if first is None or second is None or expected is None:
+        return None
+    draws = (expected != truth["result"].to(expected.dtype)).sum() > 64
+    return "two calls in a row draw the same numbers" if draws and first.equal(second) else None
 
 
 def _symptom(error: Exception) -> Symptom:

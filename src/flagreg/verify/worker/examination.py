@@ -102,7 +102,7 @@ class Examination:
 
     def _try(self, sample: Sample) -> Trial:
         limits = self.bench.rig.manifest.device.compiler_cannot
-        scan = bool(limits) and self.settings.simulate and sample.ordinary
+        scan = bool(limits) and sample.ordinary
         trial = self.bench.trial(sample, scan=scan)
         return self._trials.setdefault(trial.id, trial)
 

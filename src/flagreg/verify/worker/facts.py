@@ -8,7 +8,7 @@ from functools import cache
 from flagreg.ops.applicability import obstacle
 from flagreg.runtime import dispatcher, predicates
 from flagreg.verify.calls import Call
-from flagreg.verify.vocabulary import COSTS, as_when
+from flagreg.verify.vocabulary import COSTS, as_when, key_of
 
 _PLUMBING = ("device", "layout", "pin_memory", "memory_format", "generator")
 
@@ -42,5 +42,8 @@ def _about_arguments(call: Call) -> Iterator[str]:
 
 def facts(call: Call) -> frozenset[str]:
     args, kwargs = call.outline().split()
-    matchers = (_matcher(call.key, clause) for clause in (*COSTS, *_about_arguments(call)))
+    clauses = [*COSTS, *_about_arguments(call)]
+    if call.data.keys() == call.inputs.keys():  # `all-dtypes` is for telling data from indices
+        clauses = [clause for clause in clauses if key_of(clause) != "all-dtypes"]
+    matchers = (_matcher(call.key, clause) for clause in clauses)
     return frozenset(filter(None, (match(args, kwargs) for match in matchers if match)))

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import traceback
 import warnings
 from collections.abc import Collection
 from functools import cache
@@ -12,9 +13,10 @@ from flagreg.check import check
 from flagreg.errors import ActivationError
 from flagreg.runtime.stack import Stack
 from flagreg.sim import Simulator
+from flagreg.text import one_line
 from flagreg.verify import pool
-from flagreg.verify.journal import Journal
-from flagreg.verify.results import Platform
+from flagreg.verify.journal import Journal, Report
+from flagreg.verify.results import OpResult, Platform
 from flagreg.verify.settings import Settings
 
 if TYPE_CHECKING:
@@ -81,15 +83,36 @@ def examine(
 ) -> None:
     """Test an op, and leave the report in its journal. `settled` exclusions are not retested."""
     rig, journal = _rig(seat, settings), Journal(folder, key)
+    journal.write()  # whatever was pending belongs to an earlier process
+    try:
+        report = _report(seat, settings, key, rig, journal, settled)
+    except ActivationError:
+        raise
+    except Exception as error:  # a fault of verify's own must not cost the other ops their results
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = one_line(f"{type(error).__name__}: {error}", 200)
+        note = f"verify itself raised {cause} ({Path(place.filename).name}:{place.lineno})"
+        journal.write(incident=f"{key}: {note}")
+        report = Report(result=OpResult(status="untested", note=note))
+    journal.write(report=report)
+
+
+def _report(
+    seat: pool.Seat,
+    settings: Settings,
+    key: str,
+    rig: "Rig",
+    journal: Journal,
+    settled: Collection[str],
+) -> Report:
     from flagreg.verify.samples import recipes
     from flagreg.verify.worker import retests
     from flagreg.verify.worker.bench import Bench
     from flagreg.verify.worker.examination import Examination
 
-    journal.write()  # whatever was pending belongs to an earlier process
     scale = recipes.SIMULATOR if settings.simulate else recipes.HARDWARE
     cookbook = recipes.Cookbook(key, _bases(seat, key, settings.seed), settings.seed, scale)
-    bench = Bench(rig, journal, seat, settings.timeout, settings.seed)
+    bench = Bench(rig, journal, seat, settings)
     examination = Examination(bench, cookbook, settings)
     report = examination.run(_platform(rig, settings))
     for entry in rig.policy.claims.get(key, ()) if settings.proposed is None else ():
@@ -100,7 +123,7 @@ def examine(
             continue
         report.retests[entry.label], trial = retests.retest(examination, entry)
         report.fatal += (entry.label,) if trial and trial.died else ()
-    journal.write(report=report)
+    return report
 
 
 def _bases(seat: pool.Seat, key: str, seed: int) -> "Bases":
