@@ -30,6 +30,8 @@ class Trial(BaseModel):
     kinds: tuple[str, ...] = ()
     facts: frozenset[str] = frozenset()
     ordinary: bool = False
+    statistical: bool = False
+    """It failed a test of its distribution, which a smaller sample passes for want of draws."""
     explained: bool = False
     """A simpler sample fails in the same way."""
     inner: tuple[str, ...] = ()

@@ -1,8 +1,9 @@
 """Finds narrow conditions that cover an op's failing samples, and generalise by kind."""
 
-import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
 
 from flagreg.verify.journal import Trial
@@ -11,7 +12,7 @@ from flagreg.verify.vocabulary import COSTS, INCIDENTAL, UNUSUAL, cost, key_of
 Clauses = tuple[str, ...]
 """All must hold. With none, every call is covered."""
 
-_VALUE_KINDS = frozenset({"large", "ties", "nan", "infinity", "exact-multiples"})
+_VALUE_KINDS = frozenset({"large", "ties", "nan", "infinity", "exact-multiples", "fractions"})
 _MOST_GUESSES = 2
 """More conditions on incidental clauses than this mean that the cause was not found."""
 _ORDER = {clause: number for number, clause in enumerate(COSTS)}
@@ -41,7 +42,7 @@ def learn(trials: Sequence[Trial]) -> list[Clauses]:
         if all(any(covers(other, trial) for other in others) for trial in failures):
             rules = others
     guesses = [rule for rule in rules if _is_guess(rule)]
-    return [()] if len(guesses) > _MOST_GUESSES else rules
+    return [()] if () in rules or len(guesses) > _MOST_GUESSES else rules
 
 
 def _is_guess(clauses: Clauses) -> bool:
@@ -49,18 +50,22 @@ def _is_guess(clauses: Clauses) -> bool:
 
 
 def _best(failures: Sequence[Trial], passes: Sequence[Trial]) -> Clauses:
-    supporters: dict[Clauses, int] = {}
+    @cache
+    def harm(clauses: Clauses) -> float:
+        return sum(_loss(trial) for trial in passes if covers(clauses, trial))
+
+    supporters: Counter[Clauses] = Counter()
     for failure in failures:
-        for clauses in _candidates(failure, passes):
-            supporters[clauses] = supporters.get(clauses, 0) + 1
+        # A guess is believed only if next to nothing speaks against it.
+        likely = [c for c in _candidates(failure, passes) if not _is_guess(c) or harm(c) < 0.5]
+        if not likely:
+            return ()
+        supporters.update(likely)
 
     def worth(clauses: Clauses) -> tuple[float, list[int], Clauses]:
-        harm = sum(_loss(trial) for trial in passes if covers(clauses, trial))
-        if harm and _is_guess(clauses):  # a guess is believed only if nothing speaks against it
-            harm = math.inf
-        complexity = sum(map(cost, clauses)) + len(clauses) // 2 if clauses else 0.5
+        complexity = sum(map(cost, clauses)) + len(clauses) // 2
         order = [_ORDER.get(clause, len(_ORDER)) for clause in clauses]
-        return -supporters[clauses] / (complexity + harm), order, clauses
+        return -supporters[clauses] / (complexity + harm(clauses)), order, clauses
 
     return min(supporters, key=worth)
 
@@ -73,13 +78,14 @@ def _loss(trial: Trial) -> float:
 
 
 def _candidates(failure: Trial, passes: Sequence[Trial]) -> Iterator[Clauses]:
-    """The conditions that could be why a sample failed. The first is no condition at all."""
-    yield ()
+    """The conditions that could be why a sample failed."""
     facts = sorted(failure.facts, key=lambda fact: (_ORDER.get(fact, len(_ORDER)), fact))
-    by_value = not _VALUE_KINDS.isdisjoint(failure.kinds)
+    by_value = failure.statistical or not _VALUE_KINDS.isdisjoint(failure.kinds)
     if by_value or failure.ordinary:
         # No condition sees values, and the shape of the sample that held them is no evidence.
-        facts = [fact for fact in facts if fact in UNUSUAL or "dtype" in key_of(fact)]
+        facts = [fact for fact in facts if fact in UNUSUAL or "dtype" in fact]
+        if "absent" not in failure.kinds:
+            facts = [fact for fact in facts if key_of(fact) != "absent"]
     ordinary = [trial for trial in passes if trial.ordinary]
     pairs = (pair for pair in combinations(facts, 2) if key_of(pair[0]) != key_of(pair[1]))
     for clauses in (*((fact,) for fact in facts), *pairs):

@@ -85,6 +85,8 @@ def _values(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor) 
     if ours.is_floating_point():
         wrong = _too_far(call, name, ours, native, exact) if ours.numel() else ours.bool()
     else:
+        if ours.dtype is torch.bool:  # any byte but 0 is true
+            ours = ours.view(torch.uint8) != 0
         wrong = (ours != native) & (ours != exact)
     if wrong.any():
         at = tuple(wrong.nonzero()[0].tolist())
@@ -109,11 +111,14 @@ def _too_far(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor)
     magnitude = native.abs().nan_to_num(0)
     finite = magnitude[magnitude < largest]
     inputs = [t.double().abs().nan_to_num(0, 0).max() for t in call.data.values() if t.numel()]
-    unit = min(1.0, float(max(inputs, default=1.0)))
+    biggest = float(max(inputs, default=1.0))
+    unit = min(1.0, biggest)
     if pointwise:
         floor = max(unit, min(1.0, float(finite.max()) if len(finite) else 0.0))
     else:
-        floor = max(float(finite.square().mean().sqrt().nan_to_num(0, 0)), 1e-3 * unit)
+        typical = float(finite.square().mean().sqrt().nan_to_num(0, 0))
+        # A result that cancels to nothing keeps the rounding errors of its terms.
+        floor = max(typical, 1e-3 * unit) if typical else min(biggest, 10.0)
         own_error = own_error.max()
     allowed = relative * (magnitude + floor) + _SLACK * own_error
     wrong = ~(error <= allowed) & ~excused

@@ -46,6 +46,8 @@ def _view(memory: Tensor, like: Tensor) -> Tensor:
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
+    if a.dtype is torch.bool:  # any byte but 0 is true, and a copy may change which
+        return torch.equal(a.view(torch.uint8) != 0, b.view(torch.uint8) != 0)
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 

@@ -79,12 +79,12 @@ def _ordinary(calls: list[Call]) -> Call:
             len({tensor.dtype for tensor in call.data.values()}) < 2,
             not forms.is_pointwise(call.key) or len({tensor.shape for tensor in tensors}) < 2,
             main is None or main.numel() > 1,
+            (call.value("eps") or 0) >= 0,
             all(tensor.ndim for tensor in tensors),
             main.ndim if main is not None and re.search(r"\dd", call.key) else 0,  # batched
             len(call.inputs) if len(call.inputs) < 8 else 0,
             1 not in sizes and bool(sizes),
             min(len(set(sizes) - {1}), 2),
-            (call.value("eps") or 0) >= 0,
             -sum(not isinstance(value, Tensor) for value in call.arguments.values()),
             main is None or len(set(main.shape)) == main.ndim,
             min(len(set(sizes) - {1}), 3),

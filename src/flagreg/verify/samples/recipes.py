@@ -1,5 +1,6 @@
 """A sample is a recipe: a recorded call, a dtype, and steps that vary it. This chooses them."""
 
+import itertools
 import random
 import zlib
 from collections.abc import Iterator
@@ -104,13 +105,17 @@ class Cookbook:
         found += map(Recipe, self.dtypes)
         found += [ordinary.then(step) for step in self._steps(ordinary)]
         found += self._pairs(ordinary)
+        found += itertools.islice(self.combinations(), _COMBINATIONS * depth * depth)
+        return list(dict.fromkeys(found))
+
+    def combinations(self) -> Iterator[Recipe]:
+        """An endless, seeded series: any recorded call, in any dtype, with one or two steps."""
         chance = random.Random(f"{self.key} {self._seed}")
-        for _ in range(_COMBINATIONS * depth * depth):
+        while self.dtypes:
             dtype = chance.choice([*self.dtypes[:3], *self.dtypes])
             recipe = Recipe(dtype, chance.randrange(len(self._bases[DTYPES[dtype]])))
             steps = list(self._steps(recipe))
-            found.append(recipe.then(*chance.sample(steps, min(len(steps), chance.randint(1, 2)))))
-        return list(dict.fromkeys(found))
+            yield recipe.then(*chance.sample(steps, min(len(steps), chance.randint(1, 2))))
 
     def probe(self, name: Probe) -> list[Recipe]:
         """Samples for a defect that shows only in some lanes, or in one dtype."""
@@ -162,10 +167,7 @@ class Cookbook:
         halves = [Recipe(name) for name in ("float16", "bfloat16") if name in self.dtypes]
         if forms.is_random(call):
             for size in shapes.sizes(call)[:2]:
-                others = max((t.numel() for t in call.inputs.values()), default=size) // max(
-                    size, 1
-                )
-                draws = f"several-blocks:{size}={self.scale.draws // max(others, 4)}"
+                draws = f"several-blocks:{size}={shapes.room(call, [size], self.scale.draws)}"
                 yield from (recipe.then(draws) for recipe in (ordinary, *halves))
             return
         for half in halves[:1]:
@@ -186,6 +188,9 @@ class Cookbook:
             for step in self._vectorised(ordinary):
                 yield from (ordinary.then(step, layout) for layout in ("transposed", *layouts))
                 yield from (half.then(step) for half in halves[1:])
+        for dtype in ("float64", "bool"):
+            numbers = [s for s in steps if s.startswith("python") and dtype in self.dtypes]
+            yield from (Recipe(dtype).then(step) for step in numbers)
         if "int64" in self.dtypes:
             yield from (Recipe("int64").then(s) for s in ("large", "fractions", "exact-multiples"))
             yield from (Recipe("int64").then(s) for s in steps if s.endswith("=float"))
@@ -227,7 +232,9 @@ def _types(call: Call) -> Iterator[str]:
             yield from (f"python-scalar:{place}=float", f"python-scalar:{place}=int")
     for argument in call.op.signature:
         name = argument.name
-        if argument.is_optional and name not in ("device", "layout", "pin_memory"):
+        # PyTorch's own kernels crash without what the forward pass saved.
+        needed = "backward" in call.key and STATISTICS.fullmatch(name)
+        if argument.is_optional and not needed and name not in ("device", "layout", "pin_memory"):
             yield f"absent:{name}"
         if argument.type == "ScalarType" and argument.is_optional:
             yield from (f"mixed-dtypes:{name}=float64", f"mixed-dtypes:{name}=float16")

@@ -13,7 +13,7 @@ from flagreg.verify.calls import Call
 from flagreg.verify.samples.forms import Inapplicable, is_pointwise
 
 _SIZE_ARGUMENTS = frozenset(
-    {"size", "input_size", "input_sizes", "output_size", "normalized_shape", "kernel_shape"}
+    {"size", "input_size", "input_sizes", "output_size", "normalized_shape"}
     | {"n", "m", "steps", "N", "C", "HxW"}
 )
 _LARGEST = 2**21
@@ -33,13 +33,19 @@ def sizes(call: Call) -> list[int]:
     return [size for size in dict.fromkeys(found) if size >= 0]
 
 
+def _shapes(call: Call) -> list[list[int]]:
+    named = list(_size_arguments(call).values())
+    if call.key.startswith("eye"):
+        named = [[call.value("n"), call.value("m", call.value("n"))]]
+    tensors = [list(tensor.shape) for tensor in call.inputs.values()]
+    return tensors + [value for value in named if isinstance(value, list)]
+
+
 def room(call: Call, grown: list[int], elements: int) -> int:
     """How large some sizes can all become, before a shape in the call has this many elements."""
-    found = [list(tensor.shape) for tensor in call.inputs.values()]
-    found += [value for value in _size_arguments(call).values() if isinstance(value, list)]
     limits = [
         (elements / max(math.prod(size for size in shape if size not in grown), 1)) ** (1 / times)
-        for shape in found
+        for shape in _shapes(call)
         if (times := sum(size in grown for size in shape))
     ]
     return int(min(limits, default=elements))
@@ -49,6 +55,12 @@ def resized(call: Call, changes: dict[int, int]) -> Call:
     """Replace each size that is a key of `changes`. Slices are drawn alike in every operand."""
     if not changes or 0 in changes or not changes.keys() <= set(sizes(call)):
         raise Inapplicable
+    if any(math.prod(changes.get(n, n) for n in shape) > _LARGEST for shape in _shapes(call)):
+        raise Inapplicable
+    # A gradient's own sizes follow from the forward call's, and its op takes them on trust.
+    holders = [sum(size in shape for shape in _shapes(call)) for size in changes]
+    if "backward" in call.key and min(holders) < 2:
+        raise Inapplicable
     picks = {
         old: torch.cat([torch.arange(min(old, new)), torch.randint(old, (max(new - old, 0),))])
         for old, new in changes.items()
@@ -56,8 +68,6 @@ def resized(call: Call, changes: dict[int, int]) -> Call:
     shrunk = [new for old, new in changes.items() if 0 < new < old]
 
     def resize(place: str, tensor: Tensor) -> Tensor:
-        if math.prod(changes.get(size, size) for size in tensor.shape) > _LARGEST:
-            raise Inapplicable
         before = tensor.numel()
         for dim, size in enumerate(tensor.shape):
             tensor = tensor.index_select(dim, picks[size]) if size in changes else tensor

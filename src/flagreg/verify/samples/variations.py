@@ -11,7 +11,7 @@ from torch import Tensor
 
 from flagreg.verify.calls import Call
 from flagreg.verify.samples import shapes
-from flagreg.verify.samples.forms import Inapplicable
+from flagreg.verify.samples.forms import Inapplicable, with_outputs
 
 # What a forward pass saves for its backward. CUDA keeps these in float32 for half-precision data.
 STATISTICS = re.compile(r"mean|rstd|(save|running)_\w+|saved_norms")
@@ -101,7 +101,7 @@ def _mixed(call: Call, target: str) -> Call:
 def _number(call: Call, target: str) -> Call:
     """A Python number, for a tensor or for a Scalar of another type."""
     place, _, kind = target.partition("=")
-    return call.having({place: {"float": 2.5, "int": 3}[kind]})
+    return call.having({place: {"float": 2.3, "int": 3}[kind]})
 
 
 def _fractions(call: Call, target: str) -> Call:
@@ -127,8 +127,18 @@ def _floats(call: Call) -> dict[str, Tensor]:
 def _large(call: Call, target: str) -> Call:
     """Floats whose products overflow float16, and integers that no float32 can tell apart."""
     changes = {at: t * (400 / t.abs().max().clamp(min=1e-2)) for at, t in _floats(call).items()}
-    integers = {at: t + 2**40 for at, t in call.data.items() if t.dtype is torch.int64}
-    return call.having(changes or dict(list(integers.items())[:2]))
+    if changes:
+        return call.having(changes)
+    integers = [at for at, tensor in call.data.items() if tensor.dtype is torch.int64][:2]
+
+    def shifted(by: int) -> Call:
+        return call.having({place: call.data[place] + by for place in integers})
+
+    # Some ops, such as `bincount`, allocate by their operands' values.
+    near, far = (with_outputs(shifted(by)).run_on_copies() for by in (16, 32))
+    if isinstance(near, Tensor) and near.shape != far.shape:
+        raise Inapplicable
+    return shifted(2**40)
 
 
 def _rounded(call: Call, target: str) -> Call:

@@ -124,7 +124,9 @@ class Bench:
             if detail is None and is_random(call):
                 detail = _repeats(outcomes, native, truth)
             if detail:
-                return {"verdict": "failed", "symptom": "wrong-result", "detail": detail}
+                statistical = is_random(call) and ("draw" in detail or "distribution" in detail)
+                found = {"symptom": "wrong-result", "detail": detail, "statistical": statistical}
+                return {"verdict": "failed"} | found
         return {
             "verdict": "passed" if call.key in watch.ran else "diverted",
             "inner": tuple(watch.inner),

@@ -1,16 +1,20 @@
 """Runs the calls that an exclusion diverts on the kernel that it keeps them from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from flagreg.manifest.entries import Exclusion
 from flagreg.manifest.models import Entry
 from flagreg.verify.journal import Trial
 from flagreg.verify.results import Retest
+from flagreg.verify.samples.recipes import Recipe
 from flagreg.verify.worker.bench import Sample
 from flagreg.verify.worker.examination import Examination
 
 _GLANCE = 6
 """How many samples the simulator spends on a defect that it is not allowed to retire."""
+_MORE_SAMPLES = 40
+_DRAWS_PER_SAMPLE = 15
 _ALIKE = ({"wrong-result"}, {"raises", "compile-error"}, {"abort"}, {"hang"})
 
 
@@ -50,18 +54,33 @@ def retest(examination: Examination, entry: Entry[Exclusion]) -> tuple[Retest, T
 
 
 def _samples(examination: Examination, entry: Entry[Exclusion]) -> Iterator[Sample]:
-    """Those that no other exclusion covers, or else any: another's defect must not keep this one."""
-    spec, rig = entry.spec, examination.bench.rig
-    probe = spec.evidence and spec.evidence.probe
-    recipes = (probe and examination.cookbook.probe(probe)) or examination.recipes
-    samples = {
-        id(s): s for s in map(examination.sample, recipes) if s and rig.meets(spec.when, s.call)
-    }
-    others = [
-        e.spec.when for e in rig.policy.claims[examination.key] if e is not entry and e.spec.when
-    ]
-    own = [s for s in samples.values() if not any(rig.meets(when, s.call) for when in others)]
-    yield from own or samples.values()
-    for _, whole in () if probe else examination.past_2_31():
+    """The calls that an exclusion covers. A rare defect must be looked for before it is retired."""
+    spec, rig, cookbook = entry.spec, examination.bench.rig, examination.cookbook
+    claims = rig.policy.claims[examination.key]
+    others = [other.spec.when for other in claims if other is not entry and other.spec.when]
+    seen: set[str] = set()
+    shared: list[Sample] = []
+
+    def own(recipes: Iterable[Recipe]) -> Iterator[Sample]:
+        for sample in map(examination.sample, recipes):
+            if sample and sample.id not in seen and rig.meets(spec.when, sample.call):
+                seen.add(sample.id)
+                if any(rig.meets(when, sample.call) for when in others):
+                    shared.append(sample)
+                else:
+                    yield sample
+
+    if probes := spec.evidence and spec.evidence.probe and cookbook.probe(spec.evidence.probe):
+        yield from own(probes)
+        yield from shared
+        return
+    yield from own(examination.recipes)
+    for _, whole in examination.past_2_31():
         if rig.meets(spec.when, whole.whole):
+            seen.add(whole.id)
             yield whole
+    more = _MORE_SAMPLES * examination.settings.depth
+    yield from islice(own(islice(cookbook.combinations(), more * _DRAWS_PER_SAMPLE)), more)
+    # Another exclusion's defect must not keep this one standing, unless they cannot be told apart.
+    if len(shared) == len(seen):
+        yield from shared

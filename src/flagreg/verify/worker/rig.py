@@ -48,6 +48,7 @@ class Rig(Installation):
         self._watch: Watch | None = None
         self._proposed: tuple[Rule, ...] = ()
         self._exclusions = cache(self._compile)
+        self._matchers: dict[tuple[int, str], predicates.Matcher] = {}
         self.host = getattr(torch, stack.device.name)
         self.device = torch.device(stack.device.name, index % self.host.device_count())
         self.host.set_device(self.device.index)
@@ -61,11 +62,12 @@ class Rig(Installation):
             self._exclusions.cache_clear()
 
     def meets(self, when: When | None, call: Call) -> bool:
+        """For the conditions of the manifest, which live as long as this rig."""
         if when is None:
             return True
-        return bool(
-            predicates.matcher([("yes", when)], call.op, self.host)(*call.outline().split())
-        )
+        if (place := (id(when), call.key)) not in self._matchers:
+            self._matchers[place] = predicates.matcher([("yes", when)], call.op, self.host)
+        return bool(self._matchers[place](*call.outline().split()))
 
     def excludes(self, call: Call) -> bool:
         return bool(self._exclusions(call.key)(*call.outline().split()))
