@@ -6,41 +6,21 @@ import sys
 import pytest
 import support
 import torch
-from support import drop, exclude, isolated, write_overlay
+from fault_kinds import check_every_kind
+from support import exclude, isolated, write_overlay
 
 import flagreg
 
 pytestmark = pytest.mark.hardware
-RAISE = '[provider]\non-error = "raise"\n'
 
 
 def rnd(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def fill_a_slice(device):
-    x = rnd(8, 16).to(device)
-    x[:, :4].fill_(7.0)
-    return x
-
-
-CALLS = {
-    "mul-broadcasting": [lambda d: rnd(10, 1, 5).to(d) * rnd(1, 10, 5).to(d)],
-    "flat-addressing": [fill_a_slice, lambda d: rnd(8, 8).to(d) * rnd(8, 8).to(d).T],
-    "mul-promotion": [lambda d: rnd(8).half().to(d) * rnd(8).to(d)],
-    "mm-expanded": [lambda d: torch.mm(rnd(1, 1).to(d).expand(64, 64), rnd(64, 64).to(d))],
-}
-
-
-@pytest.mark.parametrize("name", CALLS)
 @isolated
-def test_each_exclusion_is_needed_and_enough(tmp_path, name):
-    for call in CALLS[name]:
-        with flagreg.activate(write_overlay(tmp_path, RAISE, "sm90"), strict=True):
-            torch.testing.assert_close(call("cuda").cpu(), call("cpu"), atol=1e-4, rtol=1e-4)
-        without = write_overlay(tmp_path, RAISE + drop(name), "sm90")
-        with flagreg.activate(without, strict=True), pytest.raises((AssertionError, RuntimeError)):
-            torch.testing.assert_close(call("cuda").cpu(), call("cpu"), atol=0.1, rtol=0.1)
+def test_each_kind_of_fault_gives_the_right_value():
+    check_every_kind("sm90")
 
 
 @isolated

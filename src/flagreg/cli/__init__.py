@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -17,9 +18,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (review.check, review.plan, review.explain, review.schema, inventory.inventory):
-    app.command()(_command)
-for _command in (run.run, verify.verify, verify.merge):
+_COMMANDS: list[Callable[..., None]] = [
+    *(review.check, review.plan, review.explain, review.schema, inventory.inventory),
+    *(run.run, verify.verify, verify.merge),
+]
+for _command in _COMMANDS:
     app.command()(_command)
 
 

@@ -128,10 +128,8 @@ def verify(
 
         for name in names or ():
             if not set(inventory.resolve(name)).intersection(session.keys):
-                fail(
-                    f"`{name}` gets no FlagGems kernel here; see `flagreg explain {manifest} {name}`",
-                    2,
-                )
+                advice = f"see `flagreg explain {manifest} {name}`"
+                fail(f"`{name}` gets no FlagGems kernel here; {advice}", 2)
         keys = [key for key in session.keys if wanted is None or key in wanted][
             part[0] - 1 :: part[1]
         ]

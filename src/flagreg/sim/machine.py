@@ -24,7 +24,7 @@ class Machine:
     interpreter: Interpreter
 
     def stand_in_for_cuda(self) -> None:
-        """FlagGems asks `torch.cuda` and `is_cuda` in places. Answer for them, in FlagGems alone."""
+        """FlagGems asks `torch.cuda` and `is_cuda` in places. Answer, for FlagGems alone."""
         proxy = _TorchWithCuda(self.host)
         for module in gems.loaded_modules():
             if vars(module).get("torch") is torch:

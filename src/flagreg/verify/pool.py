@@ -98,7 +98,7 @@ class Worker:
         return result
 
     def stop(self) -> None:
-        self._pool.stop()
+        self._pool.stop()  # type: ignore[no-untyped-call]
         if self._running:
             self._running.cancel()
         if (pid := self._seat.folder / "pid").exists() and (number := pid.read_text()):

@@ -72,6 +72,6 @@ def _proposal(clauses: Clauses, failures: Sequence[Trial], evidence: Evidence) -
         keys=tuple(dict.fromkeys(trial.key for trial in failures)),
         when=clauses,
         symptom=first.symptom or "raises",
-        reason=f"{count(len(failures), 'sample')} failed. With {cause}, in {first.call}: {first.detail}.",
+        reason=f"{first.call}: {first.detail}. {count(len(failures), 'sample')} failed.",
         evidence=evidence,
     )

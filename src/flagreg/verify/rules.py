@@ -84,7 +84,7 @@ def _candidates(failure: Trial, passes: Sequence[Trial]) -> Iterator[Clauses]:
     if by_value or failure.ordinary:
         # No condition sees values, and the shape of the sample that held them is no evidence.
         facts = [fact for fact in facts if fact in UNUSUAL or "dtype" in fact]
-        if "absent" not in failure.kinds:
+        if {"absent", "fractions"}.isdisjoint(failure.kinds):
             facts = [fact for fact in facts if key_of(fact) != "absent"]
     ordinary = [trial for trial in passes if trial.ordinary]
     pairs = (pair for pair in combinations(facts, 2) if key_of(pair[0]) != key_of(pair[1]))

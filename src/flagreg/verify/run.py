@@ -71,9 +71,8 @@ class Run:
                 folder.rmdir()
 
     def examine(self, keys: Sequence[str]) -> None:
-        say(
-            f"testing {count(len(keys), 'op')} on {self.platform}, with {count(len(self._pool), 'worker')}"
-        )
+        workers = count(len(self._pool), "worker")
+        say(f"testing {count(len(keys), 'op')} on {self.platform}, with {workers}")
         with _progress(len(keys)) as advance:
 
             def done(key: str, journal: Journal) -> None:
@@ -118,9 +117,8 @@ class Run:
 
     def proposals(self) -> list[Proposal]:
         def rerun(number: int, keys: list[str], rules: tuple[Rule, ...]) -> list[Trial]:
-            say(
-                f"round {number}: testing the conditions for {count(len(keys), 'op')} on fresh samples"
-            )
+            ops = count(len(keys), "op")
+            say(f"round {number}: testing the conditions for {ops} on fresh samples")
             seed, depth = self._settings.seed + 1000 * number, max(self._settings.depth, 2)
             settings = replace(self._settings, seed=seed, depth=depth, proposed=rules)
             journals: dict[str, Journal] = {}

@@ -78,7 +78,8 @@ def _totals(results: Results) -> Iterator[str]:
         f"{counts['passed']} passed, {counts['failed']} failed, {counts['untested']} untested, "
         f"{counts['excluded']} excluded. Samples reached {routed - counts['untested']} of "
         f"{count(routed, 'routed op')}, in {count(samples, 'call')} to FlagGems. The ordinary call "
-        f"is right on FlagGems for {ordinary[True]} in float32, and {ordinary[False]} that take no floats."
+        f"is right on FlagGems for {ordinary[True]} in float32, "
+        f"and {ordinary[False]} that take no floats."
     )
     verdict = count(len(results.findings), "finding") if results.findings else "no findings"
     if not results.complete:

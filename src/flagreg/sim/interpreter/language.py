@@ -28,7 +28,7 @@ _steps_left = math.inf
 
 @contextmanager
 def at_most(steps: int) -> Iterator[None]:
-    """Give up on kernels that make more calls than this, between them. It does not vary with load."""
+    """Give up after this many calls in kernels. Unlike a time, that does not vary with load."""
     global _steps_left
     _steps_left = steps
     try:

@@ -94,7 +94,8 @@ def _values(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor) 
             ".15g" if ours.dtype is torch.float64 else ".7g" if ours.is_floating_point() else ""
         )
         example = f"{ours[at].item():{digits}} for {native[at].item():{digits}}"
-        yield f"{name} is wrong in {int(wrong.sum())} of {wrong.numel()} elements, such as {example}"
+        share = f"{int(wrong.sum())} of {wrong.numel()} elements"
+        yield f"{name} is wrong in {share}, such as {example}"
 
 
 def _too_far(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor) -> Tensor:
@@ -102,7 +103,10 @@ def _too_far(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor)
     pointwise = is_pointwise(call.key)
     both_nan = ours.isnan() & (native.isnan() | exact.isnan())
     # Where a sum meets an infinity, the order of its terms decides between infinity and NaN.
-    excused = both_nan if pointwise else both_nan | (~ours.isfinite() & ~native.isfinite())
+    excused = both_nan | (~ours.isfinite() & ~native.isfinite())
+    if pointwise:
+        nan_given = any(tensor.isnan().any() for tensor in call.data.values())
+        excused = both_nan if nan_given else both_nan | (ours.isinf() & native.isnan())
     own_error = (native.double() - exact.double()).abs().nan_to_num(0, 0, 0)
     # An infinity counts as the largest float, so that rounding up to it is a small error.
     ours, native, exact = (t.double().clamp(-largest, largest) for t in (ours, native, exact))

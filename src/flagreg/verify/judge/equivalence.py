@@ -14,7 +14,8 @@ Values = dict[str, Any]
 
 def _picked(call: Call, indices: Tensor) -> Tensor:
     """The elements that indices point at. Of several equal ones, any is right."""
-    source, dim = call.arguments["self"], call.value("dim")
+    source: Tensor = call.arguments["self"]
+    dim = call.value("dim")
     if dim is None or not source.ndim:
         return source.flatten()[indices]
     kept = indices if indices.ndim == source.ndim else indices.unsqueeze(dim)
@@ -33,7 +34,7 @@ def _ranked(call: Call, values: Values) -> Values:
     """`sort` and `topk` may order equal elements freely, but name each element once."""
     if call.value("stable"):
         return values
-    dim, indices = call.value("dim"), values.get("result[1]", values.get("result"))
+    dim, indices = call.value("dim"), values["result[1]" if len(values) > 1 else "result"]
     values = _with_indices(call, values) if len(values) > 1 else _argmax(call, values)
     if not call.value("sorted", True):
         values = {name: value.sort(dim).values for name, value in values.items()}

@@ -46,6 +46,8 @@ class Recipe:
         """Recipes with one thing less that could be to blame."""
         for step in self.steps:
             yield replace(self, steps=tuple(other for other in self.steps if other != step))
+        if self.base:
+            yield replace(self, base=0)
         if self.dtype in ("float16", "bfloat16", "float64"):
             yield replace(self, dtype="float32")
 
@@ -133,9 +135,10 @@ class Cookbook:
         sizes = [size for size in shapes.sizes(call) if size > 1]
         lengths = (scale.row,) if forms.is_pointwise(self.key) else (scale.row, *[scale.rows] * 2)
         part = random.Random(self._seed).uniform(0.9, 1)
+        rooms = [shapes.room(call, [size], scale.elements) for size in sizes]
         return [
-            f"several-blocks:{old}={int(part * min(new, shapes.room(call, [old], scale.elements))) | 1}"
-            for old, new in zip(sizes, lengths, strict=False)
+            f"several-blocks:{old}={int(part * min(new, room)) | 1}"
+            for old, new, room in zip(sizes, lengths, rooms, strict=False)
         ]
 
     def _vectorised(self, recipe: Recipe) -> list[str]:
@@ -205,7 +208,9 @@ def _checks_shapes(call: Call) -> bool:
 def _layouts(call: Call) -> Iterator[str]:
     inputs, outs = list(call.inputs)[:3], [a.name for a in call.op.signature if a.is_out]
     if inputs:
-        yield from ("transposed", "sliced", "misaligned", "0-dim")
+        yield from ("transposed", "sliced", "misaligned")
+    if inputs and _checks_shapes(call):
+        yield "0-dim"
     yield from (f"expanded:{place}" for place in inputs)
     if len(inputs) + len(outs) > 1:
         yield from (f"transposed:{place}" for place in (*inputs[:2], *outs))

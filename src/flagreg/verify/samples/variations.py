@@ -15,6 +15,8 @@ from flagreg.verify.samples.forms import Inapplicable, with_outputs
 
 # What a forward pass saves for its backward. CUDA keeps these in float32 for half-precision data.
 STATISTICS = re.compile(r"mean|rstd|(save|running)_\w+|saved_norms")
+# exp() of these overflows float32, and half of it does not.
+_EDGES = (89.0, -89.0)
 
 
 class Stage(IntEnum):
@@ -106,7 +108,7 @@ def _number(call: Call, target: str) -> Call:
 
 def _fractions(call: Call, target: str) -> Call:
     scalars = [a.name for a in call.op.signature if a.type == "Scalar"]
-    given = {name: call.arguments.get(name) for name in scalars}
+    given = {name: value for name, value in call.arguments.items() if name in scalars}
     return call.having({k: v * 0.75 for k, v in given.items() if type(v) in (int, float)})
 
 
@@ -128,7 +130,7 @@ def _large(call: Call, target: str) -> Call:
     """Floats whose products overflow float16, and integers that no float32 can tell apart."""
     changes = {at: t * (400 / t.abs().max().clamp(min=1e-2)) for at, t in _floats(call).items()}
     if changes:
-        return call.having(changes)
+        return _planted(_EDGES)(call.having(changes), target)
     integers = [at for at, tensor in call.data.items() if tensor.dtype is torch.int64][:2]
 
     def shifted(by: int) -> Call:

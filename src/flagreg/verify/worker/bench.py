@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,10 +75,17 @@ class Bench:
                 ordinary=sample.ordinary,
                 retest=mode == "forced",
             )
-            rig, folder = self.rig, self._seat.folder.parent
-            turn = huge.turn(folder, rig.device, rig.host) if sample.tiling else nullcontext()
-            launches = _simulating(scan=scan) if self._settings.simulate else nullcontext(set())
-            with turn, pool.deadline(self._settings.timeout), launches as asks_for:
+            with ExitStack() as stack:
+                if sample.tiling:
+                    stack.enter_context(
+                        huge.turn(self._seat.folder.parent, self.rig.device, self.rig.host)
+                    )
+                stack.enter_context(pool.deadline(self._settings.timeout))
+                asks_for = (
+                    stack.enter_context(_simulating(scan=scan))
+                    if self._settings.simulate
+                    else set()
+                )
                 found = self._run(sample, trial, Watch(sample.call.key, mode))
             self.journal.write(
                 trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
@@ -150,7 +157,7 @@ class Bench:
 
 @contextmanager
 def _simulating(*, scan: bool) -> Iterator[set[Limit]]:
-    """Bound a trial's work, so that a slow call is not taken for a hang, and read its kernels' IR."""
+    """Bound a trial's work, so that a slow call is not taken for a hang. Read its IR if asked."""
     found: set[Limit] = set()
 
     def read(metadata: Any) -> None:

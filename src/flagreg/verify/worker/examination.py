@@ -112,7 +112,7 @@ class Examination:
         return [replace(f, recipe=recipe) if f.sample is sample else f for f in found]
 
     def _check(self, sample: Sample, nesting: int = 0) -> list[_Failure]:
-        """The op on its own, and then with the ops that it calls, which may be the ones at fault."""
+        """The op on its own, and then with the ops that it calls, which may be at fault."""
         alone = self._try(sample)
         if alone.verdict == "failed":
             return [_Failure(sample, alone)]

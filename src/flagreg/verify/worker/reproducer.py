@@ -32,7 +32,8 @@ import torch
 
 def operand(cells, dtype, size, stride, offset=0, device={device!r}):
     """A view into the middle of a buffer, so that a stray write shows."""
-    margin = torch.full(({margin} + offset,), {filler} if dtype.is_floating_point else 1, dtype=dtype)
+    filler = {filler} if dtype.is_floating_point else 1
+    margin = torch.full(({margin} + offset,), filler, dtype=dtype)
     memory = torch.cat([margin, torch.as_tensor(cells, dtype=dtype), margin]).to(device)
     return memory.as_strided(size, stride, len(margin))
 
@@ -113,7 +114,7 @@ def _operand(tensor: Tensor, on_cpu: bool) -> str:
 
 
 def _setup(rig: Rig, settings: Settings) -> str:
-    """Stock FlagGems where that can run. A device that needs patches needs flagreg to apply them."""
+    """Stock FlagGems where that can run. A device that needs patches needs flagreg."""
     if not settings.simulate and not rig.manifest.patches:
         return "from flag_gems import use_gems as flaggems\n"
     options = ", simulate=True" * settings.simulate + f", defects={settings.defects}" * bool(
@@ -121,7 +122,8 @@ def _setup(rig: Rig, settings: Settings) -> str:
     )
     return (
         "import flagreg\n\n\ndef flaggems():\n"
-        f"    return flagreg.activate({settings.reference!r}, exclusions=False, strict=True{options})\n"
+        f"    manifest = {settings.reference!r}\n"
+        f"    return flagreg.activate(manifest, exclusions=False, strict=True{options})\n"
         "\n\nflaggems().close()  # the device exists from here on\n"
     )
 

@@ -1,0 +1,160 @@
+"""The comparison, with kernels planted on the CPU."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+
+from flagreg.runtime import dispatcher
+from flagreg.verify.calls import Call
+from flagreg.verify.judge import distributions
+from flagreg.verify.judge.compare import compare
+from flagreg.verify.judge.exact import exact
+from flagreg.verify.judge.outcome import observe
+from flagreg.verify.worker import huge
+
+CPU = torch.device("cpu")
+X = torch.linspace(-4, 4, 24).view(4, 6)
+TIED = torch.tensor([[1.0, 5.0, 5.0, 1.0]])
+
+
+def planted(key, kernel):
+    """A context in which `kernel(native, *args)` serves the op."""
+
+    @contextlib.contextmanager
+    def during():
+        op, registrations = dispatcher.op(key), dispatcher.Registrations()
+        previous = op.previous("CPU")
+
+        def route(keyset, *args, **kwargs):
+            return kernel(lambda *a, **k: previous(keyset, a, k), *args, **kwargs)
+
+        registrations.add(op, "CPU", route, with_keyset=True)
+        with contextlib.closing(registrations):
+            yield
+
+    return during
+
+
+def verdict(key, kernel, **arguments):
+    call = Call(key, arguments)
+    return compare(call, observe(call, CPU, planted(key, kernel)), observe(call, CPU), exact(call))
+
+
+def spoil_input(native, x):
+    result = native(x)
+    x.add_(1)
+    return result
+
+
+def write_densely(native, x):
+    native(x.as_strided((x.numel() * 2,), (1,)))
+    return x
+
+
+@pytest.mark.parametrize(
+    ("key", "kernel", "x", "expected"),
+    [
+        ("sin.default", lambda f, x: f(x) * 1.001, X, "result is wrong in 24 of 24 elements"),
+        ("sin.default", lambda f, x: f(x).flatten(), X, "result has shape (24,), not (4, 6)"),
+        ("sin.default", lambda f, x: f(x).double(), X, "result is float64, not float32"),
+        ("sin.default", lambda f, x: f(x.float()).double(), X.double() / 3, "result is wrong"),
+        ("sin.default", spoil_input, X, "`self` changed"),
+        ("neg_.default", write_densely, X[:, ::2], "memory around `self` changed"),
+        ("ceil.default", lambda f, x: x, X.round(), "result shares memory with `self`"),
+        ("relu.default", lambda f, x: f(x).nan_to_num(), X.log(), "such as 0 for nan"),
+        ("exp.default", lambda f, x: f(x).clamp(max=1e30), X * 30, "result is wrong"),
+        ("argmax.default", lambda f, x: f(x) - 1, X, "result is wrong"),
+        ("argmax.default", lambda f, x: f(x) + 1, X, "out of range"),
+        ("sort.default", lambda f, x: (f(x)[0], torch.tensor([[0, 0, 1, 1]])), TIED, "repeated"),
+    ],
+)
+def test_a_wrong_kernel_is_caught(key, kernel, x, expected):
+    assert expected in verdict(key, kernel, self=x)
+
+
+def reversed_unique(native, x, *options):
+    values, inverse, counts = native(x, *options)
+    return values.flip(0), len(values) - 1 - inverse, counts.flip(0)
+
+
+def test_legitimate_differences_are_not_findings():
+    assert verdict("sin.default", lambda f, x: f(x).mT.contiguous().mT, self=X) is None
+    assert verdict("argmax.default", lambda f, x: f(x) + 1, self=TIED) is None
+    swapped = torch.tensor([[3, 0, 2, 1]])
+    assert verdict("sort.default", lambda f, x: (f(x)[0], swapped), self=TIED) is None
+    flags = {"return_inverse": True, "return_counts": True}
+    assert verdict("_unique2.default", reversed_unique, self=TIED, sorted=False, **flags) is None
+    assert verdict("_unique2.default", reversed_unique, self=TIED, sorted=True, **flags)
+
+
+def test_a_stable_sort_must_keep_its_order():
+    swapped = torch.tensor([[3, 0, 2, 1]])
+    assert verdict("sort.stable", lambda f, x, **k: (f(x, **k)[0], swapped), self=TIED, stable=True)
+
+
+def test_tolerance_follows_the_dtype_and_the_conditioning():
+    def off_by_a_rounding(native, x):
+        return native(x).nextafter(torch.tensor(9, dtype=x.dtype))
+
+    assert verdict("sin.default", off_by_a_rounding, self=X.bfloat16()) is None
+    cancelling = torch.tensor([1e4, 0.1, -1e4])
+    assert (
+        verdict(
+            "dot.default", lambda f, x, y: f(x, y) + 1e-3, self=cancelling, tensor=torch.ones(3)
+        )
+        is None
+    )
+    assert verdict(
+        "dot.default", lambda f, x, y: f(x, y) + 1e-3, self=cancelling / 1e4, tensor=torch.ones(3)
+    )
+
+
+def test_a_jump_earns_no_tolerance():
+    multiples, three = torch.arange(1.0, 9.0) * 3, torch.tensor(3.0)
+    assert verdict("remainder.Tensor", lambda f, x, y: f(x, y) + y, self=multiples, other=three)
+
+
+def test_a_call_with_no_one_answer_is_not_judged():
+    twice = {"self": torch.zeros(3), "dim": 0, "index": torch.tensor([1, 1]), "src": X[0, :2]}
+    with pytest.raises(ValueError, match="no defined order"):
+        exact(Call("scatter.src", twice))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "expected"),
+    [
+        (lambda x: x, None),
+        (lambda x: x * 1.1, "the distribution is off"),
+        (lambda x: x.sort().values, "neighbouring draws are related"),
+        (lambda x: x.clamp(-2.6, 2.6), "of the reference's draws lie above"),
+        (lambda x: x.index_fill(0, torch.arange(40), 7.0), "40 draws lie above"),
+        (lambda x: x.index_fill(0, torch.tensor(5), math.inf), "1 of 65536 draws are not finite"),
+    ],
+)
+def test_distributions(spoil, expected):
+    ours, native, truth = torch.randn(3, 2**16, generator=torch.Generator().manual_seed(0))
+    found = distributions.difference(spoil(ours), native, truth)
+    assert found is None if expected is None else expected in found
+
+
+def test_one_impossible_draw_is_enough():
+    call = Call("multinomial.default", {"self": torch.tensor([0.5, 0, 0.5]), "replacement": True})
+    assert distributions.impossible(call, torch.tensor([0, 2, 2])) is None
+    assert "probability 0" in distributions.impossible(call, torch.tensor([0, 1, 2]))
+    assert distributions.impossible(Call("rand.default", {}), torch.tensor([0.5, 1.0]))
+
+
+def test_offsets_past_the_limit_are_tested_by_tiling(monkeypatch):
+    monkeypatch.setattr(huge, "ELEMENTS", 1000)
+    assert huge.tiling(Call("cumsum.default", {"self": X, "dim": 0})) is None
+    call = Call("cumsum.default", {"self": X, "dim": 1})
+    tiling, native = huge.tiling(call), observe(call, CPU)
+
+    def overflows(native, x, dim):
+        return native(x, dim).flatten().index_fill(0, torch.arange(1000, x.numel()), 0).view_as(x)
+
+    first, last = huge.observe(call, tiling, native, CPU, planted(call.key, overflows))
+    assert compare(call, first, native, exact(call)) is None
+    assert "result is wrong" in compare(call, last, native, exact(call))

@@ -1,0 +1,236 @@
+"""`flagreg verify` on the simulator, with real workers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from fault_kinds import check_every_kind
+from support import ROOT, exclude, execute, flagreg, isolated, on_path
+
+# No exclusions of its own, so that each test sees only what it plants.
+BARE = """schema = 1
+[device]
+name = "flagos"
+dispatch-key = "PrivateUse1"
+[provider]
+vendor = "amd"
+on-error = "fall-back"
+"""
+
+
+@pytest.fixture
+def bare(tmp_path):
+    (path := tmp_path / "bare.toml").write_text(BARE)
+    return path
+
+
+def planting(folder, plants):
+    text = " ".join(f"{key}={name}" for key, name in plants.items())
+    return on_path(Path(__file__).with_name("planted")) | {"PLANTED": str(folder), "PLANTS": text}
+
+
+def verify(manifest, folder, *options, env=None):
+    result = flagreg("verify", manifest, "--simulate", "-o", folder / "out", *options, env=env)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result, json.loads((folder / "out" / "results.json").read_text())
+
+
+def blamed(results):
+    return {(f["op"], f["symptom"], *f["kinds"]) for f in results["findings"]}
+
+
+def test_each_planted_fault_is_blamed_on_its_own_op(bare, tmp_path):
+    plants = {
+        "neg.default": "wrong_when_strided",
+        "abs.default": "aborts_when_empty",
+        "bitwise_not.default": "hangs_in_int32",
+        "isnan.default": "faults_later",
+        "isinf.default": "calls_neg",
+    }
+    env = planting(tmp_path, plants)
+    ops = ",".join([*plants, "logical_not.default"])
+    result, results = verify(bare, tmp_path, "--ops", ops, "--timeout", 4, env=env)
+
+    assert result.returncode == 1
+    found = blamed(results)
+    assert {finding[:2] for finding in found} == {
+        ("neg.default", "wrong-result"),
+        ("abs.default", "abort"),
+        ("bitwise_not.default", "hang"),
+        ("isnan.default", "abort"),
+    }
+    assert {
+        ("neg.default", "wrong-result", "transposed"),
+        ("abs.default", "abort", "empty"),
+    } <= found
+    assert results["ops"]["logical_not.default"]["status"] == "passed"
+    assert results["incidents"] == []
+    assert "illegal memory access" in result.stdout
+    assert "the simulator" in result.stdout.splitlines()[-2] + result.stdout.splitlines()[-1]
+
+    suite = ElementTree.parse(tmp_path / "out" / "junit.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("6", "4")
+
+    for name, status in (("neg.default-1.py", 1), ("abs.default-1.py", -signal.SIGABRT)):
+        assert (
+            execute(sys.executable, tmp_path / "out/reproducers" / name, env=env).returncode
+            == status
+        )
+    cured = execute(sys.executable, tmp_path / "out/reproducers/neg.default-1.py")
+    assert (cured.returncode, cured.stdout) == (0, "The kernel agrees with the reference.\n")
+
+
+def test_a_death_that_does_not_recur_blames_no_op_and_is_not_clean(bare, tmp_path):
+    env = planting(tmp_path, {"neg.default": "aborts_once"})
+    result, results = verify(bare, tmp_path, "--ops", "neg.default", env=env)
+    assert (result.returncode, results["findings"]) == (1, [])
+    assert "but not when it ran again" in results["incidents"][0]
+
+
+def test_a_proposal_is_narrow_and_cures_the_findings(bare, tmp_path):
+    env = planting(tmp_path, {"neg.default": "wrong_when_strided"})
+    proposal = tmp_path / "proposed.toml"
+    result, _ = verify(bare, tmp_path, "--ops", "neg", "--propose", proposal, env=env)
+    assert "round 1: testing the conditions for 1 op on fresh samples" in result.stderr
+    text = proposal.read_text()
+    assert 'ops = ["neg.default"]\nwhen = { contiguous = false }' in text
+    assert 'status = "simulated"' in text
+    assert flagreg("check", proposal).returncode == 0
+
+    result, results = verify(proposal, tmp_path, "--ops", "neg", "--seed", 7, env=env)
+    assert result.returncode == 0
+    assert results["ops"]["neg.default"]["ordinary"] == "float32"
+    assert [e["status"] for e in results["exclusions"].values()] == ["still fails"]
+
+
+def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):
+    simulated = 'evidence = { status = "simulated", where = "the simulator" }'
+    bare.write_text(
+        BARE
+        + exclude("neg.default", more=f'id = "stale"\n{simulated}')
+        + exclude("abs.default", more='id = "hardware"')
+        + exclude("isnan", more=f'id = "slow"\nsymptom = "slow"\n{simulated}')
+    )
+    result, results = verify(bare, tmp_path, "--ops", "neg.default,abs.default,isnan")
+    assert {label: e["status"] for label, e in results["exclusions"].items()} == {
+        "stale": "no longer fails here",
+        "hardware": "cannot be checked here",
+        "slow": "cannot be checked here",
+    }
+    assert {op["status"] for op in results["ops"].values()} == {"excluded"}
+    assert result.returncode == 0
+
+
+def test_untested_is_not_passed(bare, tmp_path):
+    result, results = verify(bare, tmp_path, "--ops", "_grouped_mm")
+    assert (result.returncode, results["ops"]["_grouped_mm.default"]["status"]) == (1, "untested")
+    assert "UNTESTED _grouped_mm.default: no OpInfo sample calls it" in result.stdout
+
+
+def test_an_interrupted_run_leaves_no_worker_and_resumes(bare, tmp_path):
+    env = planting(tmp_path, {"abs.default": "counted", "neg.default": "waits_to_be_interrupted"})
+    options = ["--ops", "abs.default,neg.default", "--workers", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "flagreg",
+        "verify",
+        bare,
+        "--simulate",
+        "-o",
+        tmp_path / "out",
+    ]
+    process = subprocess.Popen([*command, *options], env=os.environ | env, stderr=subprocess.PIPE)
+    waiting, deadline = tmp_path / "waiting", time.monotonic() + 120
+    while not (waiting.exists() and waiting.read_text()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    assert b"add --resume" in process.communicate(timeout=30)[1]
+    assert process.returncode == 130
+    assert not Path("/proc", waiting.read_text()).exists()
+    partial = json.loads((tmp_path / "out/results.json").read_text())
+    assert (partial["complete"], list(partial["ops"])) == (False, ["abs.default"])
+
+    calls = (tmp_path / "calls").read_text()
+    result, results = verify(bare, tmp_path, *options, "--resume", env=env)
+    assert (result.returncode, results["complete"], len(results["ops"])) == (0, True, 2)
+    assert (tmp_path / "calls").read_text() == calls
+
+
+def test_shards_merge_into_the_whole(bare, tmp_path):
+    for shard in (1, 2):
+        options = ["--ops", "neg,abs.default", "--shard", f"{shard}/2"]
+        verify(bare, tmp_path / str(shard), *options)
+    merged = flagreg("merge", tmp_path / "1/out", tmp_path / "2/out/results.json", "--json")
+    assert merged.returncode == 0
+    assert list(json.loads(merged.stdout)["ops"]) == ["abs.default", "neg.default", "neg_.default"]
+    alone = flagreg("merge", tmp_path / "1/out")
+    assert (alone.returncode, alone.stderr) == (2, "flagreg: shard 2/2 is missing\n")
+
+
+MODELS = ["--defect", "float-modulo", "--defect", "int64-fill", "--defect", "zero-stride"]
+REPORTED = "remainder.Tensor,fill_.Scalar,conv2d.default"
+
+
+def test_the_gcu300_defect_models_are_found(tmp_path):
+    _, results = verify("gcu300", tmp_path, *MODELS, "--ops", REPORTED, "--no-exclusions")
+    findings = results["findings"]
+    assert ("remainder.Tensor", "wrong-result", "exact-multiples") in blamed(results)
+    assert any((f["op"], f["dtype"], f["kinds"]) == ("fill_.Scalar", "int64", []) for f in findings)
+    assert any(f["symptom"] == "abort" and "zero-stride" in f["detail"] for f in findings)
+    assert "float-modulo" in results["ops"]["remainder.Tensor"]["asks_for"]
+    assert "float-modulo" not in results["ops"]["fill_.Scalar"]["asks_for"]
+
+
+def test_gcu300_keeps_clear_of_them_and_its_probes_see_them(tmp_path):
+    result, results = verify("gcu300", tmp_path, *MODELS, "--ops", f"{REPORTED},gelu.default")
+    assert result.returncode == 0, result.stdout
+    standing = {label: e["status"] for label, e in results["exclusions"].items()}
+    assert standing["float-modulo"] == standing["int64-fill"] == "still fails"
+
+
+@isolated
+def test_each_kind_of_fault_gives_the_right_value_on_simulated_sm90():
+    check_every_kind("sm90", simulate=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "message"),
+    [
+        (["--ops", "gelu,sort_stable"], 2, "write `sort.stable`"),
+        (["--ops", ","], 2, "names no op"),
+        (["--shard", "3/2"], 2, "--shard takes I/N"),
+        (["--defect", "float-modulo"], 2, "--defect needs --simulate"),
+        (["--propose", "no/such/folder.toml"], 2, "its folder does not exist"),
+        (["--ops", "gelu"], 1, "the Triton plugin is not installed"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, options, status, message):
+    result = flagreg("verify", "gcu300", *options, cwd=tmp_path)
+    assert (result.returncode, "Traceback" in result.stderr) == (status, False)
+    assert message in result.stderr
+
+
+def hw_tests(folder, *arguments):
+    nox = [sys.executable, "-m", "nox", "-f", ROOT / "noxfile.py", "-s", "hw-tests", "--"]
+    return execute(*nox, *arguments, cwd=folder)
+
+
+def test_hw_tests_says_first_and_last_that_it_is_simulating(tmp_path):
+    result = hw_tests(tmp_path, "gcu300", "--ops", "neg.default")
+    lines = result.stderr.splitlines()
+    assert result.returncode == 0, result.stderr
+    assert "SIMULATOR" in lines[1]
+    assert "SIMULATOR" in lines[-2]
+
+
+def test_hw_tests_can_require_hardware(tmp_path):
+    result = hw_tests(tmp_path, "gcu300", "--require-hardware")
+    assert result.returncode == 1
+    assert "there is no accelerator: gcu300: the Triton plugin is not" in result.stderr
