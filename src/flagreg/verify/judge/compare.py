@@ -123,7 +123,8 @@ def _too_far(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor)
         typical = float(finite.square().mean().sqrt().nan_to_num(0, 0))
         # A result that cancels to nothing keeps the rounding errors of its terms.
         floor = max(typical, 1e-3 * unit) if typical else min(biggest, 10.0)
-        own_error = own_error.max()
+        # Some ops that lack the pointwise tag pass through values near 1, as log(1 + x) does.
+        own_error = own_error.max() + unit * min(relative, torch.finfo(torch.float32).eps)
     allowed = relative * (magnitude + floor) + _SLACK * own_error
     wrong = ~(error <= allowed) & ~excused
     if wrong.any():

@@ -144,7 +144,7 @@ class Cookbook:
     def _vectorised(self, recipe: Recipe) -> list[str]:
         """A step that makes sizes multiples of 16, which is what kernels' fast paths wait for."""
         call = self._base(recipe)
-        sizes = [size for size in shapes.sizes(call) if size][:3]
+        sizes = [size for size in shapes.sizes(call) if size > 1][:3]
         side = min(shapes.room(call, sizes, self.scale.elements), 4 * self.scale.rows, 160)
         side = max(side // 16 * 16, 16)
         return [f"several-blocks:{','.join(f'{size}={side}' for size in sizes)}"] * bool(sizes)

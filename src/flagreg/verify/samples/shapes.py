@@ -59,7 +59,8 @@ def resized(call: Call, changes: dict[int, int]) -> Call:
         raise Inapplicable
     # A gradient's own sizes follow from the forward call's, and its op takes them on trust.
     holders = [sum(size in shape for shape in _shapes(call)) for size in changes]
-    if "backward" in call.key and min(holders) < 2:
+    cut = "input_sizes" in call.arguments and any(new < old for old, new in changes.items())
+    if "backward" in call.key and (min(holders) < 2 or cut):
         raise Inapplicable
     picks = {
         old: torch.cat([torch.arange(min(old, new)), torch.randint(old, (max(new - old, 0),))])

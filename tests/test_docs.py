@@ -1,0 +1,54 @@
+"""The docs' examples are run as they are written."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, execute, python
+
+from flagreg.check import check
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def test_adding_a_vendor_takes_toml_alone(tmp_path):
+    page = "docs/adding-a-vendor.md"
+    (tmp_path / "acme.toml").write_text(blocks(page, "toml")[0])
+    prelude = f'set -e; flagreg() {{ "{sys.executable}" -m flagreg "$@"; }}\n'
+    env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+    look, run, find, again = (
+        execute("bash", "-c", prelude + block, cwd=tmp_path, env=env)
+        for block in (*blocks(page, "sh"), blocks(page, "sh")[-1])
+    )
+    assert [step.returncode for step in (look, run, find, again)] == [0, 0, 1, 0], run.stderr
+    assert "flag_gems.ops.erf:erf" in run.stderr
+    assert [
+        str(entry.spec.when) for entry in check(tmp_path / "acme.toml").manifest.exclusions
+    ] == [
+        "an operand is integer or bool",
+        "an operand is float64",
+    ]
+
+
+def test_the_python_example_prints_what_it_says():
+    (source,) = blocks("docs/activation.md", "python")
+    assert python(source).stdout == source.rpartition("  # ")[2]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/manifest.md"])
+def test_the_first_overlay_is_valid(tmp_path, page):
+    (tmp_path / "my.toml").write_text(blocks(page, "toml")[0])
+    assert check(tmp_path / "my.toml").problems == ()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text(), re.M)
+        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
