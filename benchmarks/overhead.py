@@ -53,11 +53,11 @@ def main(manifest: Path) -> None:
     a, b = torch.randn(2, 32, 32, device="cuda")
     row, turned, half = b[:1], b.T, b.half()
     cases = {
-        "add, against stock FlagGems": (stock, lambda: a + b),
-        "softmax, against stock FlagGems": (stock, lambda: a.softmax(1)),
-        "mul diverted by its first condition, against a forwarder": (forwarder, lambda: a * row),
-        "mul diverted by its second, against a forwarder": (forwarder, lambda: a * turned),
-        "mul diverted by its third, against a forwarder": (forwarder, lambda: a * half),
+        "abs, which has no conditions, against stock FlagGems": (stock, lambda: a.abs()),
+        "add, past its conditions, against stock FlagGems": (stock, lambda: a + b),
+        "mul diverted for a stride, against a forwarder": (forwarder, lambda: a * turned),
+        "mul diverted for broadcasting, against a forwarder": (forwarder, lambda: a * row),
+        "mul diverted for mixed dtypes, against a forwarder": (forwarder, lambda: a * half),
         "mul by a Python number, diverted, against native": (nullcontext, lambda: turned * 2),
         "neg excluded, against native": (nullcontext, lambda: -a),
     }

@@ -1,10 +1,14 @@
 """Helpers that tests share."""
 
+import atexit
 import functools
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -69,7 +73,18 @@ def isolated(test):
     return wrapper
 
 
+@functools.cache
+def _parents():
+    folder = tempfile.mkdtemp(prefix="flagreg-tests-")
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder)
+
+
 def write_overlay(folder, body="", extends="gcu300", name="overlay.toml"):
+    """A bundled parent comes without what it inherits, so that an audit's findings move no test."""
+    if (bundled := ROOT / "configs" / f"{extends}.toml").is_file():
+        extends = str(_parents() / bundled.name)
+        Path(extends).write_text(re.sub(r"(?m)^extends = .*", "", bundled.read_text()))
     path = Path(folder, name)
     path.write_text(f'schema = 1\nextends = "{extends}"\n{textwrap.dedent(body)}', encoding="utf-8")
     return path

@@ -148,16 +148,41 @@ def test_gcu300_closes_the_leaks_in_the_upstream_list():
 
 
 def test_gcu300_keeps_the_forwards_that_are_fine():
-    registered = having("registered", plan("gcu300"))
-    assert registered >= {"native_layer_norm.default", "embedding.default", "div.Tensor"}
+    routes = plan("gcu300").routes
+    assert all(
+        routes[k].routed for k in ("native_layer_norm.default", "embedding.default", "div.Tensor")
+    )
+
+
+def test_a_file_of_generic_defects_spares_a_vendors_own_kernels(tmp_path, overlay):
+    (tmp_path / "both.toml").write_text(
+        f'schema = 1\nextends = "{overlay("", "sm90")}"\nkernels = "generic"\n{exclude("mul")}'
+    )
+    routes = plan(tmp_path / "both.toml").routes
+    assert (routes["mul.Tensor"].row.vendor, routes["mul.Tensor"].routed) == (True, True)
+    assert (routes["mul_.Tensor"].row.vendor, routes["mul_.Tensor"].routed) == (False, False)
+    assert check(overlay(exclude("mul_.Tensor"), "both.toml", "top.toml")).problems == ()
+
+
+@pytest.mark.parametrize("name", ["gcu300", "gfx950", "sm90"])
+def test_each_bundled_manifest_extends_the_generic_defects(name):
+    assert check(name).manifest.sources[0].path.name == "generic.toml"
+
+
+def test_sm90_keeps_most_rows_on_flaggems():
+    assert plan("sm90").counts()["registered"] >= 320
 
 
 def test_gcu300_claims_nothing_that_we_have_not_seen():
     manifest = check("gcu300").manifest
-    for entry in (*manifest.exclusions, *manifest.patches):
-        assert entry.spec.evidence.status == "reported"
-        assert entry.spec.evidence.url
-    assert all(entry.spec.symptom for entry in manifest.exclusions)
+    entries = (*manifest.exclusions, *manifest.patches)
+    assert {(entry.source.path.name, entry.spec.evidence.status) for entry in entries} == {
+        ("gcu300.toml", "reported"),
+        ("enflame.toml", "simulated"),
+        ("generic.toml", "reproduced"),  # on an H100, as each entry says
+    }
+    own = [entry.spec for entry in entries if entry.source.path.name == "gcu300.toml"]
+    assert all(spec.evidence.url and getattr(spec, "symptom", True) for spec in own)
 
 
 def test_a_direct_call_to_an_excluded_kernel_is_a_leak(overlay):

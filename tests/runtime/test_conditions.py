@@ -33,6 +33,13 @@ CASES = [
     ("mixed-devices = true", "add.Tensor", lambda: t(2) + torch.tensor(1.0), lambda: t(2) + t()),
     ("contiguous = false", "abs.default", lambda: abs(t(2, 3).T), lambda: abs(t(2, 3))),
     ("expanded = true", "abs.default", lambda: abs(t(1).expand(3)), lambda: abs(t(2, 3).T)),
+    ("aligned = false", "abs.default", lambda: abs(t(8)[1:]), lambda: abs(t(8)[4:])),
+    (
+        "mixed-shapes = true",
+        "exp.out",
+        lambda: torch.exp(t(2), out=t(0)),
+        lambda: torch.exp(t(2), out=t(2)),
+    ),
     ("empty = true", "abs.default", lambda: abs(t(0, 2)), lambda: abs(t())),
     ("broadcasting = true", "add.Tensor", lambda: t(2, 1) + t(2), lambda: t(2) + t(2)),
     ("scalar = true", "add.Tensor", lambda: t(2) + 1, lambda: t(2) + t()),

@@ -17,10 +17,14 @@ from support import ROOT, exclude, execute, flagreg, isolated, on_path
 BARE = """schema = 1
 [device]
 name = "flagos"
+vendor-name = "cuda"
 dispatch-key = "PrivateUse1"
 [provider]
 vendor = "amd"
 on-error = "fall-back"
+[[patch]]
+name = "device-name"
+reason = "FlagGems calls the device cuda."
 """
 
 
@@ -224,10 +228,12 @@ def hw_tests(folder, *arguments):
 
 def test_hw_tests_says_first_and_last_that_it_is_simulating(tmp_path):
     result = hw_tests(tmp_path, "gcu300", "--ops", "neg.default")
-    lines = result.stderr.splitlines()
+    lines = [
+        line for line in result.stderr.splitlines() if "SIMULATOR" in line or "flagreg" in line
+    ]
     assert result.returncode == 0, result.stderr
-    assert "SIMULATOR" in lines[1]
-    assert "SIMULATOR" in lines[-2]
+    assert "SIMULATOR" in lines[0]
+    assert "SIMULATOR" in lines[-1]
 
 
 def test_hw_tests_can_require_hardware(tmp_path):

@@ -1,3 +1,5 @@
+import math
+
 import torch
 from support import isolated
 
@@ -65,7 +67,12 @@ def the_seed_decides_the_samples():
 
 def no_sample_is_enormous():
     for key in ("rand.default", "eye.default", "bincount.default", "one_hot.default"):
-        assert max(call.run_on_copies().numel() for call in calls(key).values()) < 2**22, key
+        for call in calls(key).values():
+            assert math.prod(call.value("size", [call.value("n", 1)] * 2)) < 2**22, call
+            assert all(
+                not t.numel() or t.double().nan_to_num(0, 0).max() < 2**20
+                for t in call.inputs.values()
+            ), call
 
 
 @isolated

@@ -116,9 +116,9 @@ def _clauses(
         lowest, highest = map(constant, when.rank.bounds)
         yield holds(some("inputs", f"{lowest} <= {{t}}.ndim <= {highest}"))
     if when.numel:
-        fewest, most = map(constant, when.numel.bounds)
-        yield holds(some("inputs", f"{{t}}.numel() >= {fewest}"))
-        yield holds(some("inputs", f"{{t}}.numel() > {most}"), False)
+        yield holds(some("inputs", f"{{t}}.numel() >= {constant(when.numel.min or 0)}"))
+        if when.numel.max is not None:
+            yield holds(some("inputs", f"{{t}}.numel() > {constant(when.numel.max)}"), False)
     if when.scalar is not None:
         slots = [op.getter(argument) for argument in op.signature if argument.is_tensor]
         yield on_call(lambda *call: any(type(get(*call)) in NUMBERS for get in slots), when.scalar)

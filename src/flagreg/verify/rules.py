@@ -12,7 +12,10 @@ from flagreg.verify.vocabulary import COSTS, INCIDENTAL, UNUSUAL, cost, key_of
 Clauses = tuple[str, ...]
 """All must hold. With none, every call is covered."""
 
-_VALUE_KINDS = frozenset({"large", "ties", "nan", "infinity", "exact-multiples", "fractions"})
+_VALUE_KINDS = frozenset(
+    {"large", "cancelling", "ties", "nan", "infinity", "exact-multiples", "fractions"}
+)
+_FLOATING = 'dtypes = ["floating"]'
 _MOST_GUESSES = 2
 """More conditions on incidental clauses than this mean that the cause was not found."""
 _ORDER = {clause: number for number, clause in enumerate(COSTS)}
@@ -79,13 +82,18 @@ def _loss(trial: Trial) -> float:
 
 def _candidates(failure: Trial, passes: Sequence[Trial]) -> Iterator[Clauses]:
     """The conditions that could be why a sample failed."""
+    if failure.ordinary:
+        return
     facts = sorted(failure.facts, key=lambda fact: (_ORDER.get(fact, len(_ORDER)), fact))
     by_value = failure.statistical or not _VALUE_KINDS.isdisjoint(failure.kinds)
-    if by_value or failure.ordinary:
+    if by_value:
         # No condition sees values, and the shape of the sample that held them is no evidence.
         facts = [fact for fact in facts if fact in UNUSUAL or "dtype" in fact]
         if {"absent", "fractions"}.isdisjoint(failure.kinds):
             facts = [fact for fact in facts if key_of(fact) != "absent"]
+    if _FLOATING in facts and "mixed-dtypes" not in failure.kinds:
+        # Beside float data, an integer or bool operand is an index or a mask, and is always there.
+        facts = [f for f in facts if key_of(f) != "dtypes" or "float" in f]
     ordinary = [trial for trial in passes if trial.ordinary]
     pairs = (pair for pair in combinations(facts, 2) if key_of(pair[0]) != key_of(pair[1]))
     for clauses in (*((fact,) for fact in facts), *pairs):

@@ -33,6 +33,7 @@ _DTYPES = {
     '["bool"]': 1.0,
     '["floating"]': 1.0,
     '["int64"]': 1.2,
+    '["float16"]': 1.5,
 }
 _DTYPE_KEYS = {"dtypes": 0.0, "args.dtype": 0.1, "all-dtypes": 0.2}
 

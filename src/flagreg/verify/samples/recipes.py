@@ -178,7 +178,8 @@ class Cookbook:
             yield half.then("mixed-dtypes:statistics=float32")
             yield from (half.then(s) for s in steps if s.startswith(("flag:half", "python", "cpu")))
             if not forms.is_pointwise(self.key):
-                yield from (half.then(s, "large") for s in steps if s.startswith("size-1"))
+                thin = [half, *(half.then(step) for step in steps if step.startswith("size-1"))]
+                yield from (r.then(values) for r in thin for values in ("large", "cancelling"))
         yield from (
             half.then(*grown[:1]) for half in halves[1:] if not forms.is_pointwise(self.key)
         )
@@ -191,6 +192,8 @@ class Cookbook:
             for step in self._vectorised(ordinary):
                 yield from (ordinary.then(step, layout) for layout in ("transposed", *layouts))
                 yield from (half.then(step) for half in halves[1:])
+        if "float64" in self.dtypes:
+            yield Recipe("float64").then("ties")
         for dtype in ("float64", "bool"):
             numbers = [s for s in steps if s.startswith("python") and dtype in self.dtypes]
             yield from (Recipe(dtype).then(step) for step in numbers)

@@ -143,9 +143,27 @@ def _large(call: Call, target: str) -> Call:
     return shifted(2**40)
 
 
+def _cancelling(call: Call, target: str) -> Call:
+    """Products that overflow float16, and whose signs alternate so that their sums do not."""
+    floats = _floats(call)
+    if len(floats) < 2:
+        raise Inapplicable
+    *others, last = floats
+    signs = torch.ones_like(floats[last])
+    for dim, size in enumerate(signs.shape):
+        signs.movedim(dim, -1).mul_(1 - 2 * (torch.arange(size) % 2))
+    return call.having(
+        {at: torch.full_like(floats[at], 300) for at in others} | {last: signs * 300}
+    )
+
+
 def _rounded(call: Call, target: str) -> Call:
-    """Halves, and so ties, zeros and equal operands."""
-    return call.having({at: (t / 2).round() / 2 for at, t in _floats(call).items()})
+    """Halves, and so ties and zeros. In float64, some differ only past float32's digits."""
+
+    def halves(tensor: Tensor) -> Tensor:
+        return (tensor / 2).round() / 2 * (1 + torch.randint_like(tensor, 2) * 1e-9)
+
+    return call.having({place: halves(tensor) for place, tensor in _floats(call).items()})
 
 
 def _planted(values: Iterable[float]) -> Callable[[Call, str], Call]:
@@ -190,6 +208,7 @@ KINDS = {
     "flag": Kind(Stage.TYPE, lambda call, name: call.having({name: not call.value(name)})),
     "exact-multiples": Kind(Stage.VALUE, _multiples),
     "large": Kind(Stage.VALUE, _large),
+    "cancelling": Kind(Stage.VALUE, _cancelling),
     "ties": Kind(Stage.VALUE, _rounded),
     "nan": Kind(Stage.VALUE, _planted([math.nan])),
     "infinity": Kind(Stage.VALUE, _planted([math.inf, -math.inf])),

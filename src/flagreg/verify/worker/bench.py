@@ -107,7 +107,7 @@ class Bench:
         self.journal.write(pending=trial)
         torch.manual_seed(self._settings.seed)
         try:
-            truth, native = exact(call), self._reference(call)
+            truth, native = self._references(call)
         except Exception as error:
             self._leave_if_broken(error)
             return {"detail": _describe(error)}
@@ -139,20 +139,35 @@ class Bench:
             "inner": tuple(watch.inner),
         }
 
-    def _reference(self, call: Call) -> Outcome:
-        """The kernel that was there before FlagGems, or the CPU's if there was none."""
-        try:
-            return observe(call, self.rig.device)
-        except NotImplementedError as error:
-            if "before FlagGems" not in str(error) and "Could not run" not in str(error):
-                raise
-        return replace(observe(call, torch.device("cpu")), devices={})
+    def _references(self, call: Call) -> tuple[dict[str, Any], Outcome]:
+        """The CPU's values in float64, and the outcome on the kernel from before FlagGems.
+
+        Where only one of the two has a kernel, it stands in for the other.
+        """
+        truth = None
+        with _unless_missing():
+            truth = exact(call)
+        with _unless_missing():
+            native = observe(call, self.rig.device)
+            return truth or native.values, native
+        native = replace(observe(call, torch.device("cpu")), devices={})
+        return truth or native.values, native
 
     def _leave_if_broken(self, error: Exception) -> None:
         """After a fault, a device may fail every later call. The next trial needs a new process."""
         if not self.rig.is_healthy():
             print(_describe(error), file=sys.stderr, flush=True)
             os._exit(_FAULT_STATUS)
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Suppress the error for a missing kernel, though not that for an unsupported dtype."""
+    try:
+        yield
+    except NotImplementedError as error:
+        if "before FlagGems" not in str(error) and "Could not run" not in str(error):
+            raise
 
 
 @contextmanager

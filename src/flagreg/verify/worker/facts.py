@@ -43,7 +43,8 @@ def _about_arguments(call: Call) -> Iterator[str]:
 def facts(call: Call) -> frozenset[str]:
     args, kwargs = call.outline().split()
     clauses = [*COSTS, *_about_arguments(call)]
-    if call.data.keys() == call.inputs.keys():  # `all-dtypes` is for telling data from indices
+    # `all-dtypes` is for telling data from indices and masks.
+    if call.data.keys() == call.inputs.keys() and not {"mask", "condition"} & call.inputs.keys():
         clauses = [clause for clause in clauses if key_of(clause) != "all-dtypes"]
     matchers = (_matcher(call.key, clause) for clause in clauses)
     return frozenset(filter(None, (match(args, kwargs) for match in matchers if match)))
