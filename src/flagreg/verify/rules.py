@@ -14,6 +14,7 @@ Clauses = tuple[str, ...]
 
 _VALUE_KINDS = frozenset(
     {"large", "cancelling", "ties", "nan", "infinity", "exact-multiples", "fractions"}
+    | {"ignored-target"}
 )
 _FLOATING = 'dtypes = ["floating"]'
 _MOST_GUESSES = 2

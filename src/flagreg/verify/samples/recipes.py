@@ -168,6 +168,8 @@ class Cookbook:
         call, grown = self._base(ordinary), self.grown(ordinary)
         steps = list(self._steps(ordinary))
         halves = [Recipe(name) for name in ("float16", "bfloat16") if name in self.dtypes]
+        if call.value("ignore_index") is not None:
+            yield ordinary.then("ignored-target")
         if forms.is_random(call):
             for size in shapes.sizes(call)[:2]:
                 draws = f"several-blocks:{size}={shapes.room(call, [size], self.scale.draws)}"

@@ -192,6 +192,13 @@ def _multiples(call: Call, target: str) -> Call:
     return call.having({"self": (factors * divisor).to(dividend.dtype), "other": divisor})
 
 
+def _ignored(call: Call, target: str) -> Call:
+    """A padding label, next to one whose cell a kernel would hit by taking it for a class."""
+    labels, scores = call.arguments["target"].clone(), call.arguments["self"]
+    labels[0], labels[1] = scores.size(1) - 1, -1
+    return call.having({"target": labels, "ignore_index": -1})
+
+
 KINDS = {
     "empty": Kind(Stage.SHAPE, _resize),
     "size-1": Kind(Stage.SHAPE, _resize),
@@ -209,6 +216,7 @@ KINDS = {
     "exact-multiples": Kind(Stage.VALUE, _multiples),
     "large": Kind(Stage.VALUE, _large),
     "cancelling": Kind(Stage.VALUE, _cancelling),
+    "ignored-target": Kind(Stage.VALUE, _ignored),
     "ties": Kind(Stage.VALUE, _rounded),
     "nan": Kind(Stage.VALUE, _planted([math.nan])),
     "infinity": Kind(Stage.VALUE, _planted([math.inf, -math.inf])),
