@@ -51,7 +51,8 @@ def test_any_other_text_gets_a_message_and_a_suggestion(name):
 @settings(max_examples=30)
 @given(st.lists(st.sampled_from(AMD), min_size=1, max_size=8, unique=True), st.randoms())
 def test_excluding_keys_changes_those_routes_alone_in_any_order(tmp_path_factory, keys, random):
-    before = {key: route.status for key, route in plan("gfx950").routes.items()}
+    path = write_overlay(tmp_path_factory.getbasetemp(), "", "gfx950")
+    before = {key: route.status for key, route in plan(path).routes.items()}
     for _ in range(2):
         random.shuffle(keys)
         path = write_overlay(tmp_path_factory.getbasetemp(), "".join(map(exclude, keys)), "gfx950")

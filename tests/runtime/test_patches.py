@@ -248,6 +248,11 @@ class TestCpuArithmetic:
         assert torch.ones(2).to("flagos").sum(dtype=torch.int64).item() == 2
         assert not any(calls["kernel"] for calls in act.stats().values())
 
+    def test_an_op_that_returns_its_operand_returns_the_callers(self, activate):
+        act, x = activate(), torch.arange(3).to("flagos")
+        assert torch.ops.aten.conj_physical(x).data_ptr() == x.data_ptr()
+        assert act.stats()["conj_physical.default"] == {"kernel": 0, "diverted": 1}
+
     def test_int64_indices_beside_float_data_stay(self, activate):
         act, data, index = activate(RAISE), torch.randn(4, 3), torch.tensor([2, 0])
         for function in (lambda x, i: x.index_select(0, i), lambda x, i: torch.embedding(x, i)):

@@ -28,16 +28,17 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     cpu_kwargs = {name: mapped(to_cpu, value) for name, value in kwargs.items()}
     result = call_with_numbers(op.overload, mapped(to_cpu, args), cpu_kwargs)
 
-    written = {}
+    # An op that returns an operand, written or not, must return the caller's own.
+    originals = {id(copy): operand for operand, copy in copies.values()}
     for operand in finder(op.written)(args, kwargs):
         copy = copies[id(operand)][1] if id(operand) in copies else operand
         if operand.shape != copy.shape:
             operand.resize_(copy.shape)
-        written[id(copy)] = operand if copy is operand else operand.copy_(copy)
+        originals[id(copy)] = operand if copy is operand else operand.copy_(copy)
 
     def to_device(value: Any) -> Any:
-        if id(value) in written:
-            return written[id(value)]
+        if id(value) in originals:
+            return originals[id(value)]
         return value.to(devices[0]) if isinstance(value, Tensor) and devices else value
 
     return mapped(to_device, result)
