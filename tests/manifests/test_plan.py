@@ -181,6 +181,7 @@ def test_gcu300_claims_nothing_that_we_have_not_seen():
         ("gcu300.toml", "reported"),
         ("enflame.toml", "simulated"),
         ("generic.toml", "reproduced"),  # on an H100, as each entry says
+        ("generic.toml", "simulated"),
     }
     own = [entry.spec for entry in entries if entry.source.path.name == "gcu300.toml"]
     assert all(spec.evidence.url and getattr(spec, "symptom", True) for spec in own)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from flagreg.ops.names import family
 from flagreg.plan import Route
 from flagreg.text import count, one_line, table
 
@@ -58,7 +59,13 @@ def _rows(installation: "Installation", counts: Counts) -> Iterator[tuple[int, s
         route = installation.plan.routes.get(key)
         if outcome == "host":
             if route is None or not route.routed:  # otherwise it has a row as diverted
-                yield 3, key, calls, "host", _why_unrouted(route)
+                yield (
+                    3,
+                    key,
+                    calls,
+                    "host",
+                    _why_unrouted(route or _excluded_sibling(installation, key)),
+                )
         elif route is None:
             continue
         elif outcome == "kernel":
@@ -68,6 +75,13 @@ def _rows(installation: "Installation", counts: Counts) -> Iterator[tuple[int, s
             yield 1, key, calls, "diverted", "; ".join(sorted(installation.tallies[key].causes))
         else:
             yield 2, key, calls, "fallback", one_line(installation.tallies[key].error, 100)
+
+
+def _excluded_sibling(installation: "Installation", key: str) -> Route | None:
+    """A host often serves an excluded op through its `out=` form, which is what it then counts."""
+    plan = installation.plan
+    routes = (plan.routes.get(other) for other in plan.inventory.resolve(family(key)))
+    return next((route for route in routes if route and route.status == "excluded"), None)
 
 
 def _why_unrouted(route: Route | None) -> str:
