@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,11 @@ def execute(*command, env=None, cwd=None, timeout=300):
 def on_path(folder):
     """The variable that makes a folder's modules importable."""
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
+
+
+def interruptible():
+    """For `preexec_fn`. A shell's background jobs ignore SIGINT, and so would their children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def python(source, *args, **options):

@@ -59,7 +59,8 @@ def test_the_report_says_what_ran_where_and_why(activate):
     assert head.startswith("overlay on the simulator (flagos): 1 call ran on FlagGems, 1 diverted")
     assert "gelu.default 1 FlagGems vendor kernel gcu300.ops.gelu:gelu" in rows
     assert "neg.default 1 diverted excluded (vectors) when an input's rank is 1" in rows
-    assert "abs.out 1 host FlagGems has no kernel" in rows
+    assert "abs.out 1 host excluded (overlay.toml:3): Gives the wrong result." in rows
+    assert "frac.out 1 host FlagGems has no kernel" in rows
 
 
 def test_without_record_nothing_is_counted(activate):

@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from support import exclude, flagreg, on_path
+from support import exclude, flagreg, interruptible, on_path
 
 WORK = """
 import torch
@@ -118,7 +118,9 @@ def test_a_signal_reaches_the_command(number):
     source = "import time; print(flush=True); time.sleep(60)"
     command = [sys.executable, "-m", "flagreg", "run", "sm90", "--", sys.executable, "-c", source]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(
+        command, start_new_session=True, preexec_fn=interruptible, **pipes
+    ) as process:
         process.stdout.readline()
         process.send_signal(number)
         assert process.wait(30) == 128 + number

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 from fault_kinds import check_every_kind
-from support import ROOT, exclude, execute, flagreg, isolated, on_path
+from support import ROOT, exclude, execute, flagreg, interruptible, isolated, on_path
 
 # No exclusions of its own, so that each test sees only what it plants.
 BARE = """schema = 1
@@ -132,7 +132,8 @@ def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):
 
 
 def test_untested_is_not_passed(bare, tmp_path):
-    result, results = verify(bare, tmp_path, "--ops", "_grouped_mm")
+    result, results = verify(bare, tmp_path, "--ops", "_grouped_mm,fmod")
+    assert "`fmod` gets no FlagGems kernel here" in result.stderr
     assert (result.returncode, results["ops"]["_grouped_mm.default"]["status"]) == (1, "untested")
     assert "UNTESTED _grouped_mm.default: no OpInfo sample calls it" in result.stdout
 
@@ -150,7 +151,9 @@ def test_an_interrupted_run_leaves_no_worker_and_resumes(bare, tmp_path):
         "-o",
         tmp_path / "out",
     ]
-    process = subprocess.Popen([*command, *options], env=os.environ | env, stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [*command, *options], env=os.environ | env, stderr=subprocess.PIPE, preexec_fn=interruptible
+    )
     waiting, deadline = tmp_path / "waiting", time.monotonic() + 120
     while not (waiting.exists() and waiting.read_text()) and time.monotonic() < deadline:
         time.sleep(0.1)

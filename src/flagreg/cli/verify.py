@@ -98,12 +98,8 @@ def verify(
         autotune=autotune,
         timeout=timeout,
     )
-    names = (
-        None
-        if ops is None
-        else [name.strip() for text in ops for name in text.split(",") if name.strip()]
-    )
-    if names == []:
+    names = [name.strip() for name in ",".join(ops or ()).split(",") if name.strip()]
+    if ops and not names:
         fail("--ops names no op", 2)
     scope = repr((run.fingerprint(policy, settings), names, since, part)).encode()
     folder = output or _default_folder(f"{policy.name}-{hashlib.sha256(scope).hexdigest()[:8]}")
@@ -124,29 +120,29 @@ def verify(
         table = inventory.table(policy.provider.backend)
         expected = len(table if wanted is None else wanted & table.keys()) // part[1]
         pool = stack.enter_context(Pool(max(min(workers or run.default_workers(), expected), 1)))
-        session = run.Run(policy, settings, pool, folder)
+        current = run.Run(policy, settings, pool, folder)
 
-        for name in names or ():
-            if not set(inventory.resolve(name)).intersection(session.keys):
-                advice = f"see `flagreg explain {manifest} {name}`"
-                fail(f"`{name}` gets no FlagGems kernel here; {advice}", 2)
-        keys = [key for key in session.keys if wanted is None or key in wanted][
-            part[0] - 1 :: part[1]
-        ]
-        if resume and not session.resumable:
+        idle = [name for name in names if set(inventory.resolve(name)).isdisjoint(current.keys)]
+        for name in idle:
+            run.say(f"`{name}` gets no FlagGems kernel here; `flagreg explain` says why")
+        if names and idle == names:
+            fail("there is nothing to test", 2)
+        chosen = [key for key in current.keys if wanted is None or key in wanted]
+        keys = chosen[part[0] - 1 :: part[1]]
+        if resume and not current.resumable:
             run.say("no run with this manifest, these options and these versions is left to resume")
-        if not (resume and session.resumable):
-            session.forget()
+        if not (resume and current.resumable):
+            current.forget()
         try:
-            session.examine(keys)
+            current.examine(keys)
         except KeyboardInterrupt:
             run.say("interrupted; add --resume to go on from here")
-        results = session.results(keys, part, whole=wanted is None)
+        results = current.results(keys, part, whole=wanted is None)
         _publish(results, folder, as_json=as_json)
         if not results.complete:
             raise typer.Exit(_INTERRUPTED)
         if propose:
-            added, redundant = proposal.write(propose, checked, session.proposals())
+            added, redundant = proposal.write(propose, checked, current.proposals())
             for problem in redundant:
                 print(problem, file=sys.stderr)
             covered = ", since it covers every finding" * (bool(results.findings) and not added)

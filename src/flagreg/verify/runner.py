@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from flagreg.errors import ActivationError
-from flagreg.verify.journal import Journal, Report, Trial
+from flagreg.verify.journal import Journal, Report
 from flagreg.verify.pool import Died, Pool, Worker
 from flagreg.verify.results import OpResult, Platform
 from flagreg.verify.settings import Settings
 from flagreg.verify.worker import tasks
+
+_ONCE = "but not when it ran again"
 
 
 def survey(pool: Pool, settings: Settings) -> tuple[Platform, list[str], str | None]:
@@ -52,38 +54,40 @@ def _see_through(
     After a death, the job starts again in a fresh process, where the suspect trial is the first to
     run. It is blamed only if it fails there too.
     """
-    suspect: tuple[Trial | None, Died] | None = None
+    suspect: tuple[str | None, Died] | None = None
     while (journal := Journal(folder, key)).report is None:
+        journal.write()  # whatever is pending belongs to an earlier process
         death = None
         try:
             worker.call(tasks.examine, settings, key, folder, settled)
         except Died as error:
             death = error
         journal = Journal(folder, key)
-        pending = journal.pending
         if (
             suspect
-            and suspect[0]
-            and (again := journal.trials.get(suspect[0].id))
+            and (again := journal.trials.get(suspect[0] or ""))
             and again.verdict != "failed"
         ):
-            journal.write(incident=f"{again.call}: {suspect[1]}, but not when it ran again")
-        if death is None:
-            continue
-        repeated = suspect is not None and (suspect[0] and suspect[0].id) == (
-            pending and pending.id
-        )
-        if pending is None and repeated:
-            note = f"while its samples were being recorded, {death}"
-            journal.write(report=Report(result=OpResult(status="untested", note=note)))
-        elif pending and (repeated or pending.retest or pending.verdict == "invalid"):
-            found = {
-                "symptom": "hang" if death.hung else "abort",
-                "detail": str(death),
-                "died": True,
-            }
-            journal.write(trial=pending.model_copy(update=found))
-            suspect = None
-        else:
-            suspect = pending, death
+            journal.write(pending=journal.pending, incident=f"{again.call}: {suspect[1]}, {_ONCE}")
+        if death:
+            name = journal.pending.id if journal.pending else None
+            concluded = _conclude(
+                journal, death, repeated=suspect is not None and suspect[0] == name
+            )
+            suspect = None if concluded else (name, death)
     return journal
+
+
+def _conclude(journal: Journal, death: Died, *, repeated: bool) -> bool:
+    """Record a death's cause, unless it must be confirmed first. Returns whether it did."""
+    pending = journal.pending
+    if pending is None and repeated:
+        note = f"before any sample ran, {death}"
+        journal.write(report=Report(result=OpResult(status="untested", note=note)))
+    # A retest is expected to die, and a death in the reference blames no kernel.
+    elif pending and (repeated or pending.retest or pending.verdict == "invalid"):
+        found = {"symptom": "hang" if death.hung else "abort", "detail": str(death), "died": True}
+        journal.write(trial=pending.model_copy(update=found))
+    else:
+        return False
+    return True

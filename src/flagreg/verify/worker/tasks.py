@@ -83,7 +83,6 @@ def examine(
 ) -> None:
     """Test an op, and leave the report in its journal. `settled` exclusions are not retested."""
     rig, journal = _rig(seat, settings), Journal(folder, key)
-    journal.write()  # whatever was pending belongs to an earlier process
     try:
         report = _report(seat, settings, key, rig, journal, settled)
     except ActivationError:
