@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 # Control characters, line separators and bidirectional overrides. Tab and newline are allowed.
@@ -11,6 +12,11 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey rather than show."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(message: str) -> None:
+    """Tell the user something, on stderr."""
+    print(printable(f"flagreg: {message}"), file=sys.stderr, flush=True)
 
 
 def one_line(text: str, limit: int | None = None) -> str:

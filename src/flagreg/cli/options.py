@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from flagreg.sim import DEFECTS
-from flagreg.text import choose_from, printable
+from flagreg.text import choose_from, say
 
 _MANIFEST = "A bundled name (gcu300, gfx950, sm90) or a path."
 
@@ -46,7 +46,7 @@ def checked_defects(names: list[str] | None, *, simulate: bool) -> tuple[str, ..
 
 
 def fail(message: str, status: int) -> NoReturn:
-    print(printable(f"flagreg: {message}"), file=sys.stderr)
+    say(message)
     raise typer.Exit(status)
 
 

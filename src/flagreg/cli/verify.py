@@ -21,7 +21,7 @@ from flagreg.cli.options import (
     fail,
 )
 from flagreg.errors import ManifestError
-from flagreg.text import count
+from flagreg.text import count, say
 
 if TYPE_CHECKING:
     from flagreg.verify.results import Results
@@ -124,19 +124,19 @@ def verify(
 
         idle = [name for name in names if set(inventory.resolve(name)).isdisjoint(current.keys)]
         for name in idle:
-            run.say(f"`{name}` gets no FlagGems kernel here; `flagreg explain` says why")
+            say(f"`{name}` gets no FlagGems kernel here; `flagreg explain` says why")
         if names and idle == names:
             fail("there is nothing to test", 2)
         chosen = [key for key in current.keys if wanted is None or key in wanted]
         keys = chosen[part[0] - 1 :: part[1]]
         if resume and not current.resumable:
-            run.say("no run with this manifest, these options and these versions is left to resume")
+            say("no run with this manifest, these options and these versions is left to resume")
         if not (resume and current.resumable):
             current.forget()
         try:
             current.examine(keys)
         except KeyboardInterrupt:
-            run.say("interrupted; add --resume to go on from here")
+            say("interrupted; add --resume to go on from here")
         results = current.results(keys, part, whole=wanted is None)
         _publish(results, folder, as_json=as_json)
         if not results.complete:
@@ -146,7 +146,7 @@ def verify(
             for problem in redundant:
                 print(problem, file=sys.stderr)
             covered = ", since it covers every finding" * (bool(results.findings) and not added)
-            run.say(f"added {count(added, 'exclusion')} to {propose}{covered}")
+            say(f"added {count(added, 'exclusion')} to {propose}{covered}")
     raise typer.Exit(not results.clean)
 
 
@@ -187,12 +187,12 @@ def _default_folder(name: str) -> Path:
 
 
 def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:
-    from flagreg.verify import output, run, summary
+    from flagreg.verify import output, summary
 
     try:
         if folder:
             output.write(results, folder)
-            run.say(f"results and reproducers are in {folder}")
+            say(f"results and reproducers are in {folder}")
     except OSError as error:
         fail(f"cannot write to {folder}: {error.strerror}", 2)
     finally:

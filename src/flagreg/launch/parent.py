@@ -4,18 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from flagreg.launch.settings import FOLDER_VARIABLE, VARIABLE, Settings
-from flagreg.text import printable
+from flagreg.text import say
 
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
-
-
-def _say(message: str) -> None:
-    print(printable(f"flagreg: {message}"), file=sys.stderr, flush=True)
 
 
 def run(command: list[str], settings: Settings) -> int:
@@ -30,15 +25,15 @@ def run(command: list[str], settings: Settings) -> int:
         try:
             process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
-            _say(f"cannot run `{command[0]}`: {error.strerror}")
+            say(f"cannot run `{command[0]}`: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
         status = _wait(process)
         files = sorted(Path(folder).glob("*.txt"), key=lambda file: int(file.stem))
         for file in files if settings["record"] else ():
-            _say(file.read_text(encoding="utf-8", errors="replace"))
+            say(file.read_text(encoding="utf-8", errors="replace"))
     if not files:
         needed = "used CUDA" if settings["wait_for_cuda"] else "imported torch"
-        _say(f"the manifest was never applied: no process {needed} with flagreg on its PYTHONPATH")
+        say(f"the manifest was never applied: no process {needed} with flagreg on its PYTHONPATH")
         if settings["strict"]:
             return status or 1
     return status

@@ -30,6 +30,11 @@ def finder(arguments: Iterable[Argument]) -> Finder:
     return find
 
 
+def span(size: Any, stride: Any) -> int:
+    """The number of elements from a layout's first to its last."""
+    return 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
+
+
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to a value, or to each item in its nested lists and tuples."""
     if isinstance(value, list | tuple):

@@ -15,6 +15,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from flagreg.runtime import dispatcher
 from flagreg.runtime.cpu import run_on_cpu
+from flagreg.runtime.operands import span
 from flagreg.sim.host import Host
 
 fallback_calls: Counter[str] = Counter()
@@ -63,11 +64,6 @@ def _storage(nbytes: int, index: int) -> torch.UntypedStorage:
     return storage if storage.nbytes() == nbytes else storage[:nbytes]
 
 
-def _span(size: Any, stride: Any) -> int:
-    """The number of elements from a layout's first to its last."""
-    return 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
-
-
 def _on_host(tensor: Tensor) -> Tensor:
     """A CPU tensor over the same memory. It is valid only while `tensor` is."""
     if tensor.is_cpu:
@@ -99,7 +95,7 @@ def _empty_strided(
 ) -> Any:
     dtype = dtype or torch.get_default_dtype()
     torch.empty_strided(size, stride, device="meta")  # raises as any device would
-    memory = _allocate(_span(size, stride) * dtype.itemsize, host.index(device))
+    memory = _allocate(span(size, stride) * dtype.itemsize, host.index(device))
     with torch._C._AutoDispatchBelowADInplaceOrView():
         return _aten.as_strided.default.redispatch(_CPU, memory.view(dtype), size, stride, 0)
 

@@ -11,18 +11,13 @@ from torch import Tensor
 from flagreg.ops.signature import Argument
 from flagreg.runtime import dispatcher
 from flagreg.runtime.dispatcher import Args, Kwargs, Op
+from flagreg.runtime.operands import span
 
 ALIGNMENT = 16
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def span(tensor: Tensor) -> int:
-    """The number of cells from a tensor's first element to its last."""
-    layout = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in layout) if tensor.numel() else 0
 
 
 def misalignment(tensor: Tensor) -> int:
@@ -32,14 +27,14 @@ def misalignment(tensor: Tensor) -> int:
 
 def cells(tensor: Tensor) -> Tensor:
     """The memory that a tensor spans, with the gaps between its elements."""
-    return tensor.as_strided((span(tensor),), (1,))
+    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
 
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy on the CPU, with the same strides and alignment."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     offset = misalignment(tensor)
-    memory = torch.zeros(offset + span(tensor), dtype=tensor.dtype)
+    memory = torch.zeros(offset + span(tensor.shape, tensor.stride()), dtype=tensor.dtype)
     memory[offset:] = cells(tensor).cpu()
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
@@ -131,7 +126,9 @@ class Call:
 
         def hollow(tensor: Tensor) -> Tensor:
             offset = misalignment(tensor)
-            memory = torch.empty(offset + span(tensor), dtype=tensor.dtype, device="meta")
+            memory = torch.empty(
+                offset + span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device="meta"
+            )
             return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
         return self.having(
@@ -162,13 +159,17 @@ class Call:
                 text += f" offset {misalignment(tensor)}"
             return text + " on the CPU" * (place in self.on_cpu)
 
-        shown = self.having({at: _Text(show(at, t)) for at, t in self.operands.items()}).arguments
+        shown = self.having(
+            {at: Verbatim(show(at, t)) for at, t in self.operands.items()}
+        ).arguments
         parts = [
             f"{k}={v!r}" for k, v in shown.items() if k not in ("device", "layout", "pin_memory")
         ]
         return f"{self.key}({', '.join(parts)})"
 
 
-class _Text(str):
+class Verbatim(str):
+    """Stands for an operand in a call that is printed, and shows with no quotes."""
+
     __slots__ = ()
     __repr__ = str.__str__

@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import os
-import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from flagreg.manifest.models import Manifest
-from flagreg.text import count, printable
+from flagreg.text import count, say
 from flagreg.verify import proposing, runner
 from flagreg.verify.journal import Journal, Trial
 from flagreg.verify.pool import Pool
@@ -24,10 +23,6 @@ from flagreg.verify.rules import Rule
 from flagreg.verify.settings import Settings
 
 _WORKERS_PER_DEVICE = 16
-
-
-def say(message: str) -> None:
-    print(printable(f"flagreg: {message}"), file=sys.stderr, flush=True)
 
 
 def default_workers() -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.verify.calls import Call, cells, misalignment
+from flagreg.verify.calls import Call, Verbatim, cells, misalignment
 from flagreg.verify.journal import Trial
 from flagreg.verify.judge import distributions
 from flagreg.verify.judge.compare import tolerance
@@ -61,7 +61,7 @@ def script(sample: Sample, trial: Trial, rig: Rig, settings: Settings, platform:
     for place in sample.tiling.places if sample.tiling else ():
         repeats = [sample.tiling and sample.tiling.repeats, *[1] * (call.operands[place].ndim - 1)]
         lines.append(f"{names[place]} = {names[place]}.repeat({repeats})")
-    named = call.having({place: _Code(name) for place, name in names.items()})
+    named = call.having({place: Verbatim(name) for place, name in names.items()})
     args, kwargs = named.split()
     if call.bound_for("cpu").arguments.get("device"):
         kwargs["device"] = device
@@ -87,11 +87,6 @@ def script(sample: Sample, trial: Trial, rig: Rig, settings: Settings, platform:
         helpers=helpers,
         check=check,
     )
-
-
-class _Code(str):
-    __slots__ = ()
-    __repr__ = str.__str__
 
 
 def _literal(value: Any) -> str:
