@@ -1,0 +1,44 @@
+"""Finds the vendor/ folder, and the file in it, that a kernel's `entry` names."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from flagreg.manifest.kernels import Kernel
+from flagreg.manifest.loading import shipped
+from flagreg.manifest.models import Table
+from flagreg.provenance.record import NAME
+
+
+class Located(NamedTuple):
+    vendor: Path
+    module: str
+    function: str
+
+    @property
+    def folder(self) -> Path:
+        return self.vendor / self.module.partition(".")[0]
+
+    @property
+    def file(self) -> Path:
+        path = self.vendor.joinpath(*self.module.split("."))
+        return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+def near(manifest: Path) -> list[Path]:
+    """vendor/ beside a manifest, and beside the folder that it is in."""
+    return [folder / "vendor" for folder in manifest.resolve().parents[:2]]
+
+
+def has_records(vendor: Path) -> bool:
+    """Other tools keep a vendor/ too, and theirs is none of our business."""
+    return any(vendor.glob(f"*/{NAME}"))
+
+
+def candidates(kernel: Table[Kernel]) -> list[Located]:
+    module, _, function = kernel.spec.entry.partition(":")
+    roots = dict.fromkeys([*near(kernel.setter(("entry",)).path), shipped("vendor")])
+    return [Located(root, module, function) for root in roots]
+
+
+def locate(kernel: Table[Kernel]) -> Located | None:
+    return next((found for found in candidates(kernel) if found.folder.is_dir()), None)
