@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from flagreg.sim.host import DeviceFault
+from flagreg.sim.faults import DeviceFault
 
 
 @pytest.fixture(autouse=True)

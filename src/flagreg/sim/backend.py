@@ -16,6 +16,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from flagreg.runtime import dispatcher
 from flagreg.runtime.cpu import run_on_cpu
 from flagreg.runtime.operands import span
+from flagreg.sim import graphs
 from flagreg.sim.host import Host
 
 fallback_calls: Counter[str] = Counter()
@@ -119,6 +120,11 @@ def _resize(tensor: Tensor, size: Any, *, memory_format: Any = None) -> Any:
 
 
 def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tensor:
+    if graph := graphs.recording():
+        if target.is_cpu:
+            graphs.refuse_under_capture("copying to the CPU")
+        graph.record(_copy_from, source, target)
+        return target
     _on_host(target).copy_(_on_host(source) if isinstance(source, Tensor) else source)
     return target
 
@@ -126,7 +132,14 @@ def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tenso
 def _fallback(overload: Any, *args: Any, **kwargs: Any) -> Any:
     op = dispatcher.op_of(overload)
     fallback_calls[op.key] += 1
+    if graph := graphs.recording():
+        return graph.record_op(op, args, kwargs)
     return run_on_cpu(op, args, kwargs)
+
+
+def _item(tensor: Tensor) -> Any:
+    graphs.refuse_under_capture("reading a value")
+    return _on_host(tensor).item()
 
 
 def _convolution_backward(
@@ -172,7 +185,7 @@ def register(host: Host) -> None:
         "set_.source_Storage": _set_whole,
         "set_.source_Storage_storage_offset": _set,
         "_copy_from.default": _copy_from,
-        "_local_scalar_dense.default": lambda tensor: _on_host(tensor).item(),
+        "_local_scalar_dense.default": _item,
         "convolution_overrideable.default": partial(_fallback, _aten.convolution.default),
         "convolution_backward_overrideable.default": _convolution_backward,
     }

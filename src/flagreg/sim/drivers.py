@@ -10,7 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from flagreg.runtime import modules
-from flagreg.sim.host import DeviceFault, Host
+from flagreg.sim.faults import DeviceFault
+from flagreg.sim.host import Host
 
 _PROPERTIES = {"multiprocessor_count": 2, "max_shared_mem": 64 * 2**20, "max_num_regs": 65536}
 _FLUSH_BYTES = 256 * 2**20
@@ -20,11 +21,12 @@ class _Driver:
     """What the two drivers share."""
 
     host: Host
+    benchmarker: Any
     get_current_device: Any
     utils = SimpleNamespace(get_device_properties=lambda device: {"warpSize": 32, **_PROPERTIES})
 
     def get_benchmarker(self) -> Any:
-        return triton.testing.do_bench
+        return self.benchmarker
 
     def clear_cache(self, cache: torch.Tensor) -> None:
         """There is no cache to flush. On a GCU, flushing another device's memory is fatal."""
@@ -130,10 +132,11 @@ def _module(name: str) -> Any:
     return module
 
 
-def install(host: Host, enflame_plugins: tuple[str, ...] | None) -> None:
+def install(host: Host, benchmarker: Any, enflame_plugins: tuple[str, ...] | None) -> None:
     """Make a driver active. For Enflame it takes the manifest's first name for the plugin."""
     if enflame_plugins is None:
         driver = _PlainDriver(host)
     else:
         driver = _enflame_plugin(next(iter(enflame_plugins), "triton.backends.enflame"), host)
+    driver.benchmarker = benchmarker
     triton.runtime.driver.set_active(driver)

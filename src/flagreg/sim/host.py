@@ -9,12 +9,9 @@ from typing import Any
 import torch
 
 from flagreg.runtime.patches.driver import wall_clock
+from flagreg.sim import graphs
 
 DEVICES = 2
-
-
-class DeviceFault(torch.AcceleratorError):
-    """The simulator refuses what would fault on hardware."""
 
 
 class _Philox:
@@ -51,6 +48,8 @@ class Host(ModuleType):
         self.default_generators = tuple(generator() for _ in range(DEVICES))
         self.Event = _unbuildable_event if like_enflame else wall_clock(self)
         self._DeviceGuard = self.device
+        self.Stream, self.stream = graphs.Stream, graphs.on_stream
+        self.CUDAGraph, self.graph = graphs.Graph, graphs.capturing
 
     def index(self, device: Any = None) -> int:
         """The index that a device argument stands for."""
@@ -90,12 +89,13 @@ class Host(ModuleType):
 
     def synchronize(self, device: Any = None) -> None:
         """Every op has finished by the time it returns."""
+        graphs.refuse_under_capture("synchronising")
 
-    def current_stream(self, device: Any = None) -> SimpleNamespace:
-        return SimpleNamespace(device_index=self.index(device), synchronize=self.synchronize)
+    def current_stream(self, device: Any = None) -> graphs.Stream:
+        return graphs.current_stream()
 
     def is_current_stream_capturing(self) -> bool:
-        return False
+        return graphs.recording() is not None
 
     def manual_seed_all(self, seed: int) -> None:
         for generator in self.default_generators:

@@ -78,9 +78,9 @@ def start(device: Device, vendor: str) -> None:
 
     host = Host(device.name, _capability(device.arch), like_enflame=vendor == "enflame")
     backend.register(host)
-    interpreter = Interpreter(host)
+    interpreter = Interpreter(host, device.arch)
     interpreter.install()
-    drivers.install(host, device.plugins if vendor == "enflame" else None)
+    drivers.install(host, interpreter.benchmark, device.plugins if vendor == "enflame" else None)
     _machine = Machine(identity, host, interpreter)
 
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Mapping
 from functools import cache
+from typing import TYPE_CHECKING
 
 from flagreg.errors import NotSimulated
 from flagreg.manifest.models import Manifest
@@ -13,6 +14,9 @@ from flagreg.runtime import modules
 from flagreg.runtime.changes import Changes
 from flagreg.runtime.stack import Stack
 from flagreg.text import choose_from
+
+if TYPE_CHECKING:
+    from flagreg.runtime.graphs import Graphs
 
 DEFECTS = ("float-modulo", "int64-fill", "int64-widening", "zero-stride")
 
@@ -51,6 +55,14 @@ class Simulator(Stack):
         from flagreg.sim import machine
 
         machine.start(self.device, self.vendor)
+
+    def architecture(self, index: int | None = None) -> str | None:
+        return self.device.arch
+
+    def graphs(self) -> "Graphs":
+        from flagreg.sim.graphs import ModelledGraphs
+
+        return ModelledGraphs(self.device.name)
 
     def before_import(self, changes: Changes) -> None:
         from flagreg.runtime import gems

@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
 
 from flagreg.errors import NotSimulated
-from flagreg.sim.host import DeviceFault
+from flagreg.sim.faults import DeviceFault
 
 _look_up = interpreter._get_np_dtype
 _np_dtypes: dict[str, Any] = {}

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,8 +17,10 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from flagreg.sim.host import DeviceFault, Host
-from flagreg.sim.interpreter import defects, language
+from flagreg.sim import graphs
+from flagreg.sim.faults import DeviceFault
+from flagreg.sim.host import Host
+from flagreg.sim.interpreter import defects, gluon, language
 from flagreg.sim.interpreter.builder import handle_of
 
 # The block volume at which a program's arithmetic takes as long as interpreting its statements.
@@ -31,6 +34,7 @@ class _Compiled:
     interpreter: "Interpreter"
     function: Any
     constants: dict[str, Any]
+    options: dict[str, Any]
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any) -> None:
@@ -38,14 +42,14 @@ class _Compiled:
             if len(args) < len(names):  # some FlagGems releases leave the constants out
                 names = [name for name in names if name not in self.constants]
             arguments = self.constants | dict(zip(names, args, strict=True))
-            self.interpreter.launch(self.function, grid, arguments)
+            self.interpreter.launch(self.function, grid, arguments, self.options)
 
         return launch
 
 
 class Interpreter:
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self, host: Host, arch: str | None) -> None:
+        self.host, self.arch = host, arch
         self.defects: frozenset[str] = frozenset()
         self._tuning = threading.local()
 
@@ -54,48 +58,65 @@ class Interpreter:
 
         def run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Compiled:
             known = {name: value for name, value in kwargs.items() if name in function.arg_names}
+            options = {name: value for name, value in kwargs.items() if name not in known}
             bound = function.signature.bind(*args, **known)
             bound.apply_defaults()
             arguments = dict(bound.arguments)
             if not warmup:
                 for hook in function.pre_run_hooks:
                     hook(*args, **kwargs)
-                self.launch(function, grid(arguments) if callable(grid) else grid, arguments)
+                grid = grid(arguments) if callable(grid) else grid
+                self.launch(function, grid, arguments, options)
             constants = {p.name: arguments[p.name] for p in function.params if p.is_constexpr}
-            return _Compiled(self, function, constants)
+            return _Compiled(self, function, constants, options)
 
         language.install()
         JITFunction.run = run
-        triton.runtime.Autotuner.do_bench = staticmethod(self._benchmark)
+        triton.runtime.Autotuner.do_bench = staticmethod(self.benchmark)
 
-    def _benchmark(self, launch: Callable[[], None], quantiles: Any = None) -> Any:
-        """Go through the driver's benchmark with empty launches, and return a modelled cost.
+    def benchmark(self, launch: Callable[[], None], quantiles: Any = None, **times: Any) -> Any:
+        """Go through Triton's benchmark with empty launches, and return a modelled cost.
 
         The autotuner then meets the driver's events and flushes, and picks what interprets fastest.
         """
         costs = self._tuning.costs = []
         try:
-            triton.runtime.driver.active.get_benchmarker()(launch, warmup=0, rep=0)
+            triton.testing.do_bench(launch, warmup=0, rep=0)
         finally:
             self._tuning.costs = None
         return [costs[0]] * len(quantiles) if quantiles else costs[0]
 
-    def launch(self, function: Any, grid: Any, arguments: dict[str, Any]) -> None:
-        tensors = list(_tensors(tuple(arguments.values())))
-        self._check_devices(function, tensors)
-        constant = {p.name for p in function.params if p.is_constexpr}
+    def launch(
+        self, function: Any, grid: Any, arguments: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        self._check_devices(function, list(_tensors(tuple(arguments.values()))))
         grid = (*map(int, grid), 1, 1)[:3]
         if (costs := getattr(self._tuning, "costs", None)) is not None:
-            blocks = [v for k, v in arguments.items() if k in constant and type(v) is int and v > 0]
+            constants = [arguments[p.name] for p in function.params if p.is_constexpr]
+            blocks = [value for value in constants if type(value) is int and value > 0]
             costs.append(math.prod(grid) * (1 + math.prod(blocks) / _BREAK_EVEN))
-            return
-        storages = [tensor.untyped_storage() for tensor in tensors]
+        elif graph := graphs.recording():
+            graph.record(partial(self._execute, function, grid, options), **arguments)
+        else:
+            self._execute(function, grid, options, **arguments)
+
+    def _execute(
+        self, function: Any, grid: Any, options: dict[str, Any], /, **arguments: Any
+    ) -> None:
+        storages = [tensor.untyped_storage() for tensor in _tensors(tuple(arguments.values()))]
         spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
-        builder = defects.builder(self.defects, function, arguments, spans)
+        if function.is_gluon():  # Triton's interpreter does not run Gluon
+            run = gluon.prepare(self.arch, function, arguments, options, spans)
+        else:
+            builder = defects.builder(self.defects, function, arguments, spans)
+            run = partial(self._interpret, function, builder, arguments)
         if hook := triton.knobs.runtime.launch_enter_hook:
             metadata = {"name": function.__name__, "function": function, "arguments": arguments}
             hook(SimpleNamespace(get=lambda: metadata | {"stream": 0}))
+        run(grid)
 
+    def _interpret(self, function: Any, builder: Any, arguments: dict[str, Any], grid: Any) -> None:
+        constant = {p.name for p in function.params if p.is_constexpr}
         language.running.semantic = semantic = TritonSemantic(builder)
         try:
             builder.set_grid_dim(*grid)

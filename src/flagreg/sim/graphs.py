@@ -1,0 +1,167 @@
+"""A model of streams, and of graph capture and replay, under `torch.cuda`'s names.
+
+Work that is captured does not run until a replay, which uses the same memory. As on a GPU, a graph
+keeps ordinary tensors alive, and knows a workspace's memory only by its address.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.runtime.cpu import run_on_cpu
+from flagreg.runtime.dispatcher import Args, Kwargs, Op
+from flagreg.runtime.graphs import Graphs
+from flagreg.runtime.operands import finder, mapped
+from flagreg.sim.faults import DeviceFault
+
+_numbers = itertools.count()
+_thread = threading.local()
+_unowned: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+class Stream:
+    """Only an identity, since every op has finished by the time it returns."""
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.number = next(_numbers)
+
+    def wait_stream(self, other: "Stream") -> None:
+        """There is nothing to wait for."""
+
+    def synchronize(self) -> None:
+        refuse_under_capture("synchronising")
+
+
+_DEFAULT_STREAM = Stream()
+
+
+class _Address:
+    def __init__(self, tensor: Tensor) -> None:
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._empty = partial(torch.empty, 0, dtype=tensor.dtype, device=tensor.device)
+        self._view = (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def tensor(self) -> Tensor:
+        if (storage := self._storage()) is None:
+            raise DeviceFault("a graph is being replayed on memory that has been freed")
+        return self._empty().set_(storage, *self._view)
+
+
+def _weaken(value: Any) -> Any:
+    is_unowned = isinstance(value, Tensor) and value.untyped_storage().data_ptr() in _unowned
+    return _Address(value) if is_unowned else value
+
+
+def _resolve(value: Any) -> Any:
+    return value.tensor() if isinstance(value, _Address) else value
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.number = next(_numbers)
+        self.nodes: list[tuple[Callable[..., object], Args, Kwargs]] = []
+
+    def record(self, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        named = {name: mapped(_weaken, value) for name, value in kwargs.items()}
+        self.nodes.append((work, mapped(_weaken, args), named))
+
+    def record_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Record an op that runs on the CPU. One that writes nothing runs once, for its shapes."""
+        if written := finder(op.written)(args, kwargs):
+            self.record(lambda *args, **kwargs: run_on_cpu(op, args, kwargs), *args, **kwargs)
+            return written[0] if len(written) == 1 else tuple(written)
+        with _set("recording", None):
+            result = run_on_cpu(op, args, kwargs)
+        if not (outputs := _tensors(result)):
+            refuse_under_capture("reading a value")
+
+        def again(*args: Any, **kwargs: Any) -> None:
+            for output, value in zip(outputs, _tensors(run_on_cpu(op, args, kwargs)), strict=True):
+                output.data.copy_(value)
+
+        self.record(again, *args, **kwargs)
+        return result
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    values = result if isinstance(result, list | tuple) else [result]
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.recording: Recording | None = None
+
+    def replay(self) -> None:
+        if self.recording is None:
+            raise RuntimeError("this graph has not been captured")
+        with torch.inference_mode():
+            for work, args, kwargs in self.recording.nodes:
+                work(*mapped(_resolve, args), **{k: mapped(_resolve, v) for k, v in kwargs.items()})
+
+    def reset(self) -> None:
+        self.recording = None
+
+    def pool(self) -> None:
+        """Pools are not modelled."""
+
+
+@contextmanager
+def _set(name: str, value: object) -> Iterator[None]:
+    before = getattr(_thread, name, None)
+    setattr(_thread, name, value)
+    try:
+        yield
+    finally:
+        setattr(_thread, name, before)
+
+
+on_stream = partial(_set, "stream")
+
+
+@contextmanager
+def capturing(
+    graph: Graph, pool: Any = None, stream: Stream | None = None, **mode: str
+) -> Iterator[None]:
+    refuse_under_capture("starting a capture")
+    captured = Recording()
+    with on_stream(stream or Stream()), _set("recording", captured):
+        yield
+    graph.recording = captured
+
+
+def current_stream() -> Stream:
+    return getattr(_thread, "stream", None) or _DEFAULT_STREAM
+
+
+def recording() -> Recording | None:
+    return getattr(_thread, "recording", None)
+
+
+def refuse_under_capture(what: str) -> None:
+    if recording():
+        raise RuntimeError(f"{what} is not permitted while a graph is being captured")
+
+
+class ModelledGraphs(Graphs):
+    def stream(self, index: int) -> Hashable:
+        return current_stream().number
+
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        memory = super().allocate(nbytes, device)
+        _unowned[memory.data_ptr()] = memory.untyped_storage()
+        return memory
+
+    def capture(self, index: int) -> Hashable:
+        return _thread.recording.number  # type: ignore[no-any-return]
+
+    def watch(self, index: int) -> Callable[[], bool]:
+        watched = weakref.ref(_thread.recording)
+        return lambda: watched() is None
