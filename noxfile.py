@@ -18,7 +18,7 @@ nox.options.reuse_existing_virtualenvs = True
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
-HARDWARE_TESTS = ("-m", "hardware", "--numprocesses=auto", "--maxprocesses=8", "tests/hardware")
+HARDWARE_TESTS = ("-m", "hardware", "--numprocesses=auto", "--maxprocesses=8")
 NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
 SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
 

@@ -3,11 +3,19 @@ import functools
 import hypothesis
 import pytest
 from support import write_overlay
+from targets import gpu
 
 import flagreg
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("hardware"):
+        (found, why_not), wanted = gpu(), marker.args or ("sm90", "gfx950")
+        if found not in wanted:
+            pytest.skip(f"needs an {' or '.join(wanted)} GPU: {why_not}")
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def flagreg(*args, **options):
     return execute(sys.executable, "-m", "flagreg", *args, **options)
 
 
-def call_in_new_process(function, **kwargs):
+def call_in_new_process(function, /, **kwargs):
     """Call a module-level function of a test file. Paths arrive as strings."""
     source = """
         import inspect, json, runpy, sys
@@ -86,11 +86,17 @@ def _parents():
     return Path(folder)
 
 
+def _orphaned(path):
+    return re.sub(r'(?m)^extends = "(?!shared/kernels).*', "", path.read_text())
+
+
 def write_overlay(folder, body="", extends="gcu300", name="overlay.toml"):
-    """A bundled parent comes without what it inherits, so that an audit's findings move no test."""
+    """A bundled parent comes without inherited exclusions, so that an audit moves no test."""
     if (bundled := ROOT / "configs" / f"{extends}.toml").is_file():
         extends = str(_parents() / bundled.name)
-        Path(extends).write_text(re.sub(r"(?m)^extends = .*", "", bundled.read_text()))
+        kernels = _parents() / "kernels.toml"
+        kernels.write_text(_orphaned(ROOT / "configs" / "shared" / "kernels.toml"))
+        Path(extends).write_text(_orphaned(bundled).replace("shared/kernels.toml", kernels.name))
     path = Path(folder, name)
     path.write_text(f'schema = 1\nextends = "{extends}"\n{textwrap.dedent(body)}', encoding="utf-8")
     return path

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 from support import ROOT, execute, python
 
+from flagreg import envelope
 from flagreg.check import check
+from flagreg.ops.interfaces import INTERFACES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -36,15 +38,37 @@ def test_adding_a_vendor_takes_toml_alone(tmp_path):
     ]
 
 
-def test_the_python_example_prints_what_it_says():
-    (source,) = blocks("docs/activation.md", "python")
+@pytest.mark.parametrize("page", ["docs/activation.md", "docs/kernels.md"])
+def test_the_python_example_prints_what_it_says(page):
+    (source,) = blocks(page, "python")
     assert python(source).stdout == source.rpartition("  # ")[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/manifest.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/manifest.md", "docs/kernels.md"])
 def test_the_first_overlay_is_valid(tmp_path, page):
     (tmp_path / "my.toml").write_text(blocks(page, "toml")[0])
     assert check(tmp_path / "my.toml").problems == ()
+
+
+def test_the_kernel_and_workspace_examples_are_valid(tmp_path):
+    (folder := tmp_path / "vendor" / "my_kernels").mkdir(parents=True)
+    (folder / "attention.py").write_text("def forward(): ...")
+    text = blocks("docs/kernels.md", "toml")[1] + blocks("docs/workspaces.md", "toml")[0]
+    (tmp_path / "my.toml").write_text(text)
+    assert [problem.severity for problem in check(tmp_path / "my.toml").problems] == ["unrecorded"]
+
+
+@pytest.mark.parametrize("name", ["sm90", "gfx950"])
+def test_the_envelope_tables_are_the_limits_that_dispatch_tests(name):
+    rows = re.findall(
+        rf"(?m)^\| (.*) \| (?:both|{name}) \|$", (ROOT / "docs/kernels.md").read_text()
+    )
+    limits = [
+        str(limit)
+        for kernel in check(name).manifest.kernels
+        for limit in envelope.of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope)
+    ]
+    assert sorted(rows) == sorted(limits)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,21 +3,41 @@
 Importing flagreg changes nothing, and imports neither torch nor pydantic.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flagreg.errors import ActivationError, FlagregWarning, ManifestError
+from flagreg.errors import (
+    ActivationError,
+    EnvelopeError,
+    FlagregWarning,
+    ManifestError,
+    WorkspaceError,
+)
 
 if TYPE_CHECKING:
     from flagreg.api import Activation, activate
+    from flagreg.kernels import Workspace, attention, linear, workspace
 
-__all__ = ["Activation", "ActivationError", "FlagregWarning", "ManifestError", "activate"]
+__all__ = [
+    "Activation",
+    "ActivationError",
+    "EnvelopeError",
+    "FlagregWarning",
+    "ManifestError",
+    "Workspace",
+    "WorkspaceError",
+    "activate",
+    "attention",
+    "linear",
+    "workspace",
+]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        from flagreg import api
-
-        return getattr(api, name)
+        module = "api" if name in ("Activation", "activate") else "kernels"
+        globals()[name] = getattr(import_module(f"flagreg.{module}"), name)
+        return globals()[name]
     raise AttributeError(f"module 'flagreg' has no attribute {name!r}")
 
 

@@ -40,7 +40,7 @@ def activate(
         raise ValueError("defect models belong to the simulator: pass simulate=True")
     checked = check(manifest)
     for problem in checked.problems:
-        if problem.severity == "warning":
+        if problem.severity in ("warning", "unrecorded"):
             warnings.warn(str(problem), FlagregWarning, stacklevel=2)
     policy = checked.manifest if exclusions else checked.manifest.without_exclusions()
     stack = Simulator(policy, defects) if simulate else Stack(policy.device)

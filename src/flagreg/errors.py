@@ -7,8 +7,9 @@ from typing import Literal
 
 from flagreg.text import printable
 
-Severity = Literal["error", "redundant", "warning"]
-"""An error stops a manifest from loading. A redundant entry loads, but fails `flagreg check`."""
+Severity = Literal["error", "redundant", "unrecorded", "warning"]
+"""An error stops a manifest from loading. A redundant entry, or a vendored file that differs from
+its record, lets it load but fails `flagreg check`."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,21 @@ class ManifestError(ValueError):
 
 class ActivationError(RuntimeError):
     """A valid manifest could not be activated."""
+
+
+class EnvelopeError(ValueError):
+    """A backend does not take a call, and nothing was launched. `broken` holds every reason."""
+
+    def __init__(self, backend: str, broken: Iterable[str]) -> None:
+        self.backend, self.broken = backend, tuple(broken)
+
+    def __str__(self) -> str:
+        lines = [f"{self.backend} does not take this call:", *self.broken]
+        return printable("\n  - ".join(lines))
+
+
+class WorkspaceError(RuntimeError):
+    """A workspace is not declared, has run out, or does not suit the kernel that uses it."""
 
 
 class NotSimulated(NotImplementedError):

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from flagreg.manifest.entries import Exclusion, Justified
-from flagreg.manifest.models import Entry, Manifest
+from flagreg.manifest.kernels import Kernel
+from flagreg.manifest.models import Entry, Manifest, Table
 from flagreg.manifest.patches import Patch, RebindSubOps
 from flagreg.ops.applicability import obstacle
+from flagreg.ops.interfaces import INTERFACES
 from flagreg.ops.inventory import Inventory, Row
 
 Status = Literal["registered", "conditional", "excluded", "skipped"]
@@ -51,6 +53,8 @@ class Plan:
     """Entries whose `versions` rule them out, and how."""
     dormant: tuple[str, ...]
     """Excluded aten names for which this FlagGems has no kernel."""
+    vendored: dict[str, tuple[Table[Kernel], ...]]
+    """The kernels that are offered each key's calls, ahead of FlagGems and whatever its status."""
 
     def counts(self) -> dict[str, int]:
         """`registered` includes the conditional routes, and splits into `vendor` and `generic`."""
@@ -114,7 +118,20 @@ def build(manifest: Manifest, inventory: Inventory, host_kernels: Collection[str
         patches=patches,
         lapsed=tuple(lapsed.items()),
         dormant=tuple(sorted(dormant)),
+        vendored=_vendored(manifest, routes),
     )
+
+
+def _vendored(manifest: Manifest, routes: dict[str, Route]) -> dict[str, tuple[Table[Kernel], ...]]:
+    offered: dict[str, dict[Table[Kernel], None]] = {}
+    for kernel in manifest.kernels:
+        interface = INTERFACES[kernel.path[1]]
+        for name in kernel.spec.route.ops if kernel.spec.route else ():
+            for key in interface.routes[name]:
+                # A composite op arrives as its parts, unless FlagGems has taken it whole.
+                if key not in interface.composites or (key in routes and routes[key].routed):
+                    offered.setdefault(key, {})[kernel] = None
+    return {key: tuple(kernels) for key, kernels in offered.items()}
 
 
 def _route(key: str, row: Row, entries: Iterable[Entry[Exclusion]], skipped: str | None) -> Route:

@@ -11,7 +11,7 @@ from support import exclude, isolated, write_overlay
 
 import flagreg
 
-pytestmark = pytest.mark.hardware
+pytestmark = pytest.mark.hardware("sm90")
 
 
 def rnd(*shape):

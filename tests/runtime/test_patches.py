@@ -14,7 +14,7 @@ import flagreg
 from flagreg.check import check
 from flagreg.runtime import modules
 from flagreg.runtime.patches.driver import wall_clock
-from flagreg.sim.host import DeviceFault
+from flagreg.sim.faults import DeviceFault
 
 RAISE = '[provider]\non-error = "raise"\n'
 PLUGIN = "triton.backends.enflame"

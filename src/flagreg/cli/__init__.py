@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from flagreg.cli import inventory, review, run, verify
+from flagreg.cli import inventory, review, run, vendor, verify
 from flagreg.errors import ActivationError, ManifestError
 from flagreg.text import printable
 
@@ -24,6 +24,7 @@ _COMMANDS: list[Callable[..., None]] = [
 ]
 for _command in _COMMANDS:
     app.command()(_command)
+app.add_typer(vendor.app, name="vendor")
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from flagreg.cli import render_kernels
 from flagreg.manifest.entries import Exclusion, Justified
 from flagreg.manifest.models import Entry
 from flagreg.manifest.patches import CpuArithmetic
@@ -36,6 +37,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
             "exclusions": list(map(exclusion, route.exclusions)),
             "skipped": route.skipped,
             "reaches": [leak.reaches for leak in route.leaks],
+            "vendored": [kernel.label for kernel in plan.vendored.get(key, ())],
         }
         for key, route in plan.routes.items()
     }
@@ -48,6 +50,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
             {"name": e.spec.name, "phase": e.spec.phase} | _rationale(e) for e in plan.patches
         ],
         "dormant": list(plan.dormant),
+        **render_kernels.data(plan.manifest),
         "routes": routes,
     }
 
@@ -74,6 +77,7 @@ def plan_text(plan: Plan) -> str:
     notes = [f"patch {e.label} ({e.spec.phase}): {e.spec.reason}" for e in plan.patches]
     notes += [f"lapsed {entry.label}: {why}" for entry, why in plan.lapsed]
     notes += [f"dropped {entry.label}: {drop.spec.reason}" for entry, drop in manifest.dropped]
+    notes += render_kernels.summary(manifest)
     if plan.dormant:
         notes.append(f"dormant, since this FlagGems has no kernel: {', '.join(plan.dormant)}")
     notes += [leak for route in plan.routes.values() for leak in _leaks(route)]
@@ -108,6 +112,8 @@ def _route(plan: Plan, route: Route) -> Iterator[str]:
             return False
         return any(route.key in covered_keys(name, spec, plan.inventory) for name in spec.ops)
 
+    for kernel in plan.vendored.get(route.key, ()):
+        yield from render_kernels.route(kernel)
     if route.routed:
         yield f"runs FlagGems' {'vendor' if route.row.vendor else 'generic'} {route.row.kernel}"
     else:
@@ -139,8 +145,13 @@ def _wrap(line: str, indent: str) -> str:
     )
 
 
+def _block(lines: list[str]) -> str:
+    body = [_wrap(line, "    " if line.startswith(" ") else "  ") for line in lines[1:]]
+    return "\n".join([_wrap(lines[0], ""), *body])
+
+
 def explanation(plan: Plan, name: str, keys: list[str]) -> str:
-    """Overloads that have the same explanation share it."""
+    """Overloads that have the same explanation share it. It is empty for an unknown name."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for key in keys:
         if route := plan.routes.get(key):
@@ -155,8 +166,5 @@ def explanation(plan: Plan, name: str, keys: list[str]) -> str:
             body.append(f"FlagGems' function `{name}` serves {', '.join(sorted(others))}")
         groups[tuple(body)] = rest
 
-    blocks = []
-    for (status, *body), members in groups.items():
-        lines = [_wrap(line, "    " if line.startswith(" ") else "  ") for line in body]
-        blocks.append("\n".join([_wrap(f"{', '.join(members)}: {status}", ""), *lines]))
-    return "\n\n".join(blocks)
+    blocks = [[f"{', '.join(keys)}: {status}", *body] for (status, *body), keys in groups.items()]
+    return "\n\n".join(map(_block, [*blocks, *render_kernels.explanations(plan.manifest, name)]))

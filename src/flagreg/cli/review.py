@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -19,20 +20,28 @@ from flagreg.cli.options import (
     emit,
     fail,
 )
-from flagreg.errors import ManifestError
-from flagreg.manifest.loading import bundled
+from flagreg.errors import ManifestError, Problem
+from flagreg.manifest.loading import bundled, shipped
 from flagreg.manifest.models import json_schema
+from flagreg.provenance import audit, location
 from flagreg.text import count, one_line
 
 
 def check(manifests: ManifestsArgument = None, inventory: InventoryOption = None) -> None:
-    """Validate manifests, and report every problem."""
-    failed = False
-    for reference in manifests or bundled():
+    """Validate manifests and vendor/, and report every problem."""
+
+    def problems_of(reference: str) -> Sequence[Problem]:
         try:
-            problems = checking.check(reference, inventory).problems
+            return checking.check(reference, inventory).problems
         except ManifestError as error:
-            problems = error.problems
+            return error.problems
+
+    results = [(reference, problems_of(reference)) for reference in manifests or bundled()]
+    local = Path("vendor").resolve()
+    if not manifests and local != shipped("vendor") and location.has_records(local):
+        results.append(("vendor", list(audit.root(local))))
+    failed = False
+    for reference, problems in results:
         findings = sum(problem.severity != "warning" for problem in problems)
         verdict = count(findings, "problem") if findings else "ok"
         if warnings := len(problems) - findings:
@@ -62,16 +71,19 @@ def plan(
 def explain(
     manifest: ManifestArgument,
     op: Annotated[
-        str, typer.Argument(metavar="OP", help="An aten name, like sort or sort.stable.")
+        str,
+        typer.Argument(
+            metavar="OP",
+            help="An aten name like sort.stable, or attention.",
+        ),
     ],
     inventory: InventoryOption = None,
 ) -> None:
     """Say which kernel an op gets, and why."""
     built = _plan(manifest, inventory)
-    keys = built.inventory.resolve(op)
-    if not keys:
+    if not (text := render.explanation(built, op, built.inventory.resolve(op))):
         fail("{}; {}".format(*built.inventory.diagnose(op, built.manifest.provider.backend)), 2)
-    print(render.explanation(built, op, keys))
+    print(text)
 
 
 def schema(output: OutputOption = None) -> None:

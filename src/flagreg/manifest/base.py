@@ -40,9 +40,17 @@ def one_of(noun: str, choices: Sequence[str]) -> tuple[AfterValidator, WithJsonS
     return AfterValidator(validate), WithJsonSchema({"enum": list(choices)})
 
 
+def _is_word(value: str, extra: str) -> bool:
+    return bool(value) and all(char.isalnum() or char in "_" + extra for char in value)
+
+
+def is_id(value: str) -> bool:
+    return _is_word(value, "-.")
+
+
 def _word(what: str, example: str, *, extra: str = "") -> AfterValidator:
     def validate(value: str) -> str:
-        if not value or not all(char.isalnum() or char in "_" + extra for char in value):
+        if not _is_word(value, extra):
             raise invalid(f"`{value}` is not {what}", f'write it like "{example}"')
         return value
 

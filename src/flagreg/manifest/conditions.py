@@ -35,16 +35,25 @@ def expand_dtypes(names: tuple[str, ...]) -> frozenset[str]:
     return frozenset(dtype for name in names for dtype in DTYPE_GROUPS.get(name, (name,)))
 
 
-def _or_integer(schema: dict[str, Any]) -> None:
+def or_integer(schema: dict[str, Any]) -> None:
     table = dict(schema)
     schema.clear()
     schema["anyOf"] = [{"type": "integer"}, table]
 
 
+def bare_integer(value: Any, model: type[Model]) -> Any:
+    """Read an integer as both bounds."""
+    if type(value) is int:
+        return {"min": value, "max": value}
+    if value == {} or not isinstance(value, dict | model):
+        raise invalid("this is not a range", "write an integer, or { min = 1, max = 4 }")
+    return value
+
+
 class Range(Model):
     """Inclusive bounds. A bare integer is both."""
 
-    model_config = ConfigDict(json_schema_extra=_or_integer)
+    model_config = ConfigDict(json_schema_extra=or_integer)
 
     min: StrictInt | None = None
     max: StrictInt | None = None
@@ -52,11 +61,7 @@ class Range(Model):
     @model_validator(mode="before")
     @classmethod
     def _from_integer(cls, value: Any) -> Any:
-        if type(value) is int:
-            return {"min": value, "max": value}
-        if value == {} or not isinstance(value, dict | Range):
-            raise invalid("this is not a range", "write an integer, or { min = 1, max = 4 }")
-        return value
+        return bare_integer(value, cls)
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -123,11 +128,8 @@ def _flag(name: str) -> Any:
     return Field(None, description="True when {}. False when {}.".format(*_PHRASES[name]))
 
 
-class When(Model):
-    """Conditions on a call, all of which must hold.
-
-    Operands are the call's tensors, those in lists too. Inputs are the operands other than `out=`.
-    """
+class Conditions(Model):
+    """The keys that exclusions and envelopes share."""
 
     dtypes: DTypes | None = Field(None, description="Some operand has one of these dtypes.")
     all_dtypes: DTypes | None = Field(None, description="Every input has one of these dtypes.")
@@ -145,6 +147,13 @@ class When(Model):
     numel: Range | None = Field(None, description="The largest input has this many elements.")
     args: dict[Name, Choices] = Field({}, description="Each named argument has this value.")
     absent: tuple[Name, ...] = Field((), description="Each named optional argument is None.")
+
+
+class When(Conditions):
+    """Conditions on a call, all of which must hold.
+
+    Operands are the call's tensors, those in lists too. Inputs are the operands other than `out=`.
+    """
 
     @model_validator(mode="after")
     def _not_empty(self) -> "When":

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from flagreg.errors import ManifestError, Problem
+from flagreg.manifest import tables
 from flagreg.manifest.entries import Drop, Exclusion, Justified
-from flagreg.manifest.models import SCHEMA_VERSION, Device, Entry, Manifest, Provider
+from flagreg.manifest.kernels import Kernel, Workspace
+from flagreg.manifest.models import SCHEMA_VERSION, Device, Entry, Manifest, Provider, Table
 from flagreg.manifest.patches import PatchEntry
 from flagreg.manifest.source import Source, read
 from flagreg.manifest.validation import salvage, validate, validate_section
@@ -20,13 +22,16 @@ Reference = str | os.PathLike[str]
 """A bundled manifest's name, or a path."""
 
 
+def shipped(name: str) -> Path:
+    """The `configs` or `vendor` folder that comes with flagreg."""
+    package = Path(__file__).resolve().parents[1]
+    is_installed = (package / "configs").is_dir()
+    return (package if is_installed else package.parents[1]) / name
+
+
 def bundled() -> dict[str, Path]:
     """The manifests that ship with flagreg, by name."""
-    package = Path(__file__).resolve().parents[1]
-    folder = package / "configs"
-    if not folder.is_dir():  # a source checkout
-        folder = package.parents[1] / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    return {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
 
 
 def find(reference: Reference, relative_to: Path = Path()) -> Path:
@@ -48,6 +53,8 @@ class Draft:
     partial: set[Entry[Any]] = field(default_factory=set)
     """The entries that had invalid keys left out."""
     dropped: dict[Entry[Justified], Entry[Drop]] = field(default_factory=dict)
+    kernels: list[Table[Kernel]] = field(default_factory=list)
+    workspaces: list[Table[Workspace]] = field(default_factory=list)
 
     def kept(self, kind: type[Justified]) -> tuple[Entry[Any], ...]:
         return tuple(e for e in self.entries if isinstance(e.spec, kind) and e not in self.dropped)
@@ -66,6 +73,8 @@ class Draft:
             exclusions=self.kept(Exclusion),
             patches=self.kept(PatchEntry),
             dropped=tuple(self.dropped.items()),
+            kernels=tuple(self.kernels),
+            workspaces=tuple(self.workspaces),
         )
 
 
@@ -80,6 +89,8 @@ def draft(reference: Reference, locate: Callable[[Path], Path] = Path) -> Draft:
         _add_entries(source, result)
     result.device = _merge_section("device", Device, result, whole=whole)
     result.provider = _merge_section("provider", Provider, result, whole=whole)
+    result.kernels = tables.kernels(result.sources, result.problems, whole=whole)
+    result.workspaces = tables.workspaces(result.sources, result.problems, whole=whole)
     if whole:
         _apply_drops(result)
     return result
@@ -164,7 +175,7 @@ def _merge_section(name: str, model: Any, result: Draft, *, whole: bool) -> Any:
             suggestion = f'add it, or inherit it with extends = "{next(iter(bundled()))}"'
             result.problems.append(source.problem((), f"there is no [{name}]", suggestion))
             return None
-        section, problems = validate_section(source, name, model, merged, final=final)
+        section, problems = validate_section(source, (name,), model, merged, final=final)
         result.problems += problems
         broken = broken or bool(problems)
     return section

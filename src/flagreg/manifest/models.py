@@ -6,8 +6,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, StrictInt
 
-from flagreg.manifest.base import Dotted, Model, Name, NonEmpty, optional_in_overlays
+from flagreg.errors import Problem, Severity
+from flagreg.manifest.base import Dotted, Id, Model, Name, NonEmpty, optional_in_overlays
 from flagreg.manifest.entries import Drop, Exclusion, Justified
+from flagreg.manifest.kernels import Kernel, KernelOp, Workspace
 from flagreg.manifest.patches import CpuArithmetic, Patch
 from flagreg.manifest.source import Location, Source
 
@@ -83,6 +85,8 @@ class Document(Model):
     exclude: tuple[Exclusion, ...] = ()
     patch: tuple[Patch, ...] = ()
     drop: tuple[Drop, ...] = ()
+    kernel: dict[KernelOp, dict[Id, Kernel]] = Field({}, description="By operation and name.")
+    workspace: dict[Id, Workspace] = Field({}, description="By name.")
 
 
 def json_schema() -> dict[str, Any]:
@@ -118,6 +122,11 @@ class Entry(Generic[Spec]):
     def origin(self) -> str:
         return f"{self.source.path.name}:{self.source.line(self.location)}"
 
+    def problem(
+        self, at: Location, message: str, suggestion: str, severity: Severity = "error"
+    ) -> Problem:
+        return self.source.problem((*self.location, *at), message, suggestion, severity)
+
     @property
     def generic_only(self) -> bool:
         return self.source.data.get("kernels") == "generic"
@@ -126,6 +135,38 @@ class Entry(Generic[Spec]):
     def label(self) -> str:
         """The entry's id, or else its place."""
         return (self.spec.handle if isinstance(self.spec, Justified) else None) or self.origin
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Generic[Spec]):
+    """A kernel or a workspace, merged from the files that have its table."""
+
+    spec: Spec
+    path: tuple[str, ...]
+    sources: tuple[Source, ...]
+
+    @property
+    def name(self) -> str:
+        return self.path[-1]
+
+    @property
+    def label(self) -> str:
+        """As in `attention.gluon`."""
+        return ".".join(self.path[1:])
+
+    def setter(self, at: Location = ()) -> Source:
+        """The last file that sets a key, or else the table around it."""
+        found = (s for s in reversed(self.sources) if s.get((*self.path, *at)) is not None)
+        return next(found, None) or self.setter(at[:-1])
+
+    def origin(self, at: Location = ()) -> str:
+        source = self.setter(at)
+        return f"{source.path.name}:{source.line((*self.path, *at))}"
+
+    def problem(
+        self, at: Location, message: str, suggestion: str, severity: Severity = "error"
+    ) -> Problem:
+        return self.setter(at).problem((*self.path, *at), message, suggestion, severity)
 
 
 @dataclass(frozen=True)
@@ -139,6 +180,8 @@ class Manifest:
     exclusions: tuple[Entry[Exclusion], ...]
     patches: tuple[Entry[Patch], ...]
     dropped: tuple[tuple[Entry[Justified], Entry[Drop]], ...]
+    kernels: tuple[Table[Kernel], ...] = ()
+    workspaces: tuple[Table[Workspace], ...] = ()
 
     @property
     def path(self) -> Path:
@@ -148,10 +191,17 @@ class Manifest:
     def name(self) -> str:
         return self.path.stem
 
+    def without_routes(self) -> "Manifest":
+        """With no aten call sent to a vendored kernel."""
+        unrouted = (
+            replace(k, spec=k.spec.model_copy(update={"route": None})) for k in self.kernels
+        )
+        return replace(self, kernels=tuple(unrouted))
+
     def without_exclusions(self) -> "Manifest":
         """Stock FlagGems, with only the patches that it needs to run: nothing is diverted."""
         return replace(
-            self,
+            self.without_routes(),
             exclusions=(),
             patches=tuple(e for e in self.patches if not isinstance(e.spec, CpuArithmetic)),
             provider=self.provider.model_copy(update={"on_error": "raise"}),

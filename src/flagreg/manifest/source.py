@@ -53,6 +53,15 @@ class Source:
     def _lines(self) -> list[str]:
         return self.text.split("\n")
 
+    def get(self, location: Location, default: Any = None) -> Any:
+        value: Any = self.data
+        for part in location:
+            try:
+                value = value[part]
+            except (LookupError, TypeError):
+                return default
+        return value
+
     def line(self, location: Location) -> int:
         """The line of `location`, or of the nearest thing around it that is in the file."""
         while location and location not in self._positions:

@@ -1,13 +1,15 @@
 """Validates one file, and turns pydantic's errors into problems with a line and a suggestion."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from itertools import takewhile
+from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from flagreg.errors import Problem
 from flagreg.manifest.base import Model
+from flagreg.manifest.conditions import When
 from flagreg.manifest.entries import Drop, Exclusion
 from flagreg.manifest.models import SCHEMA_VERSION, Document
 from flagreg.manifest.patches import Patch
@@ -30,38 +32,43 @@ _EXPECTED = {
 _IF_MISSING = {
     "schema": f"start the file with schema = {SCHEMA_VERSION}",
     "reason": 'add reason = "..." to say what goes wrong, and when',
+    "entry": 'add entry = "folder.module:function", for a module under vendor/',
     "ops": 'add ops = ["..."] with aten names',
 }
 
 
 def validate(source: Source) -> tuple[Document | None, list[Problem]]:
-    """The file's model, if it is valid, apart from [device] and [provider].
+    """The file's model, if it is valid, apart from the tables that are merged with inherited ones.
 
-    Those two are merged with what the file inherits, and go through `validate_section`.
+    Those go through `validate_section`.
     """
-    data = {k: v for k, v in source.data.items() if k not in ("device", "provider")}
+    merged = ("device", "provider", "kernel", "workspace")
+    return validate_as(Document, source, {k: v for k, v in source.data.items() if k not in merged})
+
+
+def validate_as(model: type[Model], source: Source, data: Any) -> tuple[Any, list[Problem]]:
     try:
-        return Document.model_validate(data), []
+        return model.model_validate(data), []
     except ValidationError as error:
-        return None, [_problem(source, e, e["loc"]) for e in _distinct(error.errors())]
+        return None, [_problem(source, e, e["loc"], model) for e in _distinct(error.errors())]
 
 
 def validate_section(
-    source: Source, name: str, model: type[Model], merged: Any, *, final: bool
+    source: Source, path: Location, model: type[Model], merged: Any, *, final: bool
 ) -> tuple[Any, list[Problem]]:
     """Validate a merged section. Only the last file of a chain has to make it complete."""
     try:
         return model.model_validate(merged), []
     except ValidationError as error:
-        own = source.data.get(name, {})
 
         def blamed(details: ErrorDetails) -> bool:
-            if details["type"] == "missing" and len(details["loc"]) == 1:
+            if details["type"] == "missing":
                 return final
-            return not details["loc"] or details["loc"][0] in own
+            keys = takewhile(lambda part: isinstance(part, str) and part != "[key]", details["loc"])
+            return source.get((*path, *keys)) is not None
 
-        errors = [details for details in error.errors() if blamed(details)]
-        return None, [_problem(source, e, (name, *e["loc"])) for e in _distinct(errors)]
+        errors = _distinct([details for details in error.errors() if blamed(details)])
+        return None, [_problem(source, e, (*path, *e["loc"]), Document) for e in errors]
 
 
 def salvage(source: Source, name: str) -> Iterator[tuple[int, Any, bool]]:
@@ -101,7 +108,7 @@ def _distinct(errors: list[ErrorDetails]) -> list[ErrorDetails]:
     return [error for error in errors if not follows(error)]
 
 
-def _keys(location: Location) -> list[str]:
+def _keys(model: type[Model], location: Location) -> list[str]:
     """The keys of the table at `location`."""
 
     def models(annotation: Any) -> Iterator[type[Model]]:
@@ -111,15 +118,20 @@ def _keys(location: Location) -> list[str]:
         elif isinstance(annotation, type) and issubclass(annotation, Model):
             yield annotation
 
-    model: type[Model] = Document
-    for part in location:
+    def depth(annotation: Any) -> int:
+        return 1 + depth(get_args(annotation)[1]) if get_origin(annotation) is dict else 0
+
+    parts = (part for part in location if isinstance(part, str))
+    for part in parts:
         fields = {field.alias: field for field in model.model_fields.values()}
-        if isinstance(part, str):
-            model = _PATCHES.get(part) or next(models(fields[part].annotation))
+        annotation = fields[part].annotation if part in fields else _PATCHES[part]
+        model = next(models(annotation))
+        for _ in range(depth(annotation)):  # the names that the user gave
+            next(parts)
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
-def _problem(source: Source, error: ErrorDetails, path: Location) -> Problem:
+def _problem(source: Source, error: ErrorDetails, path: Location, root: type[Model]) -> Problem:
     # pydantic puts a patch's name, and a marker for invalid keys, into the path.
     location = path[:2] + path[3:] if path[0] == "patch" else path
     location = tuple(part for part in location if part != "[key]")
@@ -129,10 +141,10 @@ def _problem(source: Source, error: ErrorDetails, path: Location) -> Problem:
     if kind == "flagreg":
         message, suggestion = context["message"], context["suggestion"]
     elif kind == "extra_forbidden":
-        message, suggestion = f"unknown key `{key}`", choose_from(key, _keys(path[:-1]))
-        if key in _keys(()):
+        message, suggestion = f"unknown key `{key}`", choose_from(key, _keys(root, path[:-1]))
+        if key in _keys(root, ()):
             suggestion = "move it above the first table"
-        elif len(path) == 3 and path[0] == "exclude" and key in _keys((*path[:2], "when")):
+        elif len(path) == 3 and path[0] == "exclude" and key in _keys(When, ()):
             suggestion = f"it is a condition: write when = {{ {key} = ... }}"
     elif kind == "missing":
         message, suggestion = f"`{key}` is missing", _IF_MISSING.get(key, f"add `{key}`")

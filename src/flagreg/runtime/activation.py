@@ -52,7 +52,7 @@ class Activation:
         return dict(self._installation.patches) if self._installation else {}
 
     def stats(self) -> dict[str, dict[str, int]]:
-        """Calls to each op: `kernel`, `diverted`, and `fallback` if there were any.
+        """Calls to each op: `kernel`, `diverted`, and `fallback` and `vendored` if there were any.
 
         Without `record=True`, only fallbacks are counted.
         """

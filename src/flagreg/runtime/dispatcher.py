@@ -160,6 +160,11 @@ def _families() -> dict[str, list[str]]:
     return families
 
 
+def extension_path() -> str:
+    """The shared object through which every library that torch links can be reached."""
+    return str(torch._C.__file__)
+
+
 def private_use_name() -> str:
     return torch._C._get_privateuse1_backend_name()
 

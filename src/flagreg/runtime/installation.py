@@ -9,7 +9,8 @@ from flagreg.errors import ActivationError
 from flagreg.manifest.models import Manifest
 from flagreg.manifest.patches import Phase
 from flagreg.plan import Plan, Route
-from flagreg.runtime import dispatcher, gems, predicates, snapshot
+from flagreg.provenance.location import locate
+from flagreg.runtime import dispatcher, gems, predicates, shortcuts, snapshot, vendored
 from flagreg.runtime.changes import Changes
 from flagreg.runtime.patches import IMPLEMENTATIONS, Context
 from flagreg.runtime.router import Router, Tally
@@ -27,6 +28,7 @@ class Installation:
         self.patches: dict[str, tuple[str, ...]] = {}
         self.warning: str | None = None
         self._context = Context(stack.device)
+        self._vendored = vendored.Registry()
         self._registered: dict[str, list[str]] = {}
         self._undo = ExitStack()
 
@@ -34,7 +36,8 @@ class Installation:
         def identity(of: Installation) -> tuple[object, ...]:
             manifest = of.manifest
             texts = [source.text for source in manifest.sources]
-            return texts, manifest.provider, len(manifest.exclusions), of.stack, of.record
+            kernels = [(locate(kernel), kernel.spec) for kernel in manifest.kernels]
+            return texts, manifest.provider, len(manifest.exclusions), kernels, of.stack, of.record
 
         return identity(self) == identity(other)
 
@@ -42,6 +45,10 @@ class Installation:
         try:
             self.import_gems()
             self._patch("after-import")
+            if self._vendored.manifest is None:
+                self._vendored = vendored.Registry.of(self.manifest, self.stack)
+            self._undo.callback(self._vendored.leave)
+            self._vendored.enter()
             self._register()
             if problems := self.audit():
                 raise ActivationError(f"the dispatcher does not match the plan: {problems[0]}")
@@ -85,10 +92,17 @@ class Installation:
             )
         host_kernels = {op.key for op in ops if op.has_kernel(dispatch_key)}
         self.plan = planning.build(self.manifest, inventory, host_kernels)
+        routed = {key: route for key, route in self.plan.routes.items() if route.routed}
+        routers = {key: self._router(route, rows[key]) for key, route in routed.items()}
+        for key, tables in self.plan.vendored.items():
+            kernels = [self._vendored.kernels[table.path[1]][table.name] for table in tables]
+            router = routers.get(key) or Router(dispatcher.op(key), None, self.tallies[key])
+            routers[key] = replace(router, vendored=tuple(shortcuts.to(k, key) for k in kernels))
         entries = {
-            key: list(self._router(route, rows[key]).entries(dispatch_key, route.row.extra_keys))
-            for key, route in self.plan.routes.items()
-            if route.routed
+            key: list(
+                router.entries(dispatch_key, routed[key].row.extra_keys if key in routed else ())
+            )
+            for key, router in routers.items()
         }
         self._registered = {key: [entry[0] for entry in found] for key, found in entries.items()}
         registrations = dispatcher.Registrations()
@@ -120,11 +134,14 @@ class Installation:
     def audit(self) -> list[str]:
         """Each way in which the dispatcher differs from the plan."""
         problems, flag_gems = [], str(gems.root())
-        for key, route in self.plan.routes.items():
+        for key in dict.fromkeys([*self.plan.routes, *self.plan.vendored]):
             if key not in self.plan.inventory.aten:
                 continue
+            route = self.plan.routes.get(key)
+            status = route.status if route else "routed to a vendored kernel"
+            expected = key in self.plan.vendored or bool(route and route.routed)
             for dispatch_key in self._registered.get(key, [self.stack.device.dispatch_key]):
                 owner = dispatcher.op(key).owner(dispatch_key)
-                if dispatcher.is_ours(owner) != route.routed or flag_gems in owner:
-                    problems.append(f"{key} is {route.status}, but on {dispatch_key} has {owner}")
+                if dispatcher.is_ours(owner) != expected or flag_gems in owner:
+                    problems.append(f"{key} is {status}, but on {dispatch_key} has {owner}")
         return problems

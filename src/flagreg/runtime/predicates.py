@@ -6,18 +6,29 @@ Its source comes from the templates here. A manifest's values reach it only as c
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from flagreg.manifest.conditions import Range, Value, When, expand_dtypes
-from flagreg.ops.signature import Argument
-from flagreg.runtime.dispatcher import NUMBERS, Args, Kwargs, Op
+from flagreg.ops.signature import Argument, Signature
+from flagreg.runtime.dispatcher import NUMBERS, Args, Kwargs
 from flagreg.runtime.operands import finder
 
 Matcher = Callable[[Args, Kwargs], str | None]
 """Names the condition that a call meets, if it meets one."""
+
+
+class Schema(Protocol):
+    """An aten overload, or the interface of a vendored kernel."""
+
+    @property
+    def key(self) -> str: ...
+    @property
+    def signature(self) -> Signature: ...
+    def getter(self, argument: Argument) -> Callable[[Args, Kwargs], Any]: ...
+
 
 # Each flag asks whether some tensor `t` of a group passes a test. The last field is the answer that
 # makes the flag true.
@@ -40,7 +51,7 @@ def torch_dtypes(names: tuple[str, ...]) -> frozenset[torch.dtype]:
     return frozenset(getattr(torch, name) for name in expand_dtypes(names) if hasattr(torch, name))
 
 
-def matcher(conditions: Sequence[tuple[str, When]], op: Op, host: Any) -> Matcher:
+def matcher(conditions: Sequence[tuple[str, When]], op: Schema, host: Any) -> Matcher:
     """Tests calls to `op` against named conditions. `host` is a module like `torch.cuda`."""
     operands = [argument for argument in op.signature if argument.is_tensor]
     inputs = [argument for argument in operands if not argument.is_out]
@@ -95,7 +106,7 @@ def _fetch(argument: Argument) -> str:
 
 
 def _clauses(
-    when: When, op: Op, host: Any, some: _Some, constant: Callable[[object], str]
+    when: When, op: Schema, host: Any, some: _Some, constant: Callable[[object], str]
 ) -> Iterator[str]:
     def holds(expression: str, wanted: bool = True) -> str:
         return f"({expression})" if wanted else f"not ({expression})"

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Tally:
     kernel: int = 0
     diverted: int = 0
     fallback: int = 0
+    vendored: int = 0
     causes: set[str] = field(default_factory=set)
     """Why calls were diverted."""
     error: str = ""
@@ -42,13 +44,16 @@ class Detour:
 @dataclass(frozen=True)
 class Router:
     op: Op
-    kernel: Kernel
-    excluded: Matcher | None
-    detours: tuple[Detour, ...]
-    fault_messages: tuple[str, ...]
-    fall_back: bool
-    record: bool
+    kernel: Kernel | None
+    """FlagGems' function. Without one, the op is registered only for `vendored`."""
     tally: Tally
+    excluded: Matcher | None = None
+    detours: tuple[Detour, ...] = ()
+    fault_messages: tuple[str, ...] = ()
+    fall_back: bool = False
+    record: bool = False
+    vendored: tuple[Callable[[Args, Kwargs], Any], ...] = ()
+    """Each runs a call on a vendored kernel, or returns None."""
 
     def entries(
         self, dispatch_key: str, extra_keys: tuple[str, ...]
@@ -57,7 +62,8 @@ class Router:
 
         Read them all before registering any, since they hold on to the kernels that are there now.
         """
-        if self.excluded or self.detours or self.fall_back or self.record:
+        wrapped = self.excluded or self.detours or self.fall_back or self.record or self.vendored
+        if wrapped or self.kernel is None:
             yield dispatch_key, self._route(self.op.previous(dispatch_key)), True
         else:
             yield dispatch_key, self.kernel, False
@@ -72,7 +78,23 @@ class Router:
                 yield key, self._shared(key, dispatch_key), True
 
     def _route(self, previous: Previous) -> Kernel:
-        kernel, excluded, detours, tally = self.kernel, self.excluded, self.detours, self.tally
+        def as_before(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return previous(keyset, args, kwargs)
+
+        otherwise = as_before if self.kernel is None else self._to_gems(self.kernel, previous)
+        vendored, tally = self.vendored, self.tally
+
+        def vendored_first(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            for attempt in vendored:
+                if (result := attempt(args, kwargs)) is not None:
+                    tally.vendored += 1
+                    return result
+            return otherwise(keyset, *args, **kwargs)
+
+        return vendored_first if vendored else otherwise
+
+    def _to_gems(self, kernel: Kernel, previous: Previous) -> Kernel:
+        excluded, detours, tally = self.excluded, self.detours, self.tally
 
         def route(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
             if excluded is not None and (cause := excluded(args, kwargs)):
@@ -95,30 +117,30 @@ class Router:
                 return result
             # Outside the handler, so that an error from `previous` reads as it would without us.
             try:
-                return self._recover(error, previous, keyset, args, kwargs)
+                return self._recover(error, kernel, partial(previous, keyset), args, kwargs)
             finally:
                 del error  # its traceback holds this frame, and with it the operands
 
         return route
 
     def _recover(
-        self, error: Exception, previous: Previous, keyset: Any, args: Args, kwargs: Kwargs
+        self, error: Exception, kernel: Kernel, previous: Kernel, args: Args, kwargs: Kwargs
     ) -> Any:
         try:
             if recovery.is_fault(error, self.fault_messages):
                 raise error
-            if not recovery.wrote_nothing(self.op, self.kernel, args, kwargs, error):
+            if not recovery.wrote_nothing(self.op, kernel, args, kwargs, error):
                 raise error
             cause = one_line(f"{type(error).__name__}: {error}", 200)
         finally:
             del error
         # If this raises too, the call was at fault rather than the kernel.
-        result = previous(keyset, args, kwargs)
+        result = previous(args, kwargs)
         self.tally.fallback += 1
         if self.tally.warned.acquire(blocking=False):
             self.tally.error = cause
             message = f"{self.op.key} fell back, because its FlagGems kernel raised {cause}"
-            warnings.warn(message, FlagregWarning, stacklevel=3)
+            warnings.warn(message, FlagregWarning, stacklevel=4 if self.vendored else 3)
         return result
 
     def _above_autograd(self, dispatch_key: str, *, differentiable: bool) -> Kernel:

@@ -5,11 +5,15 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flagreg.errors import ActivationError
 from flagreg.manifest.models import Device
 from flagreg.runtime import modules
 from flagreg.runtime.changes import Changes
+
+if TYPE_CHECKING:
+    from flagreg.runtime.graphs import Graphs
 
 
 class Stack:
@@ -48,12 +52,24 @@ class Stack:
         host = getattr(torch, device.name, None)
         if host is None or not host.is_available():
             return f"torch has no {device.name} device"
-        if device.arch:
-            gpu = host.get_device_properties()
-            arch = gpu.gcnArchName.partition(":")[0] if torch.version.hip else None
-            if (arch := arch or f"sm{gpu.major}{gpu.minor}") != device.arch:
-                return f"the GPU is {arch}, not {device.arch}"
+        if device.arch and (arch := self.architecture()) != device.arch:
+            return f"the GPU is {arch}, not {device.arch}"
         return None
+
+    def architecture(self, index: int | None = None) -> str | None:
+        """What [device] would call a GPU, such as `sm90` or `gfx950`."""
+        import torch
+
+        gpu = getattr(torch, self.device.name).get_device_properties(index)
+        name = str(gpu.gcnArchName).partition(":")[0] if torch.version.hip else None
+        return name or f"sm{gpu.major}{gpu.minor}"
+
+    def graphs(self) -> "Graphs":
+        """What workspaces need to know of this stack's streams and graphs."""
+        from flagreg.runtime import cuda_graphs, graphs
+
+        is_cuda = self.device.dispatch_key == "CUDA" and cuda_graphs.is_available()
+        return (cuda_graphs.CudaGraphs if is_cuda else graphs.Graphs)(self.device.name)
 
     def before_import(self, changes: Changes) -> None:
         """Called before FlagGems is imported, ahead of the manifest's patches."""

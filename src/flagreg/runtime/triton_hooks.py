@@ -1,7 +1,7 @@
 """The adapter for Triton's runtime."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,14 @@ def before_each_launch(hook: Callable[[Any], None]) -> Iterator[bool]:
         yield True
     finally:
         chain.remove(hook)
+
+
+def current_stream(index: int) -> Hashable:
+    """The handle of the stream that Triton would launch on."""
+    import triton
+
+    stream: Hashable = triton.runtime.driver.active.get_current_stream(index)
+    return stream
 
 
 def settle_for_first_config() -> None:

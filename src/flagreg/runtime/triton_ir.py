@@ -1,29 +1,61 @@
-"""The adapter for Triton's compiler: reads a kernel's IR, with no device and no toolchain."""
+"""The adapter for Triton's compiler: compiles a kernel or reads its IR, with no device."""
 
 import re
+from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any
 
+import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from flagreg.manifest.models import Limit
 
 _TARGET = GPUTarget("cuda", 80, 32)  # any target will do: nothing is lowered past Triton's own IR
-_verdicts: dict[tuple[Any, str], frozenset[Limit]] = {}
+_verdicts: dict[Hashable, frozenset[Limit]] = {}
+_compiled: dict[Hashable, Any] = {}
+
+
+@cache
+def _binder(function: Any, target: Any) -> Any:
+    return create_function_from_signature(function.signature, function.params, make_backend(target))
+
+
+def _bind(
+    function: Any, target: Any, arguments: dict[str, Any], settings: dict[str, Any]
+) -> tuple[Hashable, Callable[[], tuple[Any, Any]]]:
+    """What a launch would be specialised on, and a function that gives its source and options."""
+    bound, specialisation, rest = _binder(function, target)(**arguments)
+
+    def specialise() -> tuple[Any, Any]:
+        backend = make_backend(target)
+        options, *source = function._pack_args(backend, settings, bound, specialisation, rest)
+        return (GluonASTSource if function.is_gluon() else ASTSource)(function, *source), options
+
+    return (function, target, str(specialisation), str(settings)), specialise
+
+
+def compile_for(
+    arch: str, function: Any, arguments: dict[str, Any], options: dict[str, Any]
+) -> Any:
+    """The kernel that a launch would run on a GPU such as `gfx950` or `sm90`."""
+    is_amd = arch.startswith("gfx")
+    target = GPUTarget("hip", arch, 64) if is_amd else GPUTarget("cuda", int(arch[2:]), 32)
+    key, specialise = _bind(function, target, arguments, options)
+    if key not in _compiled:
+        source, parsed = specialise()
+        _compiled[key] = triton.compile(source, target=target, options=vars(parsed))
+    return _compiled[key]
 
 
 def uses(function: Any, arguments: dict[str, Any]) -> frozenset[Limit]:
     """What a launch asks of the compiler, among the things that some compilers cannot do."""
-    backend = make_backend(_TARGET)
-    bind = create_function_from_signature(function.signature, function.params, backend)
-    bound, specialisation, options = bind(**arguments)
-    key = (function, str(specialisation))
+    key, specialise = _bind(function, _TARGET, arguments, {"sanitize_overflow": False})
     if key not in _verdicts:
-        settings = {"sanitize_overflow": False}
-        options, *source = function._pack_args(backend, settings, bound, specialisation, options)
-        text = _text(ASTSource(function, *source), backend, options)
+        text = _text(*specialise(), make_backend(_TARGET))
         found: dict[Limit, object] = {
             "int64-widening": _widens(text),
             "float-modulo": re.search(r'arith\.remf|symbol = "\w*fmodf?"', text),
@@ -32,7 +64,7 @@ def uses(function: Any, arguments: dict[str, Any]) -> frozenset[Limit]:
     return _verdicts[key]
 
 
-def _text(source: Any, backend: Any, options: Any) -> str:
+def _text(source: Any, options: Any, backend: Any) -> str:
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)

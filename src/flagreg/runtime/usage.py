@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from flagreg.runtime.installation import Installation
 
 Counts = Counter[tuple[str, str]]
-"""Calls by key and by outcome: `kernel`, `diverted`, `fallback` or `host`."""
+"""Calls by key and by outcome: `kernel`, `diverted`, `fallback`, `vendored` or `host`."""
 
 
 def read(installation: "Installation | None") -> Counts:
@@ -23,6 +23,7 @@ def read(installation: "Installation | None") -> Counts:
         counts[key, "fallback"] = tally.fallback
         if installation.record:
             counts[key, "kernel"], counts[key, "diverted"] = tally.kernel, tally.diverted
+            counts[key, "vendored"] = tally.vendored
     if installation.record:
         counts.update({(key, "host"): n for key, n in installation.stack.host_calls().items()})
     return counts
@@ -45,6 +46,8 @@ def report(installation: "Installation", counts: Counts) -> str:
     if installation.record:
         ran = count(totals["kernel"], "call")
         summary = f"{ran} ran on FlagGems, {totals['diverted']} diverted, {summary}"
+        if totals["vendored"]:
+            summary += f", {totals['vendored']} ran on vendored kernels"
     else:
         summary += "; other calls are counted only with record=True"
     rows = sorted(_rows(installation, counts))
@@ -66,6 +69,9 @@ def _rows(installation: "Installation", counts: Counts) -> Iterator[tuple[int, s
                     "host",
                     _why_unrouted(route or _excluded_sibling(installation, key)),
                 )
+        elif outcome == "vendored":
+            kernels = " or ".join(kernel.label for kernel in installation.plan.vendored[key])
+            yield 0, key, calls, "vendored", f"routed to {kernels}"
         elif route is None:
             continue
         elif outcome == "kernel":

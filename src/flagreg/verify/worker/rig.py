@@ -44,7 +44,8 @@ class Rig(Installation):
 
     def __init__(self, policy: Manifest, stack: Stack, index: int) -> None:
         provider = policy.provider.model_copy(update={"on_error": "raise"})
-        super().__init__(replace(policy, exclusions=(), provider=provider), stack, record=False)
+        everything = replace(policy.without_routes(), exclusions=(), provider=provider)
+        super().__init__(everything, stack, record=False)
         self._watch: Watch | None = None
         self._proposed: tuple[Rule, ...] = ()
         self._exclusions = cache(self._compile)
@@ -99,6 +100,8 @@ class Rig(Installation):
 
     def _router(self, route: Route, row: gems.LiveRow) -> Router:
         router, key = super()._router(route, row), route.key
+        ungated = router.kernel
+        assert ungated is not None
 
         def gate(args: Args, kwargs: Kwargs) -> str | None:
             if (watch := self._watch) is None:
@@ -116,7 +119,7 @@ class Rig(Installation):
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if self._watch:
                 self._watch.ran.add(key)
-            return router.kernel(*args, **kwargs)
+            return ungated(*args, **kwargs)
 
         def gated(detour: Detour) -> Detour:
             def match(args: Args, kwargs: Kwargs) -> str | None:

@@ -1,0 +1,118 @@
+"""Checks a manifest against the op inventory, and reports all of its problems at once."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flagreg.check import exclusions, kernels
+from flagreg.errors import ManifestError, Problem
+from flagreg.manifest import loading
+from flagreg.manifest.base import satisfiable
+from flagreg.manifest.entries import Exclusion, Justified
+from flagreg.manifest.models import Entry, Manifest, Table
+from flagreg.manifest.patches import DeviceName, FlushBuffer, PatchEntry, UnpinDevice
+from flagreg.ops import inventory as inventories
+from flagreg.ops.inventory import Inventory
+
+_PLACEHOLDER = re.compile(
+    r"(todo|tbd|fixme|xxx+|wip)\b.*|n a|na|none|null|unknown|placeholder|lorem ipsum.*"
+    r"|(no |your |some )?reason( goes)?( here)?|because|x|foo|asdf|bug|broken|fix( me| later)?|"
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A manifest that has no errors, the inventory that it was checked against, and any remarks."""
+
+    manifest: Manifest
+    inventory: Inventory
+    problems: tuple[Problem, ...]
+
+
+def check(reference: loading.Reference, inventory_path: Path | None = None) -> Checked:
+    """Load and check a manifest. If it has errors, `ManifestError` lists every problem."""
+    draft = loading.draft(reference)
+    problems = list(draft.problems)
+    provider = draft.provider
+    if inventory_path is None and provider and provider.inventory:
+        folder = draft.setter("provider", "inventory").path.resolve().parent
+        inventory_path = folder / provider.inventory
+    try:
+        inventory = inventories.load(inventory_path)
+    except ManifestError as error:
+        raise ManifestError([*problems, *error.problems]) from None
+    backend = provider.backend if provider else next(iter(inventory.tables))
+
+    excluded = draft.kept(Exclusion)
+    problems += _rationale(draft)
+    problems += exclusions.names(excluded, inventory, backend)
+    problems += exclusions.near_misses(excluded, inventory, backend)
+    problems += exclusions.shadows([e for e in excluded if e not in draft.partial], inventory)
+    problems += _stack(draft, inventory)
+    problems += kernels.problems(draft)
+
+    order = {source.path: number for number, source in enumerate(draft.sources)}
+    problems.sort(key=lambda problem: (order.get(problem.path, -1), problem.line or 0))
+    if any(problem.severity == "error" for problem in problems):
+        raise ManifestError(problems)
+    return Checked(draft.manifest(), inventory, tuple(problems))
+
+
+def _reason(reason: str | None, owner: Entry[Any] | Table[Any], *at: str) -> Iterator[Problem]:
+    if reason is None:
+        return
+    if _PLACEHOLDER.fullmatch(" ".join(re.findall(r"[^\W_]+", reason[:200].lower()))):
+        message = "the reason is a placeholder" if reason.strip() else "the reason is empty"
+        suggestion = "say what goes wrong, and for which calls"
+        if isinstance(owner, Table):
+            suggestion = "say why it is here"
+        yield owner.problem((*at, "reason"), message, suggestion)
+
+
+def _rationale(draft: loading.Draft) -> Iterator[Problem]:
+    for entry in draft.entries:
+        yield from _reason(entry.spec.reason, entry)
+        ranges = entry.spec.versions.ranges() if isinstance(entry.spec, Justified) else {}
+        for package, wanted in ranges.items():
+            if not satisfiable(wanted):
+                message = f"this range can never hold: no version of {package} is {wanted}"
+                yield entry.problem(("versions", package), message, "a comma means `and`")
+    for workspace in draft.workspaces:
+        yield from _reason(workspace.spec.reason, workspace)
+    for kernel in draft.kernels:
+        yield from _reason(kernel.spec.reason, kernel)
+        if route := kernel.spec.route:
+            yield from _reason(route.reason, kernel, "route")
+
+
+def _stack(draft: loading.Draft, inventory: Inventory) -> Iterator[Problem]:
+    """Patches and sections that do not fit together."""
+    device, provider = draft.device, draft.provider
+    if provider and provider.backend not in inventory.tables:
+        yield draft.setter("provider", "vendor").problem(
+            ("provider", "vendor"),
+            f"the inventory has no table for `{provider.backend}`, so plans show generic kernels",
+            "write one with `flagreg inventory`, and name it in provider.inventory",
+            "warning",
+        )
+    if device is None:
+        return
+    if device.arch and device.dispatch_key != "CUDA":
+        yield draft.setter("device", "arch").problem(
+            ("device", "arch"),
+            "`arch` can only be detected on a CUDA or ROCm device",
+            "delete it; provider.arch selects FlagGems' kernels",
+        )
+    for entry in draft.kept(PatchEntry):
+        spec = entry.spec
+        targets = isinstance(spec, FlushBuffer | UnpinDevice) or (
+            isinstance(spec, DeviceName) and (spec.driver or spec.constants)
+        )
+        if targets and not device.plugins:
+            message = f"`{spec.name}` patches the Triton plugin, and [device] names none"
+            yield entry.problem(("name",), message, "add `plugins` to [device]")
+        if isinstance(spec, DeviceName) and device.vendor_name is None:
+            message = "`device-name` has no name to replace"
+            yield entry.problem(("name",), message, "add `vendor-name` to [device]")

@@ -1,0 +1,89 @@
+"""Chooses a backend for a call, behind a custom op that `torch.compile` does not look into."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.envelope import ForwardOnly
+from flagreg.errors import EnvelopeError
+from flagreg.manifest.kernels import BUILT_IN
+from flagreg.ops.interfaces import Interface
+from flagreg.runtime import vendored
+from flagreg.runtime.dispatcher import Args
+from flagreg.runtime.vendored import VendoredKernel
+from flagreg.text import choose_from
+
+_library = torch.library.Library("flagreg", "DEF")
+_FORWARD_ONLY = f"it requires that {ForwardOnly()}"
+
+
+def choose(op: str, backend: str | None, args: Args) -> VendoredKernel | None:
+    """The kernel for a call, or None for PyTorch's own. A pinned kernel is never replaced."""
+    registry = vendored.active
+    kernels = registry.kernels.get(op, {})
+    if backend is None:
+        willing = (kernel for kernel in kernels.values() if not kernel.spec.opt_in)
+        return next((kernel for kernel in willing if not kernel.admission.objections(args)), None)
+    if backend == BUILT_IN:
+        return None
+    if (kernel := kernels.get(backend)) is None:
+        hint = choose_from(backend, [*kernels, BUILT_IN])
+        reason = f"{registry.manifest} does not declare it; {hint}"
+        if registry.manifest is None:
+            reason = "no manifest is active; call flagreg.activate, and see that it is `active`"
+        raise EnvelopeError(f"{op}.{backend}", [reason])
+    if objections := kernel.admission.objections(args):
+        raise EnvelopeError(kernel.label, objections)
+    return kernel
+
+
+class Operation:
+    """Defines `torch.ops.flagreg.NAME`, which takes the interface's arguments and a backend."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        built_in: Callable[..., Tensor],
+        shape: Callable[..., tuple[int, ...]],
+        complete: Callable[[Args], Args] = tuple,
+    ) -> None:
+        """`complete` fills in the defaults that depend on a call, before a kernel sees it."""
+        self.name, self._built_in = interface.key, built_in
+        self._shape, self._complete = shape, complete
+        _library.define(
+            f"{self.name}({interface.parameters}, str? backend) -> Tensor",
+            tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+        )
+        # Gradient mode stays on in `_run`, where an envelope refuses it or a kernel supports it.
+        _library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
+        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"flagreg::{self.name}", self._fake, lib=_library)
+        self._op = getattr(torch.ops.flagreg, self.name).default
+
+    def __call__(self, args: Args, backend: str | None) -> Tensor:
+        if backend == BUILT_IN or (backend is None and self.name not in vendored.active.defaults):
+            return self._built_in(*args)
+        if torch.compiler.is_compiling() and _needs_gradient(args):
+            # The op has no derivative to trace.
+            if backend is None:
+                return self._built_in(*args)
+            if f"{self.name}.{backend}" not in vendored.active.differentiable:
+                raise EnvelopeError(f"{self.name}.{backend}", [_FORWARD_ONLY])
+            return torch.compiler.disable(self._run)(*args, backend)  # type: ignore[no-any-return]
+        return self._op(*args, backend)  # type: ignore[no-any-return]
+
+    def _run(self, *given: Any) -> Tensor:
+        args = self._complete(given[:-1])
+        if (kernel := choose(self.name, given[-1], args)) is None:
+            return self._built_in(*args).contiguous()
+        return kernel.launch(args, self._shape(*args))
+
+    def _fake(self, *given: Any) -> Tensor:
+        first: Tensor = given[0]
+        return first.new_empty(self._shape(*given[:-1]))
+
+
+def _needs_gradient(args: Args) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
