@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.envelope import ForwardOnly
 from flagreg.errors import EnvelopeError
 from flagreg.manifest.kernels import BUILT_IN
 from flagreg.ops.interfaces import Interface
@@ -16,7 +15,6 @@ from flagreg.runtime.vendored import VendoredKernel
 from flagreg.text import choose_from
 
 _library = torch.library.Library("flagreg", "DEF")
-_FORWARD_ONLY = f"it requires that {ForwardOnly()}"
 
 
 def choose(op: str, backend: str | None, args: Args) -> VendoredKernel | None:
@@ -69,8 +67,10 @@ class Operation:
             # The op has no derivative to trace.
             if backend is None:
                 return self._built_in(*args)
-            if f"{self.name}.{backend}" not in vendored.active.differentiable:
-                raise EnvelopeError(f"{self.name}.{backend}", [_FORWARD_ONLY])
+            label = f"{self.name}.{backend}"
+            if label not in vendored.active.differentiable:
+                # Some versions of Dynamo quote this line, and not the error's arguments.
+                raise EnvelopeError(label, ["it requires that no operand needs a gradient"])
             return torch.compiler.disable(self._run)(*args, backend)  # type: ignore[no-any-return]
         return self._op(*args, backend)  # type: ignore[no-any-return]
 
