@@ -53,6 +53,27 @@ def lint(session: nox.Session) -> None:
     session.run("flagreg", "inventory", "--check")
 
 
+@nox.session(default=False)
+def review(session: nox.Session) -> None:
+    """Show what this branch does to the manifests, with no torch: `-- [REV] [options of diff]`."""
+    options = list(session.posargs)
+    base = options.pop(0) if options and not options[0].startswith("-") else main_branch()
+    page = Path(session.create_tmp(), "report.html")
+    session.install("-e", ".")
+    session.run("flagreg", "check", "--all")
+    session.run("flagreg", "report", "--all", "--output", str(page))
+    session.log(f"every op's status is in {page}")
+    session.run("flagreg", "diff", f"--base={base}", *options)
+
+
+def main_branch() -> str:
+    def exists(name: str) -> bool:
+        found = subprocess.run(["git", "rev-parse", "--verify", name], capture_output=True)
+        return found.returncode == 0
+
+    return next(filter(exists, ("origin/HEAD", "origin/main", "main")), "HEAD")
+
+
 @nox.session(name="hw-tests", default=False, venv_backend="none")
 def hw_tests(session: nox.Session) -> None:
     """Verify a manifest on this machine's accelerator: `-- [MANIFEST] [options of verify]`.

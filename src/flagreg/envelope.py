@@ -1,10 +1,10 @@
 """An envelope as a list of limits. Dispatch tests these, and `explain` and the docs print them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from flagreg.manifest.conditions import Conditions, Range, When
+from flagreg.manifest.conditions import Conditions, Range, When, covers
 from flagreg.manifest.kernels import Bounds, Envelope, Limits
 from flagreg.ops.interfaces import Interface
 
@@ -92,6 +92,40 @@ def limits(declared: Limits) -> list[Limit]:
 def of_kernel(interface: Interface, envelope: Envelope) -> list[Limit]:
     """A kernel's limits, with those of the operation that it implements."""
     return list({str(x): x for x in (*limits(interface.limits), *limits(envelope))}.values())
+
+
+def unenforced(wanted: Sequence[Limit], enforced: Sequence[Limit]) -> list[Limit]:
+    """The `wanted` limits that a call may break while it meets the `enforced` ones.
+
+    A limit counts as enforced only if a single other implies it, so this errs towards listing it.
+    """
+
+    def implies(strict: Limit, loose: Limit) -> bool:
+        scopes = (limit.when.clauses() if limit.when else {} for limit in (strict, loose))
+        return covers(*scopes) and _implies(strict.rule, loose.rule)
+
+    return [limit for limit in wanted if not any(implies(other, limit) for other in enforced)]
+
+
+def _implies(strict: Rule, loose: Rule) -> bool:
+    match strict, loose:
+        case Holds(narrow), Holds(wide):
+            return covers(wide.clauses(), narrow.clauses())
+        case Rank(inner), Rank(outer):
+            return covers({"rank": outer}, {"rank": inner})
+        case Layouts(few), Layouts(many):
+            return set(few) <= set(many)
+        case Alignment(coarse), Alignment(fine):
+            return coarse % fine == 0
+        case Bound(of, dim, relation, term), Bound() as bound if (of, dim) == (bound.of, bound.dim):
+            if relation not in (bound.relation, "equal"):
+                return False
+            if isinstance(term, str) or isinstance(bound.term, str) or term == bound.term:
+                return term == bound.term
+            if bound.relation == "multiple_of":
+                return bound.term > 0 and term % bound.term == 0
+            return bound.relation == ("max" if term < bound.term else "min")
+    return strict == loose
 
 
 def _limits(declared: Limits) -> Iterator[Limit]:

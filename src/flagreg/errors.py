@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from flagreg.text import printable
+from flagreg.text import inert, printable
 
 Severity = Literal["error", "redundant", "unrecorded", "warning"]
 """An error stops a manifest from loading. A redundant entry, or a vendored file that differs from
@@ -29,7 +29,7 @@ class Problem:
         if self.text:
             lines.append(f"    {self.text}")
         lines.append(f"  help: {self.suggestion}")
-        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+        return inert("\n".join(line.replace("\n", "\\n") for line in lines))
 
 
 class ManifestError(ValueError):

@@ -1,12 +1,19 @@
 """Helpers for text that people read."""
 
 import difflib
+import json
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
-# Control characters, line separators and bidirectional overrides. Tab and newline are allowed.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# Control characters, line separators, bidirectional overrides, and code points that are not
+# characters. Tab and newline are allowed.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+# GitHub Actions obeys a line of a log that starts with `::`, or has `##[` anywhere.
+_LOG_COMMAND = re.compile(r"^[^\S\n]*(?=::)|##(?=\[)", re.MULTILINE)
 
 
 def printable(text: str) -> str:
@@ -14,15 +21,40 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def inert(lines: str) -> str:
+    """Whole lines that neither a terminal nor a CI log takes for commands."""
+    return _LOG_COMMAND.sub(r"\g<0>\\", printable(lines))
+
+
+def inert_json(value: object, *, indent: int | None = None, only_ascii: bool = True) -> str:
+    """JSON that a CI log does not obey. Its strings suit TOML and YAML too, unless `only_ascii`."""
+    return json.dumps(value, indent=indent, ensure_ascii=only_ascii).replace("##[", "##\\u005b")
+
+
 def say(message: str) -> None:
     """Tell the user something, on stderr."""
-    print(printable(f"flagreg: {message}"), file=sys.stderr, flush=True)
+    print(inert(f"flagreg: {message}"), file=sys.stderr, flush=True)
 
 
 def one_line(text: str, limit: int | None = None) -> str:
     """`text` on a single printable line of at most `limit` characters."""
     line = printable(" ".join(text.split()))
     return line if limit is None or len(line) <= limit else line[: limit - 3] + "..."
+
+
+def wrap(text: str, first: str = "", rest: str = "") -> str:
+    """Inert lines of about 100 columns, with these prefixes. The text's own line breaks stay."""
+    lines: list[str] = []
+    for line in text.strip().split("\n"):
+        lines += textwrap.wrap(
+            one_line(line).replace(" ::", "\0::"),  # no line may come to start with `::`
+            width=100,
+            initial_indent=rest if lines else first,
+            subsequent_indent=rest,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    return inert("\n".join(lines).replace("\0", " "))
 
 
 def closest(word: str, candidates: Iterable[str]) -> str | None:

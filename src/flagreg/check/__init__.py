@@ -15,11 +15,14 @@ from flagreg.manifest.models import Entry, Manifest, Table
 from flagreg.manifest.patches import DeviceName, FlushBuffer, PatchEntry, UnpinDevice
 from flagreg.ops import inventory as inventories
 from flagreg.ops.inventory import Inventory
+from flagreg.text import one_line
 
 _PLACEHOLDER = re.compile(
     r"(todo|tbd|fixme|xxx+|wip)\b.*|n a|na|none|null|unknown|placeholder|lorem ipsum.*"
     r"|(no |your |some )?reason( goes)?( here)?|because|x|foo|asdf|bug|broken|fix( me| later)?|"
 )
+NO_REASON = "No reason was recorded."
+"""How `flagreg import` starts the reason of entries that came with none."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,8 @@ def check(reference: loading.Reference, inventory_path: Path | None = None) -> C
     draft = loading.draft(reference)
     problems = list(draft.problems)
     provider = draft.provider
-    if inventory_path is None and provider and provider.inventory:
-        folder = draft.setter("provider", "inventory").path.resolve().parent
-        inventory_path = folder / provider.inventory
     try:
-        inventory = inventories.load(inventory_path)
+        inventory = inventories.load(inventory_path or draft.inventory())
     except ManifestError as error:
         raise ManifestError([*problems, *error.problems]) from None
     backend = provider.backend if provider else next(iter(inventory.tables))
@@ -60,10 +60,15 @@ def check(reference: loading.Reference, inventory_path: Path | None = None) -> C
     return Checked(draft.manifest(), inventory, tuple(problems))
 
 
+def is_placeholder(reason: str) -> bool:
+    words = re.findall(r"[^\W_]+", reason[:200].lower())
+    return _PLACEHOLDER.fullmatch(" ".join(words)) is not None
+
+
 def _reason(reason: str | None, owner: Entry[Any] | Table[Any], *at: str) -> Iterator[Problem]:
     if reason is None:
         return
-    if _PLACEHOLDER.fullmatch(" ".join(re.findall(r"[^\W_]+", reason[:200].lower()))):
+    if is_placeholder(reason):
         message = "the reason is a placeholder" if reason.strip() else "the reason is empty"
         suggestion = "say what goes wrong, and for which calls"
         if isinstance(owner, Table):
@@ -79,6 +84,11 @@ def _rationale(draft: loading.Draft) -> Iterator[Problem]:
             if not satisfiable(wanted):
                 message = f"this range can never hold: no version of {package} is {wanted}"
                 yield entry.problem(("versions", package), message, "a comma means `and`")
+    for entry in draft.kept(Exclusion):
+        if entry.spec.reason.startswith(NO_REASON):
+            message = f"no reason was recorded for {one_line(', '.join(entry.spec.ops), 80)}"
+            suggestion = "write what goes wrong, or see whether `flagreg verify` still finds it"
+            yield entry.problem(("reason",), message, suggestion, "warning")
     for workspace in draft.workspaces:
         yield from _reason(workspace.spec.reason, workspace)
     for kernel in draft.kernels:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from flagreg.cli import inventory, review, run, vendor, verify
+from flagreg.cli import diff, inventory, lists, report, review, run, vendor, verify
 from flagreg.errors import ActivationError, ManifestError
 from flagreg.text import printable
 
@@ -21,9 +21,11 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     *(review.check, review.plan, review.explain, review.schema, inventory.inventory),
     *(run.run, verify.verify, verify.merge),
+    *(diff.diff, report.report, lists.export),
 ]
 for _command in _COMMANDS:
     app.command()(_command)
+app.command("import")(lists.import_list)
 app.add_typer(vendor.app, name="vendor")
 
 

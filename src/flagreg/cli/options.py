@@ -1,11 +1,13 @@
 """Arguments that several commands take."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
+from flagreg.manifest.loading import bundled
 from flagreg.sim import DEFECTS
 from flagreg.text import choose_from, say
 
@@ -15,6 +17,9 @@ ManifestArgument = Annotated[str, typer.Argument(metavar="MANIFEST", help=_MANIF
 ManifestsArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="[MANIFEST]...", help=f"{_MANIFEST} By default, all that are bundled."),
+]
+AllOption = Annotated[
+    bool, typer.Option("--all", help="Take every manifest in this git repository.")
 ]
 InventoryOption = Annotated[
     Path | None,
@@ -36,6 +41,25 @@ DefectOption = Annotated[
 ]
 
 
+def chosen_manifests(named: list[str] | None, *, everything: bool) -> list[str]:
+    if not everything:
+        return named or list(bundled())
+    if named:
+        fail("give --all or some manifests, not both", 2)
+    from flagreg.provenance.git import GitError
+    from flagreg.provenance.history import Repository
+    from flagreg.review import discovery
+
+    try:
+        repository = Repository(Path.cwd())
+        found = discovery.manifests(repository.files)
+    except GitError as error:
+        fail(str(error), 2)
+    if not found:
+        fail(f"there is no manifest in {repository.root}", 2)
+    return [os.path.relpath(path) for path in found]
+
+
 def checked_defects(names: list[str] | None, *, simulate: bool) -> tuple[str, ...]:
     for name in names or ():
         if name not in DEFECTS:
@@ -51,8 +75,11 @@ def fail(message: str, status: int) -> NoReturn:
 
 
 def emit(text: str, output: Path | None) -> None:
+    """Write a document, which is UTF-8 whatever the locale."""
     if output is None:
-        sys.stdout.write(text)
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
         return
     try:
         output.write_text(text, encoding="utf-8")

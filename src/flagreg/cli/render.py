@@ -1,6 +1,5 @@
 """A plan as text and as JSON."""
 
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from flagreg.manifest.entries import Exclusion, Justified
 from flagreg.manifest.models import Entry
 from flagreg.manifest.patches import CpuArithmetic
 from flagreg.plan import Plan, Route, covered_keys
-from flagreg.text import one_line, table
+from flagreg.text import inert, one_line, table, wrap
 
 PLAN_FORMAT = 1
 
@@ -20,7 +19,7 @@ def _rationale(entry: Entry[Justified]) -> dict[str, Any]:
         "id": spec.id,
         "origin": entry.origin,
         "reason": spec.reason,
-        "evidence": spec.evidence and spec.evidence.model_dump(),
+        "evidence": spec.evidence and spec.evidence.model_dump(mode="json"),
     }
 
 
@@ -90,7 +89,7 @@ def plan_text(plan: Plan) -> str:
         f"{counts['conditional']} conditional), {counts['excluded']} excluded, "
         f"{counts['skipped']} skipped"
     )
-    return "\n".join([*lines, *map(one_line, notes)])
+    return inert("\n".join([*lines, *map(one_line, notes)]))
 
 
 def _entry(entry: Entry[Exclusion], verb: str) -> Iterator[str]:
@@ -135,14 +134,7 @@ def _route(plan: Plan, route: Route) -> Iterator[str]:
 
 
 def _wrap(line: str, indent: str) -> str:
-    return textwrap.fill(
-        one_line(line),
-        width=100,
-        initial_indent=indent,
-        subsequent_indent=indent + "    ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return wrap(one_line(line), indent, indent + "    ")
 
 
 def _block(lines: list[str]) -> str:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -12,22 +13,37 @@ from flagreg import check as checking
 from flagreg import plan as planning
 from flagreg.cli import render
 from flagreg.cli.options import (
+    AllOption,
     InventoryOption,
     JsonOption,
     ManifestArgument,
     ManifestsArgument,
     OutputOption,
+    chosen_manifests,
     emit,
     fail,
 )
 from flagreg.errors import ManifestError, Problem
-from flagreg.manifest.loading import bundled, shipped
+from flagreg.manifest.loading import shipped
 from flagreg.manifest.models import json_schema
 from flagreg.provenance import audit, location
-from flagreg.text import count, one_line
+from flagreg.review.annotations import annotation
+from flagreg.text import count, inert, inert_json, one_line
 
 
-def check(manifests: ManifestsArgument = None, inventory: InventoryOption = None) -> None:
+class Format(str, Enum):
+    text = "text"
+    github = "github"
+
+
+def check(
+    manifests: ManifestsArgument = None,
+    everything: AllOption = False,
+    form: Annotated[
+        Format, typer.Option("--format", help="With `github`, print problems as annotations.")
+    ] = Format.text,
+    inventory: InventoryOption = None,
+) -> None:
     """Validate manifests and vendor/, and report every problem."""
 
     def problems_of(reference: str) -> Sequence[Problem]:
@@ -36,17 +52,23 @@ def check(manifests: ManifestsArgument = None, inventory: InventoryOption = None
         except ManifestError as error:
             return error.problems
 
-    results = [(reference, problems_of(reference)) for reference in manifests or bundled()]
+    references = chosen_manifests(manifests, everything=everything)
+    results = [(reference, problems_of(reference)) for reference in references]
     local = Path("vendor").resolve()
     if not manifests and local != shipped("vendor") and location.has_records(local):
         results.append(("vendor", list(audit.root(local))))
     failed = False
+    annotated: set[str] = set()  # manifests that share a parent share its problems
     for reference, problems in results:
         findings = sum(problem.severity != "warning" for problem in problems)
         verdict = count(findings, "problem") if findings else "ok"
         if warnings := len(problems) - findings:
             verdict += f", {count(warnings, 'warning')}"
-        print(*problems, f"{one_line(reference)}: {verdict}", sep="\n")
+        lines = list(map(str, problems))
+        if form is Format.github:
+            lines = [line for line in map(annotation, problems) if line not in annotated]
+            annotated.update(lines)
+        print(*lines, inert(f"{one_line(reference)}: {verdict}"), sep="\n")
         failed = failed or findings > 0
     raise typer.Exit(failed)
 
@@ -65,7 +87,7 @@ def plan(
 ) -> None:
     """Show what a manifest would register, exclude and patch."""
     built = _plan(manifest, inventory)
-    print(json.dumps(render.plan_data(built), indent=2) if as_json else render.plan_text(built))
+    print(inert_json(render.plan_data(built), indent=2) if as_json else render.plan_text(built))
 
 
 def explain(

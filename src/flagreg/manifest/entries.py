@@ -1,8 +1,9 @@
 """The entries that a manifest argues for: exclusions, drops, and what patches share with them."""
 
+import datetime
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, StrictStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, model_validator
 
 from flagreg.manifest.base import Id, Model, NonEmpty, Reason, Versions, invalid
 from flagreg.manifest.conditions import When
@@ -17,6 +18,13 @@ def _link(value: str) -> str:
     return value
 
 
+def _day(value: object) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(str(value))
+    except ValueError:
+        raise invalid(f"`{value}` is not a date", "write it like 2026-03-31") from None
+
+
 class Evidence(Model):
     """How a defect is known."""
 
@@ -26,6 +34,9 @@ class Evidence(Model):
     url: Annotated[StrictStr, AfterValidator(_link)] | None = None
     where: NonEmpty | None = Field(None, description="The hardware and versions it was seen on.")
     probe: Probe | None = Field(None, description="The samples that `verify` retests it with.")
+    date: Annotated[datetime.date, BeforeValidator(_day)] | None = Field(
+        None, description="The day that it was last seen."
+    )
 
     @model_validator(mode="after")
     def _reproduced_somewhere(self) -> "Evidence":
@@ -40,6 +51,7 @@ class Evidence(Model):
         place = f" {'with' if self.status == 'simulated' else 'on'} {self.where}"
         parts = [
             self.status + place * bool(self.where),
+            self.date.isoformat() if self.date else None,
             self.url,
             self.probe and f"probe {self.probe}",
         ]

@@ -40,6 +40,13 @@ def find(reference: Reference, relative_to: Path = Path()) -> Path:
     return known or relative_to / reference
 
 
+def reference_to(path: Path, folder: Path) -> str:
+    """How a file in `folder` names the one at `path`, as `extends` does."""
+    names = {file.resolve(): name for name, file in bundled().items()}
+    relative = Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+    return names.get(path.resolve(), relative)
+
+
 @dataclass
 class Draft:
     """All that could be read of a manifest. It is complete when there are no `problems`."""
@@ -62,6 +69,12 @@ class Draft:
     def setter(self, section: str, key: str) -> Source:
         """The last file that sets a key of [device] or [provider]."""
         return next(s for s in reversed(self.sources) if key in s.data.get(section, ()))
+
+    def inventory(self) -> Path | None:
+        """The file that provider.inventory names."""
+        if self.provider is None or self.provider.inventory is None:
+            return None
+        return self.setter("provider", "inventory").path.resolve().parent / self.provider.inventory
 
     def manifest(self) -> Manifest:
         if self.problems or self.device is None or self.provider is None:

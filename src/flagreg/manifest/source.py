@@ -12,7 +12,7 @@ import tomli
 from flagreg.errors import ManifestError, Problem, Severity
 from flagreg.manifest.positions import STRING, Location, locate
 
-__all__ = ["MAX_BYTES", "MAX_DEPTH", "Location", "Source", "read"]
+__all__ = ["MAX_BYTES", "MAX_DEPTH", "Location", "Source", "decode", "read", "read_text", "refusal"]
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 16
@@ -76,18 +76,23 @@ class Source:
         return Problem(self.path, line, text, message, suggestion, severity)
 
 
+def read_text(path: Path) -> str:
+    """A file's text, with no BOM and with Unix line endings. Raises `ManifestError`."""
+    return decode(path, _read_bytes(path))
+
+
 def read(path: Path) -> Source:
     """Parse a file, or raise `ManifestError`."""
-    text = _decode(path, _read_bytes(path))
+    text = read_text(path)
     _limit_depth(path, text)
     try:
         data = tomli.loads(text)
     except tomli.TOMLDecodeError as error:
         raise _syntax_error(path, text, error) from None
     except ValueError as error:  # an integer with more digits than Python will convert
-        raise _refusal(path, f"invalid TOML: {error}", "use a smaller number") from None
+        raise refusal(path, f"invalid TOML: {error}", "use a smaller number") from None
     if not data:
-        raise _refusal(path, "the file is empty", 'start with schema = 1 and extends = "sm90"')
+        raise refusal(path, "the file is empty", 'start with schema = 1 and extends = "sm90"')
     return Source(path, text, data)
 
 
@@ -95,9 +100,10 @@ def _excerpt(line: str) -> str:
     return line.strip() if len(line) <= 160 else line[:160].strip() + "..."
 
 
-def _refusal(
+def refusal(
     path: Path, message: str, suggestion: str, text: str = "", line: int | None = None
 ) -> ManifestError:
+    """An error that quotes one line of a file's `text`."""
     excerpt = _excerpt(text.split("\n", line)[line - 1]) if line else ""
     return ManifestError([Problem(path, line, excerpt, message, suggestion)])
 
@@ -108,25 +114,25 @@ def _read_bytes(path: Path) -> bytes:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         message = f"cannot read the file: {error.strerror}"
-        raise _refusal(path, message, "give the path of a readable TOML file") from None
+        raise refusal(path, message, "give the path of a readable file") from None
     if len(content) > MAX_BYTES:
         message = f"the file is larger than {MAX_BYTES // 2**20} MiB"
-        raise _refusal(path, message, "check that it is a manifest, or split it with `extends`")
+        raise refusal(path, message, "check that it is a manifest, or split it with `extends`")
     return content
 
 
-def _decode(path: Path, content: bytes) -> str:
+def decode(path: Path, content: bytes) -> str:
     encoding = next((name for bom, name in _BOMS if content.startswith(bom)), "utf-8")
     if encoding == "utf-8" and b"\0" in content:
         message = "the file has NUL bytes: it is UTF-16 with no byte-order mark, or not text"
-        raise _refusal(path, message, "save it as UTF-8")
+        raise refusal(path, message, "save it as UTF-8")
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1 if encoding == "utf-8" else None
         message = f"the file is not valid {encoding.upper()} (byte 0x{content[error.start]:02x})"
         text = content.decode(encoding, "replace")
-        raise _refusal(path, message, "save it as UTF-8", text, line) from None
+        raise refusal(path, message, "save it as UTF-8", text, line) from None
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -143,7 +149,7 @@ def _limit_depth(path: Path, text: str) -> None:
         if depth > MAX_DEPTH or dots >= MAX_DEPTH:
             line = text.count("\n", 0, match.start()) + 1
             message = f"this is nested more than {MAX_DEPTH} levels deep"
-            raise _refusal(path, message, "look for an unclosed bracket", text, line)
+            raise refusal(path, message, "look for an unclosed bracket", text, line)
 
 
 def _syntax_error(path: Path, text: str, error: tomli.TOMLDecodeError) -> ManifestError:
@@ -168,4 +174,4 @@ def _syntax_error(path: Path, text: str, error: tomli.TOMLDecodeError) -> Manife
         if re.search(pattern, suspect):
             message, suggestion = f"invalid TOML: this line has {cause}", fix
             break
-    return _refusal(path, message, suggestion, text, number)
+    return refusal(path, message, suggestion, text, number)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,16 @@ class Inventory(BaseModel):
         """The keys whose FlagGems function has this name."""
         rows = self.table(backend).items()
         return [key for key, row in rows if row.function == function and key in self.aten]
+
+    def names_for(self, keys: Collection[str], backend: str) -> dict[str, str]:
+        """How a manifest best names each key: by its family, if all its kernels are meant."""
+        table, meant = self.table(backend), set(keys)
+
+        def name(key: str) -> str:
+            rows = [other for other in self.resolve(names.family(key)) if other in table]
+            return names.family(key) if len(rows) > 1 and meant.issuperset(rows) else key
+
+        return {key: name(key) for key in keys}
 
     def diagnose(self, name: str, backend: str) -> tuple[str, str]:
         """What is wrong with a name that does not resolve, and a suggestion."""

@@ -1,6 +1,6 @@
-"""A scratch git repository, for fetching, patching and comparing sets of files.
+"""Runs git, and keeps a scratch repository for fetching, patching and comparing sets of files.
 
-It works on git's index alone, so nothing that it fetches or patches is ever a path on disk.
+That works on git's index alone, so nothing that it fetches or patches is ever a path on disk.
 """
 
 import os
@@ -25,26 +25,37 @@ class VendorError(Exception):
     """Vendoring cannot go on, and has changed nothing."""
 
 
+class GitError(Exception):
+    """git is missing, or refused."""
+
+
+def run(folder: str | os.PathLike[str], *arguments: str, given: bytes = b"") -> bytes:
+    try:
+        result = subprocess.run(
+            ["git", "-c", "protocol.ext.allow=never", *arguments],
+            cwd=folder,
+            env={name: value for name, value in os.environ.items() if name not in _REDIRECTS},
+            input=given,
+            capture_output=True,
+            timeout=_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise GitError(f"cannot run git: {error}") from None
+    if result.returncode:
+        raise GitError(one_line(result.stderr.decode(errors="replace"), 400))
+    return result.stdout
+
+
 class Scratch:
     def __init__(self, folder: str) -> None:
         self._folder = folder
 
     def git(self, *arguments: str, given: bytes = b"") -> bytes:
         try:
-            result = subprocess.run(
-                ["git", "-c", "protocol.ext.allow=never", *arguments],
-                cwd=self._folder,
-                env={name: value for name, value in os.environ.items() if name not in _REDIRECTS},
-                input=given,
-                capture_output=True,
-                timeout=_SECONDS,
-                check=False,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise VendorError(f"cannot run git: {error}") from None
-        if result.returncode:
-            raise VendorError(one_line(result.stderr.decode(errors="replace"), 400))
-        return result.stdout
+            return run(self._folder, *arguments, given=given)
+        except GitError as error:
+            raise VendorError(str(error)) from None
 
     def fetch(self, url: str, commit: str) -> None:
         try:

@@ -1,0 +1,103 @@
+"""`flagreg diff`."""
+
+import os
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from flagreg.cli.options import InventoryOption, JsonOption, OutputOption, emit, fail
+from flagreg.errors import ManifestError
+from flagreg.ops import inventory as inventories
+from flagreg.provenance.git import GitError
+
+if TYPE_CHECKING:
+    from flagreg.review.diff.model import Diff
+
+_BUNDLED = "bundled"
+
+
+class Format(str, Enum):
+    text = "text"
+    markdown = "markdown"
+    json = "json"
+
+
+def diff(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[OLD NEW | MANIFEST...]",
+            help="Two manifests, or two inventories, of which one may be the word `bundled`. "
+            "With --base, the manifests to compare: by default, all in the repository.",
+        ),
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="REV", help="Compare the working tree with a git revision."),
+    ] = None,
+    manifest: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--manifest", metavar="MANIFEST", help="With two inventories, the manifest to apply."
+        ),
+    ] = None,
+    form: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.text,
+    as_json: JsonOption = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 if any change is called out.")
+    ] = False,
+    inventory: InventoryOption = None,
+    output: OutputOption = None,
+) -> None:
+    """Show what a change to a manifest, or an upgrade of FlagGems, does."""
+    from flagreg.review.diff import render
+
+    if as_json and form is Format.markdown:
+        fail("give --json or --format markdown, not both", 2)
+    try:
+        found = _compare(files or [], base, manifest or [], inventory)
+    except ManifestError:
+        raise
+    except (GitError, OSError, ValueError) as error:
+        fail(str(error), 2)
+    if as_json or form is Format.json:
+        emit(render.as_json(found), output)
+    elif form is Format.markdown:
+        emit(render.as_markdown(found), output)
+    elif output:
+        emit("".join(f"{lines}\n" for lines, _ in render.as_text(found)), output)
+    else:
+        for lines, colour in render.as_text(found):
+            typer.secho(lines, fg=None if os.environ.get("NO_COLOR") else colour)
+    raise typer.Exit(not found.is_valid or (strict and bool(found.callouts)))
+
+
+def _compare(
+    files: list[str], base: str | None, manifests: list[str], inventory: Path | None
+) -> "Diff":
+    from flagreg.review.diff import compare, revision
+    from flagreg.review.diff.model import Diff
+
+    snapshots = [name for name in files if name == _BUNDLED or _is_json(name)]
+    if manifests and (base is not None or not snapshots):
+        fail("--manifest goes with two inventories", 2)
+    if base is not None:
+        if snapshots:
+            fail("--base takes manifests, and finds each one's inventory at the revision", 2)
+        return revision.since(base, files, inventory)
+    if len(files) != 2:
+        fail("give OLD and NEW, or --base REV", 2)
+    old, new = files
+    if not snapshots:
+        sides = compare.earlier(old, inventory), compare.later(new, inventory)
+        return Diff(old=old, new=new, comparisons=[compare.sides(new, *sides)])
+    if len(snapshots) == 1 or inventory:
+        fail("compare two manifests, or two inventories with a --manifest", 2)
+    before, after = (inventories.load(None if f == _BUNDLED else Path(f)) for f in files)
+    return Diff(old=old, new=new, comparisons=compare.upgrade(before, after, manifests))
+
+
+def _is_json(name: str) -> bool:
+    return name.lower().endswith(".json")

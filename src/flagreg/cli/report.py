@@ -1,0 +1,85 @@
+"""`flagreg report`."""
+
+import datetime
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from flagreg import check as checking
+from flagreg import plan as planning
+from flagreg.cli.options import (
+    AllOption,
+    InventoryOption,
+    ManifestsArgument,
+    OutputOption,
+    chosen_manifests,
+    emit,
+    fail,
+)
+
+if TYPE_CHECKING:
+    from flagreg.verify.results import Results
+
+
+class Format(str, Enum):
+    html = "html"
+    markdown = "markdown"
+
+
+def report(
+    manifests: ManifestsArgument = None,
+    everything: AllOption = False,
+    results: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A results.json from `flagreg verify`, or its folder."),
+    ] = None,
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", help="By default html, unless --output ends in .md."),
+    ] = None,
+    inventory: InventoryOption = None,
+    output: OutputOption = None,
+) -> None:
+    """Write one page with every op's status under each manifest, and the reasons."""
+    from flagreg.review.report import render
+    from flagreg.review.report.model import Column, Report
+
+    plans = {}
+    for reference in chosen_manifests(manifests, everything=everything):
+        checked = checking.check(reference, inventory)
+        for problem in checked.problems:
+            print(problem, file=sys.stderr)
+        plans[reference] = planning.build(checked.manifest, checked.inventory)
+    names = [plan.manifest.name for plan in plans.values()]
+    found = _results(results or [], names)
+    columns = [
+        Column(name if names.count(name) == 1 else reference, plan, found.get(name))
+        for name, (reference, plan) in zip(names, plans.items(), strict=True)
+    ]
+    page = Report(columns, datetime.datetime.now(datetime.timezone.utc).date())
+    if form is None and output and output.suffix.lower() in (".md", ".markdown"):
+        form = Format.markdown
+    emit(render.as_markdown(page) if form is Format.markdown else render.as_html(page), output)
+
+
+def _results(files: list[Path], names: list[str]) -> "dict[str, Results]":
+    """Each file belongs to the manifest whose name it carries."""
+    from flagreg.verify import results
+
+    found: dict[str, Results] = {}
+    for file in files:
+        try:
+            loaded = results.load(file / "results.json" if file.is_dir() else file)
+        except ValueError as error:
+            fail(str(error), 2)
+        name = loaded.manifest
+        if names.count(name) != 1:
+            fail(
+                f"{file} needs one manifest named {name}, and the report has {', '.join(names)}", 2
+            )
+        if found.setdefault(name, loaded) is not loaded:
+            fail(f"two results are for {name}; give one, or join shards with `flagreg merge`", 2)
+    return found

@@ -1,0 +1,1 @@
+"""Reviewing manifests: `diff`, `report`, `import` and `export`. None of it needs torch."""

@@ -1,0 +1,1 @@
+"""`flagreg diff`: what a change does, whatever it looks like as text."""

@@ -1,0 +1,84 @@
+"""Compares two manifests, or two inventories."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from flagreg import check as checking
+from flagreg import plan as planning
+from flagreg.manifest import loading
+from flagreg.manifest.models import Manifest
+from flagreg.ops import inventory as inventories
+from flagreg.ops.inventory import Inventory
+from flagreg.plan import Plan
+from flagreg.review.diff import kernels, ops, settings, vendored
+from flagreg.review.diff.model import Comparison
+
+
+@dataclass(frozen=True)
+class Side:
+    plan: Plan
+    folders: vendored.Folders
+
+
+def later(reference: loading.Reference, inventory: Path | None) -> Side:
+    """The manifest under review, which has to be valid. Raises `ManifestError`."""
+    checked = checking.check(reference, inventory)
+    plan = planning.build(checked.manifest, checked.inventory)
+    return Side(plan, vendored.used(checked.manifest, Path))
+
+
+def earlier(
+    reference: loading.Reference, inventory: Path | None, locate: Callable[[Path], Path] = Path
+) -> Side:
+    """The manifest that it replaces, which only has to load: the change may be what mends it."""
+    draft = loading.draft(reference, locate)
+    manifest = draft.manifest()
+    snapshot = inventories.load(inventory or locate(draft.inventory() or inventories.BUNDLED))
+    return Side(planning.build(manifest, snapshot), vendored.used(manifest, locate))
+
+
+def stock(manifest: Manifest) -> Manifest:
+    """FlagGems on the same device, with nothing declared."""
+    return replace(manifest, exclusions=(), patches=(), dropped=(), kernels=(), workspaces=())
+
+
+def sides(name: str, old: Side, new: Side, *, is_new: bool = False) -> Comparison:
+    changes = [
+        *ops.changes(old.plan, new.plan),
+        *settings.changes(old.plan, new.plan, is_new=is_new),
+        *kernels.changes(old.plan, new.plan),
+        *vendored.changes(old.folders, new.folders),
+    ]
+    return Comparison(
+        name=name,
+        state="changed" if changes else "unchanged",
+        counts_before=old.plan.counts(),
+        counts_after=new.plan.counts(),
+        changes=sorted(changes, key=lambda change: not change.callouts),
+    )
+
+
+def upgrade(old: Inventory, new: Inventory, references: Sequence[str]) -> list[Comparison]:
+    """What each manifest would do with the new inventory. Raises `ValueError`.
+
+    By default it takes the bundled manifests, and stock FlagGems for any other vendor.
+    """
+    shared = [backend for backend in new.tables if backend in old.tables]
+    tables = f"one has {', '.join(old.tables)}, and the other {', '.join(new.tables)}"
+    if not shared:
+        raise ValueError(f"the inventories have no vendor in common: {tables}")
+    manifests = {name: loading.draft(name).manifest() for name in references or loading.bundled()}
+    for name in references:
+        if (backend := manifests[name].provider.backend) not in shared:
+            raise ValueError(f"{name} needs a table for {backend} in both inventories: {tables}")
+    template = next(iter(manifests.values()))
+    for backend in () if references else shared:
+        if all(manifest.provider.backend != backend for manifest in manifests.values()):
+            provider = template.provider.model_copy(update={"vendor": backend, "arch": None})
+            manifests[f"stock FlagGems for {backend}"] = stock(replace(template, provider=provider))
+    return [
+        sides(name, *(Side(planning.build(manifest, each), {}) for each in (old, new)))
+        for name, manifest in manifests.items()
+        if manifest.provider.backend in shared
+    ]

@@ -1,0 +1,139 @@
+"""How two plans differ in their vendored kernels: declarations, envelopes and routes."""
+
+from collections.abc import Iterator, Sequence
+
+from flagreg import envelope
+from flagreg.envelope import Limit
+from flagreg.manifest.kernels import Kernel
+from flagreg.manifest.models import Manifest, Table
+from flagreg.manifest.source import Location
+from flagreg.ops.interfaces import INTERFACES
+from flagreg.plan import Plan
+from flagreg.review.diff import settings
+from flagreg.review.diff.model import Change, Fact
+
+_Kernel = Table[Kernel] | None
+_VERBS = {
+    (True, False): "is widened",
+    (False, True): "is narrowed",
+    (True, True): "is widened in one way, and narrowed in another",
+    (False, False): "changes",
+}
+
+
+def changes(old: Plan, new: Plan) -> Iterator[Change]:
+    was, now = ({kernel.path: kernel for kernel in p.manifest.kernels} for p in (old, new))
+    for path in sorted(was.keys() | now.keys()):
+        before, after = was.get(path), now.get(path)
+        yield from _declaration(path, before, after, old.manifest, new.manifest)
+        if before and after:
+            yield from _envelope(before, after, old.manifest, new.manifest)
+        yield from _route(path, before, after, old, new)
+    yield from _order(old, new)
+
+
+def _label(path: tuple[str, ...]) -> str:
+    return ".".join(path[1:])
+
+
+def _limits(kernel: _Kernel) -> list[Limit]:
+    return envelope.of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope) if kernel else []
+
+
+def _facts(limits: Sequence[Limit], manifest: Manifest, table: Location) -> list[Fact]:
+    def place(limit: Limit) -> Location:
+        # A bound that is written as a bare integer has no key of its own.
+        exact = (*table, *limit.at)
+        return exact if any(s.get(exact) is not None for s in manifest.sources) else exact[:-1]
+
+    return [Fact.at(f"requires that {limit}", manifest, place(limit)) for limit in limits]
+
+
+def _differing(these: Sequence[Limit], those: Sequence[Limit]) -> list[Limit]:
+    def is_same(one: Limit, other: Limit) -> bool:
+        return not (envelope.unenforced([one], [other]) or envelope.unenforced([other], [one]))
+
+    return [limit for limit in these if not any(is_same(limit, other) for other in those)]
+
+
+def _declaration(
+    path: tuple[str, ...], before: _Kernel, after: _Kernel, old: Manifest, new: Manifest
+) -> Iterator[Change]:
+    earlier, later = (
+        settings.values(kernel.spec, without=("envelope", "route")) if kernel else {}
+        for kernel in (before, after)
+    )
+    if earlier != later:
+        first = [] if before else _facts(_limits(after), new, (*path, "envelope"))
+        yield Change(
+            kind="kernel",
+            title=f"Kernel {_label(path)} {settings.verb(before, after)}",
+            before=settings.facts(earlier, later, old, path),
+            after=settings.facts(later, earlier, new, path) + first,
+        )
+
+
+def _envelope(
+    before: Table[Kernel], after: Table[Kernel], old: Manifest, new: Manifest
+) -> Iterator[Change]:
+    was, now = _limits(before), _limits(after)
+    wider, narrower = bool(envelope.unenforced(was, now)), bool(envelope.unenforced(now, was))
+    if wider or narrower:
+        yield Change(
+            kind="envelope",
+            title=f"The envelope of {after.label} {_VERBS[wider, narrower]}",
+            callouts=["envelope widened"] if wider else [],
+            before=_facts(_differing(was, now), old, (*before.path, "envelope")),
+            after=_facts(_differing(now, was), new, (*after.path, "envelope")),
+        )
+
+
+def _route(
+    path: tuple[str, ...], before: _Kernel, after: _Kernel, old: Plan, new: Plan
+) -> Iterator[Change]:
+    def read(kernel: _Kernel, plan: Plan) -> tuple[set[str], list[Limit], settings.Values]:
+        if not (kernel and kernel.spec.route and kernel.spec.route.ops):
+            return set(), [], {}
+        route = kernel.spec.route
+        keys = {key for key, offered in plan.vendored.items() if kernel in offered}
+        return keys, envelope.limits(route.within), settings.values(route, without=("within",))
+
+    (old_keys, was, earlier), (new_keys, now, later) = read(before, old), read(after, new)
+    wider = bool(new_keys - old_keys or (new_keys and envelope.unenforced(was, now)))
+    narrower = bool(old_keys - new_keys or (old_keys and envelope.unenforced(now, was)))
+    if wider or narrower or earlier != later:
+        verb = _VERBS[wider, narrower] if earlier and later else settings.verb(earlier, later)
+        table = (*path, "route")
+        yield Change(
+            kind="route",
+            title=f"The route to {_label(path)} {verb}",
+            callouts=["route widened"] if wider else [],
+            ops=sorted(old_keys | new_keys),
+            before=settings.facts(earlier, later, old.manifest, table)
+            + _facts(_differing(was, now), old.manifest, (*table, "within")),
+            after=settings.facts(later, earlier, new.manifest, table)
+            + _facts(_differing(now, was), new.manifest, (*table, "within")),
+        )
+
+
+def _order(old: Plan, new: Plan) -> Iterator[Change]:
+    """The one order that matters: of kernels that compete for a call, the first declared wins."""
+
+    def queues(plan: Plan) -> dict[str, list[str]]:
+        found = {key: [kernel.label for kernel in queue] for key, queue in plan.vendored.items()}
+        for kernel in plan.manifest.kernels:
+            if not kernel.spec.opt_in:
+                found.setdefault(f"flagreg.{kernel.path[1]}", []).append(kernel.label)
+        return found
+
+    was, now = queues(old), queues(new)
+    for call in sorted(was.keys() & now.keys()):
+        before = [label for label in was[call] if label in now[call]]
+        after = [label for label in now[call] if label in was[call]]
+        if before != after:
+            yield Change(
+                kind="kernel",
+                title=f"{call} tries its kernels in another order",
+                before=[Fact(text=", ".join(before))],
+                after=[Fact(text=", ".join(after))],
+            )

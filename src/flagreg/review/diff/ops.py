@@ -1,0 +1,210 @@
+"""How two plans differ in where each aten op's calls go, and in the exclusions behind that."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from flagreg.manifest.conditions import covers
+from flagreg.manifest.entries import Exclusion
+from flagreg.manifest.models import Entry
+from flagreg.ops.names import family
+from flagreg.plan import Plan, Route, covered_keys
+from flagreg.review.diff import entries
+from flagreg.review.diff.model import Callout, Change, Fact, OpKind
+from flagreg.text import count
+
+_Entries = tuple[Entry[Exclusion], ...]
+_Clauses = dict[str, Any]
+
+# `{s}` ends a verb whose subject is the ops.
+_TITLES: dict[OpKind, str] = {
+    "rejoins": "{ops} rejoin{s} FlagGems",
+    "some-calls-rejoin": "Some calls to {ops} rejoin FlagGems",
+    "conditions-changed": "Some calls to {ops} rejoin FlagGems, and others leave",
+    "leaves": "{ops} leave{s} FlagGems",
+    "some-calls-leave": "Some calls to {ops} leave FlagGems",
+    "newly-registered": "FlagGems newly registers {ops}",
+    "newly-excluded": "FlagGems adds {ops} that the manifest excludes",
+    "withdrawn": "FlagGems no longer registers {ops}",
+    "kernel-changed": "{ops} get{s} another FlagGems kernel",
+    "leak": "{ops} on FlagGems reach{es} an excluded kernel by a direct Python call",
+    "no-effect": "The exclusion of {ops} changes, with no effect on this FlagGems",
+    "rationale-changed": "The rationale for excluding {ops} changes",
+}
+
+
+@dataclass(frozen=True)
+class _Cause:
+    """Ops that change in the same way, for the same reason, are shown together."""
+
+    kind: OpKind
+    removed: _Entries = ()
+    added: _Entries = ()
+    callouts: tuple[Callout, ...] = ()
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+
+def changes(old: Plan, new: Plan) -> Iterator[Change]:
+    groups: dict[_Cause, list[str]] = {}
+    moved = set()
+    for key in sorted(old.routes.keys() | new.routes.keys()):
+        effects = list(_effects(key, old, new))
+        moved.update([key] if effects else [])
+        for cause in (*effects, *_side_effects(old.routes.get(key), new.routes.get(key))):
+            groups.setdefault(cause, []).append(key)
+
+    before, after = _declared(old), _declared(new)
+    families = set(map(family, moved))
+    both = old.inventory.aten.keys() & new.inventory.aten.keys()
+    for key in sorted(((before.keys() | after.keys()) & both) - moved):
+        # An excluded family's overloads that have no kernel go without saying.
+        is_implied = family(key) in families and not _offered(key, new)
+        if not is_implied and (edit := _on_paper(before.get(key, []), after.get(key, []))):
+            groups.setdefault(edit, []).append(key)
+
+    for cause, keys in sorted(groups.items(), key=lambda g: get_args(OpKind).index(g[0].kind)):
+        names = _shown(keys, old, new)
+        one = len(names) == 1
+        yield Change(
+            kind=cause.kind,
+            title=_TITLES[cause.kind].format(
+                ops=count(len(names), "op"), s="s" * one, es="es" * one
+            ),
+            callouts=list(cause.callouts),
+            ops=names,
+            before=[Fact(text=text) for text in cause.before],
+            after=[Fact(text=text) for text in (*cause.after, *_remarks(cause, keys, old, new))],
+            removed=entries.removed(cause.removed, old, new),
+            added=entries.added(cause.added, new),
+        )
+
+
+def _offered(key: str, plan: Plan) -> Route | None:
+    """The route of an op that FlagGems would register, were it not excluded."""
+    route = plan.routes.get(key)
+    return route if route and not route.row.unused and key in plan.inventory.aten else None
+
+
+def _effects(key: str, old: Plan, new: Plan) -> Iterator[_Cause]:
+    before, after = _offered(key, old), _offered(key, new)
+    if before and after:
+        yield from _rerouting(old.claims.get(key, ()), new.claims.get(key, ()), after)
+    elif after:
+        yield _Cause("newly-registered" if after.routed else "newly-excluded", (), after.exclusions)
+    elif before and before.routed:
+        yield _Cause("withdrawn")
+
+
+def _rerouting(was: _Entries, now: _Entries, route: Route) -> Iterator[_Cause]:
+    lost, gained = _uncovered(was, now), _uncovered(now, was)
+    if not (lost or gained):
+        return
+    kind: OpKind = "conditions-changed"
+    if not gained:
+        kind = "rejoins" if route.status == "registered" else "some-calls-rejoin"
+    elif not lost:
+        kind = "leaves" if route.status == "excluded" else "some-calls-leave"
+    removed, added = _other_conditions(was, now), _other_conditions(now, was)
+    # Unless some take the place of others, each entry is a cause of its own, and is shown once.
+    parts = [(removed, added)]
+    if not (removed and added):
+        parts = [((entry,), ()) for entry in lost] + [((), (entry,)) for entry in gained]
+    for removed, added in parts:
+        callouts: list[Callout] = ["exclusion dropped"] if lost else []
+        if any(entry in gained and entry.spec.evidence is None for entry in added):
+            callouts.append("new exclusion with no evidence")
+        yield _Cause(kind, removed, added, tuple(callouts))
+
+
+def _remarks(cause: _Cause, keys: list[str], old: Plan, new: Plan) -> Iterator[str]:
+    """What else a reviewer needs to know of ops whose calls rejoin FlagGems."""
+    remarks: dict[str, list[str]] = {}
+    for key in keys if cause.kind in ("rejoins", "some-calls-rejoin") else ():
+        route = new.routes[key]
+        if route.row.vendor and not old.routes[key].row.vendor:
+            remarks.setdefault("the vendor now has its own kernel", []).append(key)
+        for entry in route.exclusions:
+            if entry not in cause.added:
+                remark = f"still diverted by {entry.label} when {entry.spec.when}"
+                remarks.setdefault(remark, []).append(key)
+    return (f"{', '.join(listed)}: {remark}" for remark, listed in remarks.items())
+
+
+def _side_effects(before: Route | None, after: Route | None) -> Iterator[_Cause]:
+    if after is None or not after.routed:
+        return
+    if before and before.routed and before.row.kernel != after.row.kernel:
+        old, new = (f"{'vendor' if r.row.vendor else 'generic'} kernel" for r in (before, after))
+        if old == new:
+            old, new = before.row.kernel, after.row.kernel
+        yield _Cause("kernel-changed", before=(old,), after=(new,))
+    known = {leak.reaches for leak in before.leaks} if before else set()
+    for leak in after.leaks:
+        if leak.reaches not in known:
+            yield _Cause("leak", after=(f"reaches {leak.reaches}, despite {leak.exclusion.label}",))
+
+
+def _clauses(entry: Entry[Exclusion]) -> _Clauses:
+    return entry.spec.when.clauses() if entry.spec.when else {}
+
+
+def _other_conditions(these: _Entries, those: _Entries) -> _Entries:
+    known = list(map(_clauses, those))
+    return tuple(entry for entry in these if _clauses(entry) not in known)
+
+
+def _uncovered(these: Iterable[Entry[Exclusion]], those: Iterable[Entry[Exclusion]]) -> _Entries:
+    """The entries that may divert a call which none of `those` does."""
+    wide = list(map(_clauses, those))
+    return tuple(entry for entry in these if not _is_covered(_clauses(entry), wide))
+
+
+def _is_covered(narrow: _Clauses, wide: list[_Clauses]) -> bool:
+    if any(covers(clauses, narrow) for clauses in wide):
+        return True
+    # A list of choices may be covered one choice at a time. `all-dtypes` is not such a list.
+    for name, choices in narrow.items():
+        if isinstance(choices, frozenset) and len(choices) > 1 and name != "all_dtypes":
+            return all(_is_covered(narrow | {name: frozenset([one])}, wide) for one in choices)
+    return False
+
+
+def _declared(plan: Plan) -> dict[str, list[Entry[Exclusion]]]:
+    """Each key's exclusions, with those that are dormant, lapsed or spared."""
+    found: dict[str, list[Entry[Exclusion]]] = {}
+    for entry in plan.manifest.exclusions:
+        keys = (
+            k for name in entry.spec.ops for k in covered_keys(name, entry.spec, plan.inventory)
+        )
+        for key in set(keys):
+            found.setdefault(key, []).append(entry)
+    return found
+
+
+def _scope(entry: Entry[Exclusion]) -> Hashable:
+    return frozenset(_clauses(entry).items()), entries.versions(entry.spec), entry.generic_only
+
+
+def _on_paper(was: Sequence[Entry[Exclusion]], now: Sequence[Entry[Exclusion]]) -> _Cause | None:
+    """A change to the exclusions of an op whose calls go where they did."""
+    old, new = ({(_scope(e), entries.argument(e.spec)): e for e in each} for each in (was, now))
+    removed = tuple(entry for content, entry in old.items() if content not in new)
+    added = tuple(entry for content, entry in new.items() if content not in old)
+    if not (removed or added):
+        return None
+    callouts: list[Callout] = ["exclusion dropped"] if _uncovered(was, now) else []
+    if any(entry.spec.evidence is None for entry in _uncovered(now, was)):
+        callouts.append("new exclusion with no evidence")
+    elif any(e.spec.evidence for e in removed) and any(not e.spec.evidence for e in added):
+        callouts.append("evidence removed")
+    same = set(map(_scope, was)) == set(map(_scope, now))
+    return _Cause("rationale-changed" if same else "no-effect", removed, added, tuple(callouts))
+
+
+def _shown(keys: list[str], old: Plan, new: Plan) -> list[str]:
+    """The keys that FlagGems has. A family in which it has none goes by its name."""
+    rows = [key for key in keys if key in old.routes or key in new.routes]
+    rest = {family(key): key for key in keys if family(key) not in map(family, rows)}
+    whole = {name for name in rest if set(new.inventory.resolve(name)) <= set(keys)}
+    return sorted({*rows, *whole, *(key for key in keys if family(key) in rest.keys() - whole)})

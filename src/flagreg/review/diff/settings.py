@@ -1,0 +1,131 @@
+"""How two plans differ in versions, [device], [provider], patches and workspaces."""
+
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from flagreg.manifest.base import Model
+from flagreg.manifest.entries import Justified
+from flagreg.manifest.models import Entry, Manifest
+from flagreg.manifest.patches import PatchEntry
+from flagreg.manifest.source import Location
+from flagreg.plan import Plan
+from flagreg.review.diff import entries
+from flagreg.review.diff.model import Callout, Change, Fact
+
+Values = dict[tuple[str, ...], str]
+"""A table's keys, however deep, and their values as text."""
+
+
+def changes(old: Plan, new: Plan, *, is_new: bool) -> Iterator[Change]:
+    """A new manifest has no earlier [device] or [provider], so all of each is shown."""
+    was, now = (plan.inventory.versions.items() for plan in (old, new))
+    if was != now:
+        before, after = (
+            [Fact(text=" ".join(v)) for v in sorted(d)] for d in (was - now, now - was)
+        )
+        yield Change(kind="versions", title="The versions change", before=before, after=after)
+    for name in ("device", "provider"):
+        earlier = {} if is_new else values(getattr(old.manifest, name))
+        later = values(getattr(new.manifest, name))
+        if earlier != later:
+            yield Change(
+                kind=name,
+                title=f"[{name}] {verb(earlier, later)}",
+                before=facts(earlier, later, old.manifest, (name,)),
+                after=facts(later, earlier, new.manifest, (name,)),
+            )
+    yield from _patches(old, new)
+    yield from _workspaces(old.manifest, new.manifest)
+
+
+def verb(before: object, after: object) -> str:
+    return "changes" if before and after else "is added" if after else "is removed"
+
+
+def values(model: Model, *, without: Collection[str] = ()) -> Values:
+    """Neither a list's order nor a reason's line breaks count."""
+
+    def walk(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                yield from walk((*path, key), inner)
+        elif path == ("reason",) and value:
+            yield path, f'"{" ".join(value.split())}"'
+        elif value not in (None, []):
+            value = sorted(set(value)) if isinstance(value, list) else value
+            yield path, json.dumps(value, ensure_ascii=False)
+
+    return dict(walk((), model.model_dump(mode="json", by_alias=True, exclude=set(without))))
+
+
+def facts(these: Values, those: Values, manifest: Manifest, table: Location | None) -> list[Fact]:
+    """The keys of `these` that `those` lack or set otherwise, with their places in `table`."""
+    lines = {path: f"{'.'.join(path)} = {v}" for path, v in these.items() if those.get(path) != v}
+    if table is None:
+        return [Fact(text=line) for line in lines.values()]
+    return [Fact.at(line, manifest, (*table, *path)) for path, line in lines.items()]
+
+
+def _workspaces(old: Manifest, new: Manifest) -> Iterator[Change]:
+    was, now = ({table.name: values(table.spec) for table in m.workspaces} for m in (old, new))
+    for name in sorted(was.keys() | now.keys()):
+        earlier, later = was.get(name, {}), now.get(name, {})
+        if earlier != later:
+            yield Change(
+                kind="workspace",
+                title=f"Workspace {name} {verb(earlier, later)}",
+                before=facts(earlier, later, old, ("workspace", name)),
+                after=facts(later, earlier, new, ("workspace", name)),
+            )
+
+
+def _parameters(entry: Entry[PatchEntry] | None) -> Values:
+    return values(entry.spec, without=("name", *Justified.model_fields)) if entry else {}
+
+
+def _patches(old: Plan, new: Plan) -> Iterator[Change]:
+    def content(entry: Entry[PatchEntry], plan: Plan) -> object:
+        spec, applies = entry.spec, entry in plan.patches
+        return (
+            spec.name,
+            _parameters(entry),
+            applies,
+            entries.versions(spec),
+            entries.argument(spec),
+        )
+
+    def unmatched(this: Plan, that: Plan) -> list[Entry[PatchEntry]]:
+        known = [content(entry, that) for entry in that.manifest.patches]
+        return [entry for entry in this.manifest.patches if content(entry, this) not in known]
+
+    gone, come = unmatched(old, new), unmatched(new, old)
+    for before in gone:
+        alike = [entry for entry in come if entry.spec.name == before.spec.name]
+        after = min(alike, key=lambda entry: entry.label != before.label, default=None)
+        if after:
+            come.remove(after)
+        yield _patch(before, after, old, new)
+    yield from (_patch(None, after, old, new) for after in come)
+
+
+def _patch(
+    before: Entry[PatchEntry] | None, after: Entry[PatchEntry] | None, old: Plan, new: Plan
+) -> Change:
+    earlier, later = _parameters(before), _parameters(after)
+    callouts: list[Callout] = []
+    what = verb(before, after)
+    if before in old.patches and after not in new.patches:
+        callouts.append("patch dropped")
+        what = "no longer applies" if after else what
+    elif before and after and before.spec.evidence and not after.spec.evidence:
+        callouts.append("evidence removed")
+    return Change(
+        kind="patch",
+        title=f"Patch {next(entry.label for entry in (after, before) if entry)} {what}",
+        callouts=callouts,
+        before=facts(earlier, later, old.manifest, None),
+        after=facts(later, earlier, new.manifest, None),
+        removed=entries.removed(filter(None, [before]), old, new),
+        added=entries.added(filter(None, [after]), new),
+    )

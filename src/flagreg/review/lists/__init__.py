@@ -1,0 +1,1 @@
+"""`flagreg import` and `flagreg export`: the exclusion lists that other runtimes keep."""

@@ -1,0 +1,123 @@
+"""Says where a list did not do what it seems to."""
+
+from collections.abc import Iterable, Iterator
+
+from flagreg.check import NO_REASON
+from flagreg.ops.names import family
+from flagreg.review.lists.overlay import Overlay
+from flagreg.review.lists.translation import Translated, Translation
+from flagreg.text import closest, count, wrap
+
+_MAX_SUGGESTIONS = 200
+
+
+def text(translation: Translation, overlay: Overlay) -> str:
+    listing, version = translation.listing, translation.inventory.versions.get("flag_gems", "")
+    entries = len(listing.excluded) + len(listing.included)
+    sections = {
+        "Entries that excluded nothing": _idle(translation),
+        "Entries that enabled nothing, so their ops are excluded": _not_enabled(translation),
+        "Siblings left registered": _siblings(translation, overlay),
+        "Ops dropped as collateral, which the overlay excludes too": _collateral(translation),
+        "Entries that are comments in the overlay": _covered(translation, overlay),
+        "Notes": listing.notes,
+    }
+    noun = "entry" if entries == 1 else "entries"
+    against = f"FlagGems {version} for {translation.backend}"
+    blocks = [wrap(f"Audit of {listing.source}: {entries} {noun}, against {against}.")]
+    for title, lines in sections.items():
+        if wrapped := [wrap(line, "  - ", "      ") for line in lines]:
+            blocks.append("\n".join([f"{title}:", *wrapped]))
+    return "\n\n".join([*blocks, wrap(_outcome(translation, overlay))])
+
+
+def _outcome(translation: Translation, overlay: Overlay) -> str:
+    def size(names: Iterable[str]) -> int:
+        return len(set(translation.rows(tuple(names))))
+
+    total = size(name for group in overlay.groups for name in group.names)
+    bare = size(n for g in overlay.groups if g.reason.startswith(NO_REASON) for n in g.names)
+    return (
+        f"The overlay has {count(len(overlay.groups), 'exclusion')}, for {count(total, 'op')} that "
+        "FlagGems has a kernel for."
+        + f" No reason was recorded for {bare} of those, and `flagreg check` warns of it."
+        * bool(bare)
+    )
+
+
+def _spelling(translation: Translation, keys: list[str]) -> str:
+    """What the entry's runtime would have understood."""
+    if translation.listing.by_key:
+        return ", ".join(key.removesuffix(".default") for key in keys)
+    return ", ".join(dict.fromkeys(translation.table[key].function for key in keys))
+
+
+def _idle(translation: Translation) -> Iterator[str]:
+    idle = [entry for entry in translation.excluded if not entry.matched]
+    dropped = {key for entry in translation.excluded for key in entry.matched}
+    for entry in idle:
+        if keys := translation.rows(entry.names):
+            missed = [key for key in keys if key not in dropped]
+            result = f"{', '.join(missed)} stayed registered, and the overlay excludes that"
+            yield (
+                f"{entry.item}: its runtime knows this op only as {_spelling(translation, keys)}, "
+                + (f"so {result}." if missed else "which is listed too.")
+            )
+    functions = {row.function for row in translation.table.values()}
+    for number, entry in enumerate(entry for entry in idle if not entry.names):
+        match = closest(entry.item.name, functions) if number < _MAX_SUGGESTIONS else None
+        yield (
+            f"{entry.item}: it is neither an aten op nor a function in FlagGems' table, so it is a "
+            "comment in the overlay. It may be a fused op, or from another release."
+            + f" The nearest function is {match}."
+            * bool(match)
+        )
+    if dormant := [e.item.name for e in idle if e.names and not translation.rows(e.names)]:
+        yield (
+            f"{', '.join(dormant)}: this FlagGems has no kernel to exclude. Each stays excluded, "
+            "for a release that has one."
+        )
+
+
+def _not_enabled(translation: Translation) -> Iterator[str]:
+    for entry in translation.included:
+        if not entry.matched:
+            known = _spelling(translation, translation.rows(entry.names))
+            yield f"{entry.item}: " + (
+                f"FlagGems knows it as {known}." if known else "no such function."
+            )
+
+
+def _siblings(translation: Translation, overlay: Overlay) -> Iterator[str]:
+    entries: dict[str, list[Translated]] = {}
+    for entry in translation.excluded:
+        for name in dict.fromkeys(map(family, entry.matched)):
+            entries.setdefault(name, []).append(entry)
+    dropped = {key for entry in translation.excluded for key in entry.matched}
+    dropped.update(translation.not_included)
+    excluded = set(translation.rows(tuple(n for group in overlay.groups for n in group.names)))
+    for name, listed in entries.items():
+        rows = translation.rows((name,))
+        if left := [k for k in rows if k not in dropped and not translation.table[k].unused]:
+            now = [key for key in left if key in excluded or key in translation.inherited]
+            fate = f"To exclude {'it' if len(left) == 1 else 'them'}, write `{name}`."
+            if now == left:
+                fate = "The manifest excludes them all."
+            yield f"{listed[0].item} left {', '.join(left)}. {fate}"
+
+
+def _collateral(translation: Translation) -> Iterator[str]:
+    for entry in translation.excluded:
+        families = list(dict.fromkeys(map(family, entry.matched)))
+        if len(families) > 1:
+            own = max(families, key=lambda name: entry.item.name.startswith(name) * len(name))
+            others = [key for key in entry.matched if family(key) != own]
+            yield f"{entry.item} is also the function of {', '.join(others)}."
+
+
+def _covered(translation: Translation, overlay: Overlay) -> Iterator[str]:
+    by_cause: dict[str, list[str]] = {}
+    for entry in translation.excluded:
+        if entry.names and entry.item in overlay.left_out:
+            by_cause.setdefault(overlay.left_out[entry.item], []).append(entry.item.name)
+    return (f"{', '.join(names)}: {why}." for why, names in by_cause.items())

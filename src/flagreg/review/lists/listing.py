@@ -1,0 +1,29 @@
+"""Another runtime's list, as it was read: names that nobody has checked yet."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    name: str
+    source: str
+    """The name of its file, or of whatever else it came in."""
+    line: int | None = None
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.source}:{self.line})" if self.line else self.name
+
+
+@dataclass
+class Listing:
+    source: str
+    excluded: list[Item] = field(default_factory=list)
+    included: list[Item] = field(default_factory=list)
+    """If there are any, all other ops are excluded."""
+    by_key: bool = False
+    """Whether its runtime takes the names for aten overloads, and not for FlagGems' functions."""
+    comments: list[str] = field(default_factory=list)
+    """Those that speak of the list, and of no entry in particular."""
+    notes: list[str] = field(default_factory=list)
+    """What its author should know about the way that it was read."""

@@ -1,0 +1,143 @@
+"""Writes a translated list as an overlay, in which every entry is an op or else a comment."""
+
+import re
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tomlkit
+
+from flagreg.check import NO_REASON, is_placeholder
+from flagreg.manifest.loading import reference_to
+from flagreg.manifest.models import SCHEMA_VERSION
+from flagreg.ops.names import family
+from flagreg.review.lists.listing import Item
+from flagreg.review.lists.translation import Translated, Translation
+from flagreg.text import inert_json, one_line, printable, wrap
+
+_LINK = re.compile(r"https?://[^\s<>\"'()]*[\w/]")
+
+
+@dataclass
+class Group:
+    """The entries that share a reason, which become one exclusion."""
+
+    reason: str
+    names: dict[str, list[Item]] = field(default_factory=dict)
+    """aten names, and the entries that each came from."""
+
+
+@dataclass
+class Overlay:
+    groups: list[Group]
+    left_out: dict[Item, str]
+    """The entries that add no name, and why."""
+
+
+def arrange(translation: Translation) -> Overlay:
+    """Each name goes in once, and none that is excluded already, so that `check` passes."""
+    inventory, listing = translation.inventory, translation.listing
+    by_reason: dict[str, list[Translated]] = {}
+    for entry in translation.excluded:
+        by_reason.setdefault(_reason(entry.item), []).append(entry)
+
+    claims: list[tuple[str, str, Item | None]] = []
+    for reason, entries in by_reason.items():
+        keys = [name for entry in entries for name in entry.names if "." in name]
+        best = inventory.names_for(keys, translation.backend)
+        claims += [(best.get(name, name), reason, e.item) for e in entries for name in e.names]
+    reason = f"{NO_REASON} {listing.source} lists the ops to enable, and these are not among them."
+    rest = inventory.names_for(translation.not_included, translation.backend)
+    claims += [(name, reason, None) for name in rest.values()]
+
+    groups = {reason: Group(reason) for _, reason, _ in claims}
+    owners = {key: f"{translation.manifest.name}'s {e}" for key, e in translation.inherited.items()}
+    covered: dict[Item | None, str] = {}
+    # Families go first, since one makes its overloads redundant. Then the entries with reasons.
+    for name, reason, item in sorted(
+        claims, key=lambda c: ("." in c[0], c[1].startswith(NO_REASON))
+    ):
+        keys, names = inventory.resolve(name), groups[reason].names
+        if name in names or not all(key in owners for key in keys):
+            items = names.setdefault(name, [])
+            items += [item] if item and item not in items[-1:] else []
+            owners |= {key: f"`{name}` in the overlay" for key in keys if key not in owners}
+        else:
+            covered[item] = f"{owners[keys[0]]} excludes it already"
+
+    placed = {item for group in groups.values() for items in group.names.values() for item in items}
+    unknown = "it names no aten op, and no function in FlagGems' table"
+    left_out = {
+        entry.item: covered.get(entry.item, unknown)
+        for entry in translation.excluded
+        if entry.item not in placed
+    }
+    return Overlay([group for group in groups.values() if group.names], left_out)
+
+
+def _reason(item: Item) -> str:
+    if item.reason and not is_placeholder(item.reason):
+        return printable(item.reason)
+    said = f' It says only "{one_line(item.reason)}".' if item.reason else ""
+    return printable(f"{NO_REASON} Imported from {item.source}.{said}")
+
+
+def render(overlay: Overlay, translation: Translation, folder: Path, inventory: Path | None) -> str:
+    """The overlay's text, for a file in `folder`. It names the `inventory` that it was made for."""
+    listing, parent = translation.listing, translation.manifest
+    head = [_comment(f"Imported from {listing.source} by `flagreg import`.")]
+    head += [_comment(note) for note in listing.notes if note.startswith("INCOMPLETE")]
+    head += [_comment(f"The list says: {comment}") for comment in listing.comments]
+    if listing.included:
+        head.append(_comment(f"It enables only: {', '.join(map(_cited, listing.included))}"))
+    top: dict[str, object] = {
+        "schema": SCHEMA_VERSION,
+        "extends": reference_to(parent.path, folder),
+    }
+    if inventory:
+        top["provider"] = {"inventory": reference_to(inventory, folder)}
+    blocks = ["\n#\n".join(head) + "\n" + tomlkit.dumps(top)]
+
+    taken = {entry.label for entry in (*parent.exclusions, *parent.patches)}
+    for group in overlay.groups:
+        stem = "unexplained" if group.reason.startswith(NO_REASON) else family(min(group.names))
+        stem = f"imported-{stem.strip('_').replace('_', '-').lower()}"
+        ids = (stem + f"-{n}" * (n > 1) for n in range(1, len(taken) + 2))
+        taken.add(handle := next(name for name in ids if name not in taken))
+        blocks.append(f"[[exclude]]\n{_table(handle, group)}")
+    if overlay.left_out:
+        lines = [_comment(f"{_cited(item)}: {why}.") for item, why in overlay.left_out.items()]
+        blocks.append("\n".join(["# Entries of the list that add nothing here", "#", *lines, ""]))
+    return "\n".join(blocks)
+
+
+def _comment(text: str) -> str:
+    return wrap(one_line(text), "# ", "#   ")
+
+
+def _cited(item: Item) -> str:
+    return f'{item}, "{item.reason}"' if item.reason else str(item)
+
+
+def _table(handle: str, group: Group) -> str:
+    ops = tomlkit.array()
+    for name, items in sorted(group.names.items()):
+        ops.add_line(name, indent="  ", comment=one_line(", ".join(map(str, items))) or None)
+    ops.add_line(indent="")
+    table = tomlkit.table()
+    table.update(id=handle, ops=ops, reason=tomlkit.value(_string(group.reason)))
+    if link := _LINK.search(group.reason):
+        table["evidence"] = tomlkit.value(f'{{ status = "reported", url = {_quoted(link[0])} }}')
+    return table.as_string()
+
+
+def _quoted(text: str) -> str:
+    return inert_json(text, only_ascii=False)
+
+
+def _string(text: str) -> str:
+    """A long reason is folded as the bundled manifests' are, where that changes nothing."""
+    lines = textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False)
+    if len(text) < 90 or " ".join(lines) != text or any(x.startswith("::") for x in lines):
+        return _quoted(text)
+    return '"""\n' + " \\\n".join(_quoted(line)[1:-1] for line in lines) + '"""'

@@ -1,0 +1,64 @@
+"""What a list's entries did in their own runtime, and which aten ops they mean."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from flagreg.check import Checked
+from flagreg.ops.inventory import Table
+from flagreg.ops.names import family, to_key
+from flagreg.review.lists.listing import Item, Listing
+
+
+@dataclass(frozen=True)
+class Translated:
+    item: Item
+    matched: tuple[str, ...]
+    """The rows of FlagGems' table that the entry's runtime took it for."""
+    names: tuple[str, ...]
+    """The aten names that it means: those rows, or else what its author must have intended."""
+
+
+class Translation:
+    def __init__(self, listing: Listing, parent: Checked) -> None:
+        self.listing, self.manifest, self.inventory = listing, parent.manifest, parent.inventory
+        self.backend = parent.manifest.provider.backend
+        rows = self.inventory.table(self.backend).items()
+        self.table: Table = {key: row for key, row in rows if key in self.inventory.aten}
+        self._functions: dict[str, list[str]] = {}
+        for key, row in self.table.items():
+            self._functions.setdefault(row.function, []).append(key)
+        self.excluded = list(map(self._translate, listing.excluded))
+        self.included = list(map(self._translate, listing.included))
+
+    def _translate(self, item: Item) -> Translated:
+        name = item.name
+        if self.listing.by_key and (key := to_key(name)) in self.inventory.aten:
+            is_exact = name == key.removesuffix(".default")  # Torch-FL has no `.default`
+            return Translated(item, (key,) if is_exact and key in self.table else (), (key,))
+        if keys := tuple(self._functions.get(name, ())):
+            return Translated(item, () if self.listing.by_key else keys, keys)
+        name = re.sub(r"^(torch\.ops\.)?aten(::|\.)", "", name.strip())
+        if self.inventory.resolve(name):
+            return Translated(item, (), (name if "." in name else family(name),))
+        return Translated(item, (), ())
+
+    def rows(self, names: tuple[str, ...]) -> list[str]:
+        """The keys that these names cover, and for which FlagGems has a kernel."""
+        return [key for name in names for key in self.inventory.resolve(name) if key in self.table]
+
+    @cached_property
+    def not_included(self) -> list[str]:
+        kept = {key for entry in self.included for key in entry.matched}
+        return [key for key in self.table if key not in kept] if self.included else []
+
+    @cached_property
+    def inherited(self) -> dict[str, str]:
+        """The keys that the parent excludes whatever the call and the versions, and by what."""
+        return {
+            key: entry.label
+            for entry in self.manifest.exclusions
+            if not (entry.spec.when or entry.spec.versions.ranges() or entry.generic_only)
+            for name in entry.spec.ops
+            for key in self.inventory.resolve(name)
+        }

@@ -1,0 +1,1 @@
+"""`flagreg report`: where some manifests stand, as one page."""

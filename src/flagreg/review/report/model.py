@@ -1,0 +1,196 @@
+"""What a report says, whichever way it is shown."""
+
+import datetime
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flagreg import envelope
+from flagreg.manifest.entries import Evidence, Exclusion, Justified
+from flagreg.manifest.kernels import Kernel
+from flagreg.manifest.models import Entry, Table
+from flagreg.ops.interfaces import INTERFACES
+from flagreg.plan import Plan, Route
+from flagreg.review.report.ages import Age, Ages
+from flagreg.text import count
+
+if TYPE_CHECKING:
+    from flagreg.verify.results import Finding, Results
+
+
+@dataclass(frozen=True)
+class Column:
+    """A manifest, and what `flagreg verify` found for it."""
+
+    name: str
+    plan: Plan
+    results: "Results | None"
+
+    @property
+    def device(self) -> str:
+        manifest, versions = self.plan.manifest, self.plan.inventory.versions
+        listed = ", ".join(f"{package} {version}" for package, version in versions.items())
+        return f"{manifest.provider.backend} as {manifest.device.name}, {listed}"
+
+    @cached_property
+    def statuses(self) -> dict[str, int]:
+        counts = self.plan.counts()
+        return {
+            "registered": counts["registered"] - counts["conditional"],
+            **{status: counts[status] for status in ("conditional", "excluded", "skipped")},
+        }
+
+    @property
+    def verdict(self) -> str | None:
+        if self.results is None:
+            return None
+        counts = self.results.count()
+        tally = ", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "untested"))
+        return f"{tally}, on {self.results.platform}"
+
+    def caveats(self) -> Iterator[str]:
+        """Why the results may prove less than they seem to."""
+        if (results := self.results) is None:
+            return
+        if results.platform.simulated:
+            yield "It ran on the simulator, which proves nothing about hardware."
+        if not results.with_exclusions:
+            yield "It tested stock FlagGems, with no exclusions."
+        if not results.complete:
+            yield "The run was interrupted."
+        routes = self.plan.routes
+        if unseen := sum(route.routed and key not in results.ops for key, route in routes.items()):
+            yield f"It left out {count(unseen, 'op')} that the manifest puts on FlagGems."
+        moved = sum(
+            (result.status == "excluded") != (routes[key].status == "excluded")
+            for key, result in results.ops.items()
+            if key in routes and results.with_exclusions
+        )
+        if moved:
+            yield f"The manifest has changed since, for {count(moved, 'op')}."
+        yield from (f"Incident: {incident}" for incident in results.incidents)
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """An exclusion or a patch. Manifests that inherit one share it."""
+
+    entry: Entry[Justified]
+    age: Age | None
+    manifests: list[str]
+    notes: list[str]
+    """Where it has lapsed, and how verify's retests of it went."""
+
+    @property
+    def exclusion(self) -> Exclusion | None:
+        return self.entry.spec if isinstance(self.entry.spec, Exclusion) else None
+
+    @property
+    def evidence(self) -> Evidence | None:
+        return self.entry.spec.evidence
+
+    @property
+    def standing(self) -> str:
+        return self.evidence.status if self.evidence else "none"
+
+    @property
+    def versions(self) -> str:
+        return ", ".join(map(" ".join, self.entry.spec.versions.ranges().items()))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One op under one manifest."""
+
+    column: Column
+    key: str
+    route: Route | None
+    arguments: list[Argument]
+
+    @property
+    def status(self) -> str:
+        return self.route.status if self.route else "absent"
+
+    @property
+    def verified(self) -> str | None:
+        result = self.column.results.ops.get(self.key) if self.column.results else None
+        return result.status if result and result.status != "excluded" else None
+
+    @property
+    def findings(self) -> "list[Finding]":
+        results = self.column.results
+        return (
+            [finding for finding in results.findings if finding.op == self.key] if results else []
+        )
+
+    def remarks(self) -> Iterator[str]:
+        route, results = self.route, self.column.results
+        for kernel in self.column.plan.vendored.get(self.key, ()):
+            yield f"Its calls are offered to {kernel.label} first."
+        if route is None:
+            yield "This FlagGems has no kernel for it."
+        elif route.skipped:
+            yield f"{route.skipped}."
+        elif route.routed:
+            kind = "vendor" if route.row.vendor else "generic"
+            yield f"Runs the {kind} kernel {route.row.kernel}."
+            for leak in route.leaks:
+                yield f"It calls {leak.reaches}'s kernel directly, despite {leak.exclusion.label}."
+        if results and self.verified:
+            result = results.ops[self.key]
+            tally = f"{result.passed} passed, {result.failed} failed, {result.diverted} diverted"
+            yield f"Samples: {'; '.join(filter(None, [tally, result.note]))}."
+        for argument in self.arguments:
+            retests = results.exclusions.get(argument.entry.label) if results else None
+            if retests and (retest := retests.ops.get(self.key)):
+                yield f"Retest of {argument.entry.label}: {retest.status}. {retest.detail}"
+
+
+class Report:
+    def __init__(self, columns: Sequence[Column], today: datetime.date) -> None:
+        self.columns, self.today = columns, today
+        self._ages = Ages(today)
+        self._arguments: dict[tuple[Path, object], Argument] = {}
+        for column in columns:
+            manifest, lapsed = column.plan.manifest, dict(column.plan.lapsed)
+            # A manifest's own entries go before those that it inherits.
+            entries: list[Entry[Justified]] = [*manifest.exclusions, *manifest.patches]
+            for entry in sorted(entries, key=lambda e: -manifest.sources.index(e.source)):
+                argument = self._argument(entry)
+                argument.manifests.append(column.name)
+                if why := lapsed.get(entry):
+                    argument.notes.append(f"It does not apply to {column.name}: it {why}.")
+                if column.results and (retests := column.results.exclusions.get(entry.label)):
+                    argument.notes.append(f"Retest on {column.name}: {retests.status}.")
+
+    def _argument(self, entry: Entry[Justified]) -> Argument:
+        place = entry.source.path.resolve(), entry.location
+        if place not in self._arguments:
+            self._arguments[place] = Argument(entry, self._ages.of(entry), [], [])
+        return self._arguments[place]
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return list(self._arguments.values())
+
+    @property
+    def is_verified(self) -> bool:
+        return any(column.results for column in self.columns)
+
+    @cached_property
+    def rows(self) -> dict[str, list[Cell]]:
+        def cell(column: Column, key: str) -> Cell:
+            route = column.plan.routes.get(key)
+            return Cell(
+                column, key, route, list(map(self._argument, route.exclusions if route else ()))
+            )
+
+        keys = {key for column in self.columns for key in column.plan.routes}
+        ordered = sorted(keys, key=lambda key: (key.lstrip("_"), key))
+        return {key: [cell(column, key) for column in self.columns] for key in ordered}
+
+
+def kernel_limits(kernel: Table[Kernel]) -> list[str]:
+    return list(map(str, envelope.of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope)))

@@ -1,0 +1,86 @@
+"use strict";
+
+// Without this script the page shows everything. The filters live in the address, to be shared.
+const form = document.querySelector("form");
+const FILTERS = ["manifest", "status", "evidence", "verify"];
+const sections = [...document.querySelectorAll("main > section")].map((element) => ({
+  element,
+  items: [...element.querySelectorAll(".item")].map((item) => ({
+    element: item,
+    cells: [...item.querySelectorAll(".cell")],
+  })),
+}));
+
+// With a manifest chosen, the other manifests' reasons are not searched.
+function textOf(item, manifest) {
+  const own = item.querySelectorAll(".op, [data-manifest]");
+  const parts = manifest && item.matches("details") ? [...own] : [item];
+  return parts
+    .filter((part) => (part.dataset.manifest ?? manifest) === manifest)
+    .map((part) => part.textContent)
+    .join(" ")
+    .toLowerCase();
+}
+
+function meets(cell, name, value) {
+  const held = cell.dataset[name];
+  return name === "evidence" ? held.split(" ").includes(value) : held === value;
+}
+
+function show() {
+  const view = form.elements.view.value;
+  for (const label of form.querySelectorAll("[data-views]")) {
+    label.hidden = !label.dataset.views.split(" ").includes(view);
+  }
+  const chosen = FILTERS.map((name) => [name, form.elements[name]])
+    .filter(([, select]) => select?.value && !select.closest("label").hidden)
+    .map(([name, select]) => [name, select.value]);
+  const manifest = form.elements.manifest.value;
+  const words = form.elements.q.value.toLowerCase().split(/\s+/).filter(Boolean);
+
+  for (const part of document.querySelectorAll("#ops [data-manifest]")) {
+    part.hidden = Boolean(manifest) && part.dataset.manifest !== manifest;
+  }
+  for (const { element, items } of sections) {
+    element.hidden = element.id !== view;
+    if (element.hidden) continue;
+    let shown = 0;
+    for (const item of items) {
+      const text = words.length ? textOf(item.element, manifest) : "";
+      const matches =
+        words.every((word) => text.includes(word)) &&
+        item.cells.some((cell) => chosen.every(([name, value]) => meets(cell, name, value)));
+      item.element.hidden = !matches;
+      shown += matches;
+    }
+    form.querySelector("output").value = `${shown} of ${items.length} ${element.dataset.noun}`;
+  }
+  form.querySelector("button").hidden = !chosen.length && !words.length;
+}
+
+function remember() {
+  const set = [...new FormData(form)].filter(([name, value]) => value && `${name}=${value}` !== "view=ops");
+  history.replaceState(null, "", `#${new URLSearchParams(set)}`);
+  show();
+}
+
+function recall() {
+  const saved = new URLSearchParams(location.hash.slice(1));
+  form.elements.view.value = saved.get("view") ?? "ops";
+  for (const name of ["q", ...FILTERS]) {
+    if (form.elements[name]) form.elements[name].value = saved.get(name) ?? "";
+  }
+  show();
+}
+
+form.addEventListener("input", remember);
+form.addEventListener("submit", (event) => event.preventDefault());
+form.addEventListener("reset", (event) => {
+  event.preventDefault();
+  for (const field of form.querySelectorAll(".filters [name]")) field.value = "";
+  remember();
+});
+window.addEventListener("hashchange", recall);
+form.hidden = false;
+document.body.classList.add("live");
+recall();

@@ -1,0 +1,108 @@
+"""A report as one HTML page that loads nothing, and as Markdown."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+
+import jinja2
+from markupsafe import Markup
+
+from flagreg.review import markdown as md
+from flagreg.review.report.model import Argument, Cell, Column, Report, kernel_limits
+from flagreg.text import printable
+
+
+def as_html(report: Report) -> str:
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    assets = {name: loader.get_source(environment, f"page.{name}")[0] for name in ("css", "js")}
+    page = environment.get_template("page.html").render(
+        report=report,
+        kernel_limits=kernel_limits,
+        assets={name: Markup(text) for name, text in assets.items()},
+        hashes={name: _hash(text) for name, text in assets.items()},
+    )
+    # In HTML these two references read as the characters, and a CI log does not obey them.
+    return printable(page).replace("##[", "##&#91;").replace("\n::", "\n&#58;:")
+
+
+def _hash(text: str) -> str:
+    """How a content security policy names the one script, or style, that it allows."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
+
+
+def as_markdown(report: Report) -> str:
+    statuses = list(report.columns[0].statuses)
+    summary = (
+        [md.code(column.name), md.text(column.device), *map(str, column.statuses.values())]
+        for column in report.columns
+    )
+    blocks = [
+        "# FlagGems registration",
+        f"Written by `flagreg report` on {report.today}.",
+        md.table(["Manifest", "Device", *map(str.capitalize, statuses)], summary),
+    ]
+    if report.is_verified:
+        blocks.append("## What verify found")
+        blocks += [block for column in report.columns for block in _results(column)]
+    if report.arguments:
+        head = ["Entry", "Applies to", "Reason", "Evidence"]
+        blocks += ["## Exclusions and patches", md.table(head, map(_argument, report.arguments))]
+    if kernels := [row for column in report.columns for row in _kernels(column)]:
+        head = ["Kernel", "Manifest", "Reason", "Takes a call only if"]
+        blocks += ["## Vendored kernels", md.table(head, kernels)]
+    head = ["Op", *(md.code(column.name) for column in report.columns)]
+    rows = ([md.code(key), *map(_cell, cells)] for key, cells in report.rows.items())
+    return "\n\n".join([*blocks, "## Ops", md.table(head, rows)]) + "\n"
+
+
+def _results(column: Column) -> Iterator[str]:
+    said = [f"{column.verdict or 'no results were given'}.", *column.caveats()]
+    yield f"For {md.code(column.name)}: {md.text(' '.join(said))}"
+    if column.results and column.results.findings:
+        yield md.table(
+            ["Op", "Symptom", "Call", "Detail"],
+            (
+                [md.code(found.op), found.symptom, md.text(found.call), md.text(found.detail)]
+                for found in column.results.findings
+            ),
+        )
+
+
+def _argument(argument: Argument) -> list[str]:
+    entry, exclusion = argument.entry, argument.exclusion
+    scope = [md.codes(exclusion.ops) if exclusion else "patch"]
+    if exclusion and exclusion.when:
+        scope.append(md.text(f"when {exclusion.when}"))
+    scope += [md.text(argument.versions), f"in {md.codes(argument.manifests)}"]
+    evidence = [md.evidence(argument.evidence), *map(md.text, argument.notes)]
+    if argument.evidence:
+        evidence.insert(1, str(argument.age or "age unknown"))
+    reason = [f"**{exclusion.symptom}**"] if exclusion and exclusion.symptom else []
+    reason.append(md.text(entry.spec.reason))
+    name = [md.code(text) for text in dict.fromkeys([entry.label, entry.origin])]
+    return ["<br>".join(filter(None, cell)) for cell in (name, scope, reason, evidence)]
+
+
+def _kernels(column: Column) -> Iterator[list[str]]:
+    for kernel in column.plan.manifest.kernels:
+        limits = "<br>".join(map(md.text, kernel_limits(kernel)))
+        yield [
+            md.code(kernel.label),
+            md.code(column.name),
+            md.text(kernel.spec.reason or ""),
+            limits,
+        ]
+
+
+def _cell(cell: Cell) -> str:
+    labels = md.codes(argument.entry.label for argument in cell.arguments)
+    verified = f"; verify: **{cell.verified}**" * bool(cell.verified)
+    return f"{cell.status}{f' ({labels})' * bool(labels)}{verified}"
