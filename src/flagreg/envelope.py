@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from flagreg.manifest.conditions import Conditions, Range, When, covers
-from flagreg.manifest.kernels import Bounds, Envelope, Limits
-from flagreg.ops.interfaces import Interface
+from flagreg.manifest.kernels import Bounds, Envelope, Kernel, Limits
+from flagreg.manifest.models import Table
+from flagreg.ops.interfaces import INTERFACES, Interface
 
 Relation = Literal["min", "max", "equal", "multiple_of"]
 _RELATIONS = {"min": "at least ", "max": "at most ", "equal": "", "multiple_of": "a multiple of "}
@@ -92,6 +93,10 @@ def limits(declared: Limits) -> list[Limit]:
 def of_kernel(interface: Interface, envelope: Envelope) -> list[Limit]:
     """A kernel's limits, with those of the operation that it implements."""
     return list({str(x): x for x in (*limits(interface.limits), *limits(envelope))}.values())
+
+
+def of_table(kernel: Table[Kernel]) -> list[Limit]:
+    return of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope)
 
 
 def unenforced(wanted: Sequence[Limit], enforced: Sequence[Limit]) -> list[Limit]:

@@ -21,7 +21,7 @@ _POLICIES = {
 
 
 def _limits(kernel: Table[Kernel]) -> list[str]:
-    return list(map(str, envelope.of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope)))
+    return list(map(str, envelope.of_table(kernel)))
 
 
 def data(manifest: Manifest) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def _fate(entry: Entry[Justified], old: Plan, new: Plan) -> str | None:
     """None for an entry that is still there, edited."""
 
     def is_same(other: Entry[Justified]) -> bool:
-        if entry.spec.handle and other.spec.handle:
+        if entry.spec.handle or other.spec.handle:
             return entry.spec.handle == other.spec.handle
         return entry.spec.reason.split() == other.spec.reason.split()
 

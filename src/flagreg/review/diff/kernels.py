@@ -7,7 +7,6 @@ from flagreg.envelope import Limit
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Manifest, Table
 from flagreg.manifest.source import Location
-from flagreg.ops.interfaces import INTERFACES
 from flagreg.plan import Plan
 from flagreg.review.diff import settings
 from flagreg.review.diff.model import Change, Fact
@@ -36,10 +35,6 @@ def _label(path: tuple[str, ...]) -> str:
     return ".".join(path[1:])
 
 
-def _limits(kernel: _Kernel) -> list[Limit]:
-    return envelope.of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope) if kernel else []
-
-
 def _facts(limits: Sequence[Limit], manifest: Manifest, table: Location) -> list[Fact]:
     def place(limit: Limit) -> Location:
         # A bound that is written as a bare integer has no key of its own.
@@ -64,19 +59,20 @@ def _declaration(
         for kernel in (before, after)
     )
     if earlier != later:
-        first = [] if before else _facts(_limits(after), new, (*path, "envelope"))
+        limits = envelope.of_table(after) if after and not before else []
         yield Change(
             kind="kernel",
             title=f"Kernel {_label(path)} {settings.verb(before, after)}",
             before=settings.facts(earlier, later, old, path),
-            after=settings.facts(later, earlier, new, path) + first,
+            after=settings.facts(later, earlier, new, path)
+            + _facts(limits, new, (*path, "envelope")),
         )
 
 
 def _envelope(
     before: Table[Kernel], after: Table[Kernel], old: Manifest, new: Manifest
 ) -> Iterator[Change]:
-    was, now = _limits(before), _limits(after)
+    was, now = envelope.of_table(before), envelope.of_table(after)
     wider, narrower = bool(envelope.unenforced(was, now)), bool(envelope.unenforced(now, was))
     if wider or narrower:
         yield Change(

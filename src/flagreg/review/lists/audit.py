@@ -63,14 +63,14 @@ def _idle(translation: Translation) -> Iterator[str]:
                 f"{entry.item}: its runtime knows this op only as {_spelling(translation, keys)}, "
                 + (f"so {result}." if missed else "which is listed too.")
             )
-    functions = {row.function for row in translation.table.values()}
-    for number, entry in enumerate(entry for entry in idle if not entry.names):
-        match = closest(entry.item.name, functions) if number < _MAX_SUGGESTIONS else None
+    if unknown := [entry.item for entry in idle if not entry.names]:
+        functions = {row.function for row in translation.table.values()}
+        near = {item.name: closest(item.name, functions) for item in unknown[:_MAX_SUGGESTIONS]}
+        hints = ", ".join(f"{name} is like {match}" for name, match in near.items() if match)
         yield (
-            f"{entry.item}: it is neither an aten op nor a function in FlagGems' table, so it is a "
-            "comment in the overlay. It may be a fused op, or from another release."
-            + f" The nearest function is {match}."
-            * bool(match)
+            f"{', '.join(map(str, unknown))}: neither an aten op nor a function in FlagGems' "
+            "table, and so a comment in the overlay. A fused op, or one from another release, "
+            "is no mistake." + f" In case of a misspelling: {hints}." * bool(hints)
         )
     if dormant := [e.item.name for e in idle if e.names and not translation.rows(e.names)]:
         yield (
@@ -100,10 +100,8 @@ def _siblings(translation: Translation, overlay: Overlay) -> Iterator[str]:
         rows = translation.rows((name,))
         if left := [k for k in rows if k not in dropped and not translation.table[k].unused]:
             now = [key for key in left if key in excluded or key in translation.inherited]
-            fate = f"To exclude {'it' if len(left) == 1 else 'them'}, write `{name}`."
-            if now == left:
-                fate = "The manifest excludes them all."
-            yield f"{listed[0].item} left {', '.join(left)}. {fate}"
+            fate = "now excluded" if now == left else f"`{name}` names the whole family"
+            yield f"{listed[0].item} left {', '.join(left)}; {fate}."
 
 
 def _collateral(translation: Translation) -> Iterator[str]:

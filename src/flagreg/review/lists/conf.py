@@ -62,7 +62,7 @@ class _Reader:
             name, _, backend = map(str.strip, statement.partition("="))
             if name and backend:
                 backends[number] = backend
-                items.append(Item(name, path.name, number))
+                items.append(Item(name, path.name, number, is_nested=bool(chain)))
         explained = {item.line: item for item in Commented(text, comments).attach(items)[0]}
 
         table: _Table = {}

@@ -10,9 +10,17 @@ class Item:
     """The name of its file, or of whatever else it came in."""
     line: int | None = None
     reason: str | None = None
+    is_nested: bool = False
+    """Whether its file is one that the list includes."""
+
+    @property
+    def place(self) -> str:
+        if self.is_nested:
+            return f"{self.source}:{self.line}"
+        return f"line {self.line}" if self.line else ""
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.source}:{self.line})" if self.line else self.name
+        return f"{self.name} ({self.place})" if self.place else self.name
 
 
 @dataclass

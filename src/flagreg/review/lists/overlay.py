@@ -122,7 +122,10 @@ def _cited(item: Item) -> str:
 def _table(handle: str, group: Group) -> str:
     ops = tomlkit.array()
     for name, items in sorted(group.names.items()):
-        ops.add_line(name, indent="  ", comment=one_line(", ".join(map(str, items))) or None)
+        # An entry is named again only where it was spelt otherwise.
+        own = {name, name.removesuffix(".default")}
+        origins = (item.place if item.name in own else str(item) for item in items)
+        ops.add_line(name, indent="  ", comment=one_line(", ".join(filter(None, origins))) or None)
     ops.add_line(indent="")
     table = tomlkit.table()
     table.update(id=handle, ops=ops, reason=tomlkit.value(_string(group.reason)))

@@ -41,7 +41,9 @@ class Translation:
         name = re.sub(r"^(torch\.ops\.)?aten(::|\.)", "", name.strip())
         if self.inventory.resolve(name):
             return Translated(item, (), (name if "." in name else family(name),))
-        return Translated(item, (), ())
+        return Translated(
+            item, (), tuple(self._functions.get(name) or self._functions.get(f"_{name}", ()))
+        )
 
     def rows(self, names: tuple[str, ...]) -> list[str]:
         """The keys that these names cover, and for which FlagGems has a kernel."""

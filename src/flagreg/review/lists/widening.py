@@ -19,6 +19,8 @@ class Widened:
     widenings: list[str]
     omissions: list[str]
     """What the manifest does that no list can."""
+    routed: tuple[int, int]
+    """How many ops are on FlagGems under the manifest, and under the list."""
 
 
 def widen(checked: Checked, *, by_key: bool) -> Widened:
@@ -48,7 +50,7 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
     causes: dict[str, list[str]] = {}
     for key, route in exact.routes.items():
         if route.routed and spelt(key) in owners:
-            cause = f"they share FlagGems' function `{spelt(key)}` with an excluded op"
+            cause = f"FlagGems' function `{spelt(key)}` also serves an excluded op"
             if route.exclusions:
                 entry = route.exclusions[0]
                 cause = f"{entry.label} diverts only the calls where {entry.spec.when}"
@@ -57,10 +59,12 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
                 cause = f"a list has no versions, though {entry.label} {lapsed[entry]}"
             causes.setdefault(cause, []).append(key)
     usable = {spelt(key) for key, route in exact.routes.items() if route.routed}
+    routed = exact.counts()["registered"]
     return Widened(
         names={entry: listed for entry, listed in names.items() if listed},
         remaining=sorted(usable - owners.keys()),
         widenings=[f"{', '.join(keys)}: {cause}." for cause, keys in causes.items()],
+        routed=(routed, routed - sum(map(len, causes.values()))),
         omissions=list(_omissions(exact, by_key=by_key)),
     )
 

@@ -101,5 +101,9 @@ def account(widened: Widened) -> str:
         if lines
     ]
     total = sum(map(len, widened.names.values()))
-    exact = "" if widened.widenings else " Nothing was widened."
-    return "\n\n".join([*blocks, f"The list excludes {count(total, 'name')}.{exact}"])
+    before, after = widened.routed
+    summary = (
+        f"The list excludes {count(total, 'name')}, and leaves {count(after, 'op')} on FlagGems, "
+        + ("as the manifest does." if before == after else f"where the manifest leaves {before}.")
+    )
+    return "\n\n".join([*blocks, summary])

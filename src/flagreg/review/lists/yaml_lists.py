@@ -29,7 +29,10 @@ _PLAIN = re.compile(r"tag:yaml\.org,2002:[a-z]+")
 
 
 def read(path: Path, text: str) -> Listing:
-    return _Reader(path, text).listing()
+    try:
+        return _Reader(path, text).listing()
+    except RecursionError:
+        raise refusal(path, "this is nested too deeply", "give the list alone") from None
 
 
 class _Reader:
@@ -38,18 +41,17 @@ class _Reader:
         self._sizes: dict[int, int | None] = {}
         try:
             self._roots: list[Node] = list(YAML(typ="safe", pure=True).compose_all(text))
-            for root in self._roots:
-                self._measure(root)
-            self._commented = Commented(text, _comments(text))
-        except YAMLError as error:
+            self._comments = _comments(text)
+        # The library lets the last three out for a bad directive or escape.
+        except (YAMLError, AssertionError, OverflowError, ValueError) as error:
             mark = getattr(error, "problem_mark", None)
             line = mark and min(mark.line, text.count("\n")) + 1
             message = f"invalid YAML: {one_line(str(getattr(error, 'problem', error)), 200)}"
             raise refusal(
                 path, message, "correct this line, or the one before", text, line
             ) from None
-        except RecursionError:
-            raise refusal(path, "this is nested too deeply", "give the list alone") from None
+        for root in self._roots:
+            self._measure(root)
 
     def _refuse(self, node: Node, message: str, suggestion: str) -> ManifestError:
         return refusal(self._path, message, suggestion, self._text, _line(node))
@@ -121,7 +123,7 @@ class _Reader:
             raise self._refuse(value, f"`{key}` must be a list", "start each entry with `- `")
         # An alias leads to a list that is written elsewhere, with its comments.
         start = line if _line(value) >= line else _line(value)
-        items, comments = self._commented.attach(items, start)
+        items, comments = Commented(self._text, self._comments).attach(items, start)
         (listing.included if key == "include" else listing.excluded).extend(items)
         listing.comments += comments
 
@@ -133,7 +135,9 @@ class _Reader:
         if not isinstance(name, ScalarNode) or isinstance(reason, MappingNode | SequenceNode):
             suggestion = "write `- mul`, or `- name: mul` with a line of text as its `reason`"
             raise self._refuse(node, "this entry is not an op's name", suggestion)
-        text = None if reason is None or _is_null(reason) else reason.value
+        text = "" if reason is None or _is_null(reason) else reason.value
+        if reason is not None and _line(reason) != _line(name):
+            text = f"{text.strip()} {self._comments.get(_line(reason), '').strip()}"
         return Item(name.value, self._path.name, _line(name), text)
 
 

@@ -7,11 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flagreg import envelope
 from flagreg.manifest.entries import Evidence, Exclusion, Justified
-from flagreg.manifest.kernels import Kernel
-from flagreg.manifest.models import Entry, Table
-from flagreg.ops.interfaces import INTERFACES
+from flagreg.manifest.models import Entry
 from flagreg.plan import Plan, Route
 from flagreg.review.report.ages import Age, Ages
 from flagreg.text import count
@@ -30,9 +27,12 @@ class Column:
 
     @property
     def device(self) -> str:
-        manifest, versions = self.plan.manifest, self.plan.inventory.versions
-        listed = ", ".join(f"{package} {version}" for package, version in versions.items())
-        return f"{manifest.provider.backend} as {manifest.device.name}, {listed}"
+        manifest = self.plan.manifest
+        return f"Vendor {manifest.provider.backend}, device {manifest.device.name}"
+
+    @property
+    def versions(self) -> str:
+        return ", ".join(map(" ".join, self.plan.inventory.versions.items()))
 
     @cached_property
     def statuses(self) -> dict[str, int]:
@@ -190,7 +190,3 @@ class Report:
         keys = {key for column in self.columns for key in column.plan.routes}
         ordered = sorted(keys, key=lambda key: (key.lstrip("_"), key))
         return {key: [cell(column, key) for column in self.columns] for key in ordered}
-
-
-def kernel_limits(kernel: Table[Kernel]) -> list[str]:
-    return list(map(str, envelope.of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope)))

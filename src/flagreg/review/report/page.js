@@ -7,6 +7,7 @@ const sections = [...document.querySelectorAll("main > section")].map((element) 
   element,
   items: [...element.querySelectorAll(".item")].map((item) => ({
     element: item,
+    name: item.querySelector("code").textContent.toLowerCase(),
     cells: [...item.querySelectorAll(".cell")],
   })),
 }));
@@ -44,16 +45,19 @@ function show() {
   for (const { element, items } of sections) {
     element.hidden = element.id !== view;
     if (element.hidden) continue;
-    let shown = 0;
     for (const item of items) {
       const text = words.length ? textOf(item.element, manifest) : "";
       const matches =
         words.every((word) => text.includes(word)) &&
         item.cells.some((cell) => chosen.every(([name, value]) => meets(cell, name, value)));
       item.element.hidden = !matches;
-      shown += matches;
     }
-    form.querySelector("output").value = `${shown} of ${items.length} ${element.dataset.noun}`;
+    // What is named by a word goes before what only mentions it.
+    const rank = ({ name }) =>
+      -words.some((word) => name.startsWith(word)) - words.some((word) => name.includes(word));
+    const ranked = items.filter((item) => !item.element.hidden).sort((a, b) => rank(a) - rank(b));
+    ranked[0]?.element.parentNode.append(...ranked.map((item) => item.element));
+    form.querySelector("output").value = `${ranked.length} of ${items.length} ${element.dataset.noun}`;
   }
   form.querySelector("button").hidden = !chosen.length && !words.length;
 }

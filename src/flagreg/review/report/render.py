@@ -3,34 +3,45 @@
 import base64
 import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
+from flagreg import envelope
 from flagreg.review import markdown as md
-from flagreg.review.report.model import Argument, Cell, Column, Report, kernel_limits
+from flagreg.review.report.model import Argument, Cell, Column, Report
 from flagreg.text import printable
 
 
 def as_html(report: Report) -> str:
-    loader = jinja2.PackageLoader(__package__, ".")
-    environment = jinja2.Environment(
-        loader=loader,
+    files = {
+        kind: Path(__file__).with_name(f"page.{kind}").read_text(encoding="utf-8")
+        for kind in ("html", "css", "js")
+    }
+    template = jinja2.Template(
+        files["html"],
         autoescape=True,
+        finalize=_literal,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    assets = {name: loader.get_source(environment, f"page.{name}")[0] for name in ("css", "js")}
-    page = environment.get_template("page.html").render(
+    return template.render(
         report=report,
-        kernel_limits=kernel_limits,
-        assets={name: Markup(text) for name, text in assets.items()},
-        hashes={name: _hash(text) for name, text in assets.items()},
+        limits_of=envelope.of_table,
+        assets={kind: Markup(files[kind]) for kind in ("css", "js")},
+        hashes={kind: _hash(files[kind]) for kind in ("css", "js")},
     )
-    # In HTML these two references read as the characters, and a CI log does not obey them.
-    return printable(page).replace("##[", "##&#91;").replace("\n::", "\n&#58;:")
+
+
+def _literal(value: object) -> Markup:
+    if isinstance(value, Markup):
+        return value
+    # A browser shows these references as their characters, and a CI log does not obey them.
+    escaped = str(Markup.escape(printable(str(value))))
+    return Markup(escaped.replace("##[", "##&#91;").replace("::", "&#58;:"))
 
 
 def _hash(text: str) -> str:
@@ -41,7 +52,11 @@ def _hash(text: str) -> str:
 def as_markdown(report: Report) -> str:
     statuses = list(report.columns[0].statuses)
     summary = (
-        [md.code(column.name), md.text(column.device), *map(str, column.statuses.values())]
+        [
+            md.code(column.name),
+            md.text(f"{column.device}; {column.versions}"),
+            *map(str, column.statuses.values()),
+        ]
         for column in report.columns
     )
     blocks = [
@@ -93,7 +108,7 @@ def _argument(argument: Argument) -> list[str]:
 
 def _kernels(column: Column) -> Iterator[list[str]]:
     for kernel in column.plan.manifest.kernels:
-        limits = "<br>".join(map(md.text, kernel_limits(kernel)))
+        limits = "<br>".join(md.text(str(limit)) for limit in envelope.of_table(kernel))
         yield [
             md.code(kernel.label),
             md.code(column.name),
