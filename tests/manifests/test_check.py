@@ -79,6 +79,12 @@ MISTAKES = [
         "duplicate",
         "id",
     ),
+    (
+        exclude("gelu", more='evidence = { status = "reported", date = "3/4/26" }'),
+        "3/4/26",
+        "not a date",
+        "2026-03-31",
+    ),
     (drop("nothing"), "nothing", "no inherited", "delete"),
     (patch("device-gaurd"), "gaurd", "unknown patch", "`device-guard`"),
     (patch("cpu-arithmetic"), "[[patch]]", "`dtypes` is missing", "add `dtypes`"),

@@ -64,7 +64,7 @@ def test_all_finds_every_manifest_and_nothing_else(git, cli, manifest, tmp_path)
         "ignored.toml": base,
         ".gitignore": "ignored.toml",
         "ruff.toml": 'extend = "other.toml"\nexclude = ["build"]',
-        "other.toml": 'schema = 1\nlicence = "MIT"',
+        "provenance.toml": 'schema = 1\n[[change]]\npatch = "patches/1.patch"',
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)

@@ -54,7 +54,7 @@ FORMS = {
     "list.json": '{"exclude": ["sort_stable", "mean_dim"]}',
     "no-suffix": "flagos_blacklist: [sort_stable, mean_dim]",
     "backends.conf": "sort.stable = gcu\nmean.dim=cuda\nabs = flagos_python\n",
-    "conf.txt": "sort.stable = gcu\nmean.dim = gcu\n",
+    "conf.txt": 'sort.stable = gcu\nmean.dim = gcu\nabs = "flagos"\n',
     "names.txt": "sort_stable, mean_dim,\n",
     "lines.txt": "sort_stable\nmean_dim\n",
     "python.txt": "['sort_stable', 'mean_dim']",
@@ -84,7 +84,7 @@ def test_standard_input(imported, monkeypatch):
     assert set(imported(None, "-").reasons) == {"sort.stable", "mean.dim"}
 
 
-@pytest.mark.parametrize("text", ["flagos_blacklist:", "flagos_blacklist: null", "exclude: []"])
+@pytest.mark.parametrize("text", ["flagos_blacklist:", "prefer: flagos", "exclude: []"])
 def test_an_empty_list(imported, text):
     assert imported(text).reasons == {}
 
@@ -289,8 +289,9 @@ REFUSED = {
     "alias.yaml": ("exclude: *nothing", "invalid YAML"),
     "version.yaml": ("%YAML 1.7\n---\nexclude: [mm]", "invalid YAML"),
     "escape.yaml": ('exclude: ["\\UFFFFFFFF"]', "invalid YAML"),
-    "typo.yaml": ("flagos_black_list: [mm]", "meant to be `flagos_blacklist`"),
-    "empty.yaml": ("", "has no list of ops"),
+    "typo.yaml": ("prefer: flagos\nflagos_black_list: [mm]", "meant to be `flagos_blacklist`"),
+    "other.yaml": ("model: {layers: 2}", "has no list of ops"),
+    "empty.conf": ("\n", "the file is empty"),
     "table.yaml": ("exclude:\n  mm: hangs", "`exclude` must be a list"),
     "pair.yaml": ("exclude:\n  - mm: hangs", "pair.yaml:2: error: this entry is not an op's name"),
     "self.conf": ("abs = gcu\ninclude ./self.conf", "cycle: self.conf -> self.conf"),

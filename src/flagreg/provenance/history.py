@@ -5,7 +5,7 @@ import io
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -86,7 +86,7 @@ class Revision:
                 self._blobs[repository.root / name] = blob
 
     @property
-    def files(self) -> Iterable[Path]:
+    def files(self) -> Collection[Path]:
         return self._blobs.keys()
 
     def original(self, path: Path) -> Path:

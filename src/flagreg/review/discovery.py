@@ -10,7 +10,7 @@ from flagreg.manifest import loading, source
 # Text is matched, and not parsed, so that a manifest with a mistake in it is still found.
 _MARKS = (
     r"(?m)^[ \t]*(?:schema *= *\d|\[\[exclude\]\]\s+(?:ops|id|reason)\b)",
-    r"(?m)^[ \t[]*(?:extends|device|provider|exclude|patch|drop|kernel|workspace) *[\].=]",
+    r"(?m)^[ \t]*(?:extends *=|\[*(?:device|provider|exclude|patch|kernel|workspace)[\].])",
 )
 
 

@@ -37,9 +37,9 @@ def _label(path: tuple[str, ...]) -> str:
 
 def _facts(limits: Sequence[Limit], manifest: Manifest, table: Location) -> list[Fact]:
     def place(limit: Limit) -> Location:
-        # A bound that is written as a bare integer has no key of its own.
         exact = (*table, *limit.at)
-        return exact if any(s.get(exact) is not None for s in manifest.sources) else exact[:-1]
+        is_bare = type(manifest.sources[-1].get(exact[:-1])) is int  # one integer for both bounds
+        return exact[:-1] if is_bare else exact
 
     return [Fact.at(f"requires that {limit}", manifest, place(limit)) for limit in limits]
 

@@ -50,6 +50,10 @@ def _place(item: Fact | Rationale) -> str:
     return f"{'inherited from ' * item.inherited}{item.origin}"
 
 
+def _stated(fact: Fact) -> str:
+    return f"{fact.text} ({_place(fact)})" if fact.origin else fact.text
+
+
 def _details(entry: Rationale) -> Iterator[tuple[str, str]]:
     ranges = ", ".join(f"{package} {wanted}" for package, wanted in entry.versions.items())
     details = {
@@ -91,9 +95,7 @@ def _text(change: Change) -> Iterator[tuple[str, str | None]]:
             yield wrap(f"{entry.id or 'exclusion'} ({_place(entry)})", f"    {sign} "), colour
             for name, value in (*_details(entry), ("evidence", str(entry.evidence or "none"))):
                 yield wrap(f"{name}: {value}", " " * 8, " " * 12), None
-        for fact in facts:
-            line = fact.text + f" ({_place(fact)})" * bool(fact.origin)
-            yield wrap(line, f"    {sign} ", " " * 8), colour
+        yield from ((wrap(_stated(fact), f"    {sign} ", " " * 8), colour) for fact in facts)
 
 
 def as_markdown(diff: Diff) -> str:
@@ -130,15 +132,17 @@ def _markdown(change: Change) -> Iterator[str]:
     yield f"#### {':warning: ' * bool(change.callouts)}{md.text(change.title)}"
     if change.ops:
         yield f"Ops: {md.codes(change.ops)}"
-    lines = []
+    items, lines = [], []
     for sign, entries, facts in _sides(change):
-        side = "- **Before:**" if sign == "-" else "- **After:**"
         for entry in entries:
             name = md.code(entry.id) if entry.id else "exclusion"
-            lines.append(f"{side} {name} ({md.text(_place(entry))})")
-            lines += [f"  - {key.capitalize()}: {md.text(text)}" for key, text in _details(entry)]
-            lines.append(f"  - Evidence: {md.evidence(entry.evidence)}")
-        for fact in facts:
-            lines.append(f"{side} {md.text(fact.text + f' ({_place(fact)})' * bool(fact.origin))}")
+            side = "Before" if sign == "-" else "After"
+            items.append(f"- **{side}:** {name} ({md.text(_place(entry))})")
+            items += [f"  - {key.capitalize()}: {md.text(text)}" for key, text in _details(entry)]
+            items.append(f"  - Evidence: {md.evidence(entry.evidence)}")
+        # Every line starts with its sign, so none can close the fence.
+        lines += [wrap(_stated(fact), f"{sign} ", f"{sign}     ") for fact in facts]
+    if items:
+        yield "\n".join(items)
     if lines:
-        yield "\n".join(lines)
+        yield "\n".join(["```diff", *lines, "```"])

@@ -77,7 +77,7 @@ class _Trees:
             return any(source.path.resolve() == path for source in sources)
 
         found = [pair for pair in pairs if path in pair] or [p for p in pairs if extends(p[1])]
-        if not found or not path.is_relative_to(self._repository.root):
+        if not found or not (path in self._repository.files or path in self._base.files):
             raise ValueError(f"{self._repository.root} has no manifest {path}, then or now")
         return found
 

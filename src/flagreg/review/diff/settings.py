@@ -52,11 +52,11 @@ def values(model: Model, *, without: Collection[str] = ()) -> Values:
                 yield from walk((*path, key), inner)
         elif path == ("reason",) and value:
             yield path, f'"{" ".join(value.split())}"'
-        elif value not in (None, []):
-            value = sorted(set(value)) if isinstance(value, list) else value
+        elif value not in (None, ()):
+            value = sorted(set(value)) if isinstance(value, tuple) else value
             yield path, json.dumps(value, ensure_ascii=False)
 
-    return dict(walk((), model.model_dump(mode="json", by_alias=True, exclude=set(without))))
+    return dict(walk((), model.model_dump(by_alias=True, exclude=set(without))))
 
 
 def facts(these: Values, those: Values, manifest: Manifest, table: Location | None) -> list[Fact]:

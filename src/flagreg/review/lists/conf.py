@@ -13,7 +13,6 @@ VENDOR_BACKENDS = ("ascend", "cuda", "gcu", "metax", "musa", "tsingmicro")
 """Torch-FL takes a backend that it does not know for FlagGems."""
 MAX_DEPTH = 8
 
-_GEMS_BACKENDS = ("flagos", "flaggems")
 _Table = dict[str, tuple[Item, str]]
 """Each op's last assignment, and the backend that it names."""
 
@@ -24,7 +23,7 @@ def read(path: Path, text: str) -> Listing:
     listing = Listing(path.name, by_key=True, notes=reader.notes)
     unknown: dict[str, list[str]] = {}
     for item, backend in table.values():
-        if not backend.startswith(_GEMS_BACKENDS):
+        if not _is_gems(backend):
             listing.excluded.append(item)
             if backend not in VENDOR_BACKENDS:
                 unknown.setdefault(backend, []).append(str(item))
@@ -33,7 +32,7 @@ def read(path: Path, text: str) -> Listing:
             f"`{backend}` is none of Torch-FL's backends ({', '.join(VENDOR_BACKENDS)}), so it may "
             f"have left these on FlagGems. The overlay excludes them: {', '.join(items)}"
         )
-    undone = {i.name: i for i in reader.held if table[i.name][1].startswith(_GEMS_BACKENDS)}
+    undone = {i.name: i for i in reader.held if _is_gems(table[i.name][1])}
     if undone:
         listing.notes.append(
             "Not excluded, because a later line gives them back to FlagGems: "
@@ -42,6 +41,10 @@ def read(path: Path, text: str) -> Listing:
     if kept := len(table) - len(listing.excluded):
         listing.notes.append(f"It assigns {count(kept, 'op')} to FlagGems, which takes no entry.")
     return listing
+
+
+def _is_gems(backend: str) -> bool:
+    return backend.strip("\"'").lower().startswith(("flagos", "flaggems"))
 
 
 class _Reader:
@@ -69,7 +72,7 @@ class _Reader:
         for number, statement in statements.items():
             if item := explained.get(number):
                 table[item.name] = item, backends[number]
-                if not backends[number].startswith(_GEMS_BACKENDS):
+                if not _is_gems(backends[number]):
                     self.held.append(item)
             elif match := re.fullmatch(r"include[ \t]+([^=]+)", statement):
                 table |= self._include(path.parent / match[1], (*chain, path), text, number)

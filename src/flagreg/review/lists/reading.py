@@ -20,6 +20,8 @@ def read(path: Path, text: str) -> Listing:
     """Raises `ManifestError`. `path` names the text, and places the files that it includes."""
     if len(text) > MAX_CHARACTERS:
         raise refusal(path, "this is too large for a list of ops", "give the list alone")
+    if not text.strip():
+        raise refusal(path, "the file is empty", "check that the list was saved")
     text, suffix = printable(text), path.suffix.lower()
     if suffix == ".toml":
         raise refusal(path, "this is TOML, and not a list", "to build on a manifest, use `extends`")

@@ -75,12 +75,12 @@ class _Reader:
         found = [(k, v) for k, v, top in pairs if k.value in _ANYWHERE + _AT_THE_TOP * top]
         for key, value in {id(value): (key, value) for key, value in found}.values():
             self._add(listing, key.value, value, _line(key))
-        if not found:
-            bare = [root for root in self._roots if isinstance(root, SequenceNode)]
-            if not bare:
-                raise self._no_list([key.value for key, _, _ in pairs])
-            for root in bare:
-                self._add(listing, "the file", root, 0)
+        bare = [] if found else [root for root in self._roots if isinstance(root, SequenceNode)]
+        for root in bare:
+            self._add(listing, "the file", root, 0)
+        if not (found or bare):
+            self._expect_no_list([key.value for key, _, _ in pairs])
+            listing.notes.append("The file has no `flagos_blacklist`, so it excludes nothing.")
 
         keys = [key.value for key, _ in found]
         if len(found) > 1:
@@ -100,14 +100,15 @@ class _Reader:
             )
         return listing
 
-    def _no_list(self, keys: list[str]) -> ManifestError:
-        known = (*_AT_THE_TOP, *_ANYWHERE)
-        suggestion = f"it needs one of these keys: {', '.join(known)}"
+    def _expect_no_list(self, keys: list[str]) -> None:
+        """Only a plugin's settings may lack one, and then not by a misspelling."""
+        known, message = (*_AT_THE_TOP, *_ANYWHERE), "this file has no list of ops"
         for key in keys[:200]:
-            if key not in known and (match := closest(key, known)):
+            if key not in (*known, *_OTHER_LAYERS) and (match := closest(key, known)):
                 suggestion = f"is `{key}` meant to be `{match}`? If so, its runtime ignores it too"
-                break
-        return refusal(self._path, "this file has no list of ops", suggestion)
+                raise refusal(self._path, message, suggestion)
+        if {"prefer", *_OTHER_LAYERS}.isdisjoint(keys):
+            raise refusal(self._path, message, f"it needs one of these keys: {', '.join(known)}")
 
     def _add(self, listing: Listing, key: str, value: Node, line: int) -> None:
         if isinstance(value, SequenceNode):

@@ -19,8 +19,7 @@ def as_html(report: Report) -> str:
         kind: Path(__file__).with_name(f"page.{kind}").read_text(encoding="utf-8")
         for kind in ("html", "css", "js")
     }
-    template = jinja2.Template(
-        files["html"],
+    environment = jinja2.Environment(
         autoescape=True,
         finalize=_literal,
         undefined=jinja2.StrictUndefined,
@@ -28,7 +27,7 @@ def as_html(report: Report) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return template.render(
+    return environment.from_string(files["html"]).render(
         report=report,
         limits_of=envelope.of_table,
         assets={kind: Markup(files[kind]) for kind in ("css", "js")},
