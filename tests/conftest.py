@@ -7,6 +7,19 @@ from targets import gpu
 
 import flagreg
 
+BARE = """schema = 1
+[device]
+name = "flagos"
+vendor-name = "cuda"
+dispatch-key = "PrivateUse1"
+[provider]
+vendor = "amd"
+on-error = "fall-back"
+[[patch]]
+name = "device-name"
+reason = "FlagGems calls the device cuda."
+"""
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -22,6 +35,13 @@ def pytest_runtest_setup(item):
 def overlay(tmp_path):
     """Writes an overlay, and returns its path."""
     return functools.partial(write_overlay, tmp_path)
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """A manifest with no exclusions, so that a test sees only what it plants."""
+    (path := tmp_path / "bare.toml").write_text(BARE)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -43,6 +43,12 @@ def on_path(folder):
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
 
 
+def planting(folder, plants):
+    """The environment in which each key has the kernel of that name in tests/planted."""
+    text = " ".join(f"{key}={name}" for key, name in plants.items())
+    return on_path(ROOT / "tests" / "planted") | {"PLANTED": str(folder), "PLANTS": text}
+
+
 def interruptible():
     """For `preexec_fn`. A shell's background jobs ignore SIGINT, and so would their children."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -45,6 +45,11 @@ def test_a_program_keeps_its_arguments_output_and_status(script):
     assert re.search(r"process \d+: gcu300 on the simulator .*1 call ran", result.stderr)
 
 
+def test_a_program_may_reach_torch_through_flagreg(script):
+    program = script("work()", head=f"from flagreg import attention\n{WORK}")
+    assert calls(simulate(sys.executable, program)) == [1]
+
+
 def test_workers_report_for_themselves(script):
     source = """
         import multiprocessing

@@ -39,7 +39,10 @@ def planted(key, kernel):
 
 def verdict(key, kernel, **arguments):
     call = Call(key, arguments)
-    return compare(call, observe(call, CPU, planted(key, kernel)), observe(call, CPU), exact(call))
+    ours, native = observe(call, CPU, planted(key, kernel)), observe(call, CPU)
+    mismatch = compare(call, ours, native, exact(call))
+    assert compare(call, ours, native, None) or not mismatch, "it is stricter with no float64"
+    return mismatch and mismatch.text
 
 
 def spoil_input(native, x):
@@ -157,4 +160,4 @@ def test_offsets_past_the_limit_are_tested_by_tiling(monkeypatch):
 
     first, last = huge.observe(call, tiling, native, CPU, planted(call.key, overflows))
     assert compare(call, first, native, exact(call)) is None
-    assert "result is wrong" in compare(call, last, native, exact(call))
+    assert "result is wrong" in compare(call, last, native, exact(call)).text

@@ -11,32 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 from fault_kinds import check_every_kind
-from support import ROOT, exclude, execute, flagreg, interruptible, isolated, on_path
-
-# No exclusions of its own, so that each test sees only what it plants.
-BARE = """schema = 1
-[device]
-name = "flagos"
-vendor-name = "cuda"
-dispatch-key = "PrivateUse1"
-[provider]
-vendor = "amd"
-on-error = "fall-back"
-[[patch]]
-name = "device-name"
-reason = "FlagGems calls the device cuda."
-"""
-
-
-@pytest.fixture
-def bare(tmp_path):
-    (path := tmp_path / "bare.toml").write_text(BARE)
-    return path
-
-
-def planting(folder, plants):
-    text = " ".join(f"{key}={name}" for key, name in plants.items())
-    return on_path(Path(__file__).with_name("planted")) | {"PLANTED": str(folder), "PLANTS": text}
+from support import ROOT, exclude, execute, flagreg, interruptible, isolated, planting
 
 
 def verify(manifest, folder, *options, env=None):
@@ -116,7 +91,7 @@ def test_a_proposal_is_narrow_and_cures_the_findings(bare, tmp_path):
 def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):
     simulated = 'evidence = { status = "simulated", where = "the simulator" }'
     bare.write_text(
-        BARE
+        bare.read_text()
         + exclude("neg.default", more=f'id = "stale"\n{simulated}')
         + exclude("abs.default", more='id = "hardware"')
         + exclude("isnan", more=f'id = "slow"\nsymptom = "slow"\n{simulated}')

@@ -3,8 +3,8 @@ import math
 import torch
 from support import isolated
 
+from flagreg.verify.facts import facts
 from flagreg.verify.samples import bases, recipes
-from flagreg.verify.worker.facts import facts
 
 
 def calls(key, seed=0):

@@ -1,11 +1,10 @@
 """`flagreg run`."""
 
-import sys
 from typing import Annotated
 
 import typer
 
-from flagreg import check as checking
+from flagreg.cli.investigating import CommandArgument, load
 from flagreg.cli.options import (
     DefectOption,
     ManifestArgument,
@@ -17,7 +16,7 @@ from flagreg.cli.options import (
 
 def run(
     manifest: ManifestArgument,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")],
+    command: CommandArgument,
     simulate: SimulateOption = False,
     report: Annotated[
         bool, typer.Option("--report", help="Print, for each process, which ops ran where.")
@@ -30,21 +29,12 @@ def run(
 ) -> None:
     """Run an unmodified program with a manifest active, in its child processes too."""
     from flagreg.launch import parent
-    from flagreg.launch.settings import Settings
+    from flagreg.launch.settings import for_manifest
 
     defects = checked_defects(defect, simulate=simulate)
-    checked = checking.check(manifest)
-    for problem in checked.problems:
-        print(problem, file=sys.stderr)
-    device = checked.manifest.device
-    settings = Settings(
-        manifest=str(checked.manifest.path.resolve()),
-        host=None if simulate else device.host,
-        wait_for_cuda=device.dispatch_key == "CUDA" and not simulate,
-        simulate=simulate,
-        record=report,
-        strict=strict,
-        exclusions=not no_exclusions,
-        defects=list(defects),
+    checked = load(manifest)
+    settings = for_manifest(
+        checked.manifest, simulate=simulate, exclusions=not no_exclusions, defects=defects
     )
+    settings.update({"record": report, "strict": strict})
     raise typer.Exit(parent.run(command, settings))

@@ -1,16 +1,14 @@
 """`flagreg verify` and `flagreg merge`."""
 
-import hashlib
 import re
-import signal
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagreg import check as checking
+from flagreg.cli import investigating
+from flagreg.cli.investigating import INTERRUPTED, OpsOption, ProposeOption
 from flagreg.cli.options import (
     DefectOption,
     JsonOption,
@@ -21,13 +19,10 @@ from flagreg.cli.options import (
     fail,
 )
 from flagreg.errors import ManifestError
-from flagreg.text import count, say
+from flagreg.text import say
 
 if TYPE_CHECKING:
     from flagreg.verify.results import Results
-
-_INTERRUPTED = 130
-_STATE = Path(".flagreg")
 
 FolderOption = Annotated[
     Path | None,
@@ -42,9 +37,7 @@ FolderOption = Annotated[
 
 def verify(
     manifest: ManifestArgument,
-    ops: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="Test only these aten ops or families.")
-    ] = None,
+    ops: OpsOption = None,
     since: Annotated[
         str | None, typer.Option(metavar="REV", help="Test only what changed since a git revision.")
     ] = None,
@@ -69,27 +62,21 @@ def verify(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with an interrupted run.")
     ] = False,
-    propose: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write exclusions for the findings to this manifest."),
-    ] = None,
+    propose: ProposeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
-    from flagreg.verify import proposal, run, selection
+    from flagreg.verify import run, selection
     from flagreg.verify.pool import Pool
     from flagreg.verify.settings import Settings
 
     part = _shard(shard)
     defects = checked_defects(defect, simulate=simulate)
-    checked = checking.check(manifest)
-    for problem in checked.problems:
-        print(problem, file=sys.stderr)
+    checked = investigating.load(manifest)
     policy, inventory = checked.manifest, checked.inventory
-    path = policy.path.resolve()
     settings = Settings(
-        manifest=path,
-        reference=str(path) if Path(manifest) == policy.path else manifest,
+        manifest=policy.path.resolve(),
+        reference=investigating.portable_name(manifest, checked),
         simulate=simulate,
         defects=defects,
         exclusions=not no_exclusions,
@@ -98,25 +85,19 @@ def verify(
         autotune=autotune,
         timeout=timeout,
     )
-    names = [name.strip() for name in ",".join(ops or ()).split(",") if name.strip()]
-    if ops and not names:
-        fail("--ops names no op", 2)
-    scope = repr((run.fingerprint(policy, settings), names, since, part)).encode()
-    folder = output or _default_folder(f"{policy.name}-{hashlib.sha256(scope).hexdigest()[:8]}")
+    names, wanted = investigating.chosen_ops(ops, checked)
+    scope = repr((run.fingerprint(policy, settings), names, since, part))
+    folder = output or investigating.default_folder(policy.name, scope)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
         try:
-            wanted = selection.named(names, policy, inventory) if names else None
             if since and (changed := selection.changed(since, policy, inventory)) is not None:
                 wanted = changed if wanted is None else wanted & changed
-            if propose:
-                proposal.vet(propose, checked)
-            stack.enter_context(run.exclusively(folder))
         except ManifestError:
             raise
         except ValueError as error:
             fail(str(error), 2)
+        investigating.claim(stack, folder, propose, checked)
         table = inventory.table(policy.provider.backend)
         expected = len(table if wanted is None else wanted & table.keys()) // part[1]
         pool = stack.enter_context(Pool(max(min(workers or run.default_workers(), expected), 1)))
@@ -140,13 +121,9 @@ def verify(
         results = current.results(keys, part, whole=wanted is None)
         _publish(results, folder, as_json=as_json)
         if not results.complete:
-            raise typer.Exit(_INTERRUPTED)
+            raise typer.Exit(INTERRUPTED)
         if propose:
-            added, redundant = proposal.write(propose, checked, current.proposals())
-            for problem in redundant:
-                print(problem, file=sys.stderr)
-            covered = ", since it covers every finding" * (bool(results.findings) and not added)
-            say(f"added {count(added, 'exclusion')} to {propose}{covered}")
+            investigating.propose(propose, checked, current.proposals())
     raise typer.Exit(not results.clean)
 
 
@@ -175,15 +152,6 @@ def _shard(text: str) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         fail(f"--shard takes I/N, with I from 1 to N, such as 2/4; `{text}` is not that", 2)
     return int(match[1]), int(match[2])
-
-
-def _default_folder(name: str) -> Path:
-    try:
-        _STATE.mkdir(exist_ok=True)
-        (_STATE / ".gitignore").write_text("*\n")
-    except OSError as error:
-        fail(f"cannot write to {_STATE}: {error.strerror}; give an --output", 2)
-    return _STATE / name
 
 
 def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:

@@ -1,12 +1,9 @@
 """Activates in one process under `flagreg run`, and leaves its report for the parent."""
 
-import atexit
 import contextlib
-import multiprocessing.util
 import os
-import signal
+import pkgutil
 import sys
-import threading
 import warnings
 from pathlib import Path
 
@@ -14,7 +11,8 @@ import torch
 
 from flagreg.api import Activation, activate
 from flagreg.errors import ActivationError, FlagregWarning, ManifestError
-from flagreg.launch.settings import FOLDER_VARIABLE, Settings
+from flagreg.launch import exits
+from flagreg.launch.settings import FOLDER_VARIABLE, NOT_ACTIVATED, Settings
 from flagreg.runtime import dispatcher
 from flagreg.text import printable
 
@@ -43,6 +41,8 @@ def _activate(settings: Settings) -> None:
         if Path(shared).name != f"rank-{rank}":
             os.environ["FLAGGEMS_CACHE_DIR"] = str(Path(shared, f"rank-{rank}"))
     _leave("ended before it could report")
+    if prelude := settings.get("prelude"):
+        pkgutil.resolve_name(prelude)()
     try:
         with warnings.catch_warnings():
             # The parent has shown the manifest's warnings, and a failure is announced below.
@@ -56,7 +56,7 @@ def _activate(settings: Settings) -> None:
                 defects=settings["defects"],
             )
     except (ActivationError, ManifestError) as error:
-        _leave("could not activate")
+        _leave(f"{NOT_ACTIVATED}: {error}")
         sys.exit(printable(f"flagreg: {error}"))
     if not activation.active:
         print(f"flagreg: {activation.report()}", file=sys.stderr)
@@ -79,18 +79,5 @@ def _report_at_exit(activation: Activation) -> None:
         if os.getpid() == owner or activation.stats():
             _leave(activation.report())
 
-    def terminated(number: int, frame: object) -> None:
-        report()
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-
-    atexit.register(report)
     os.register_at_fork(after_in_child=activation._restart_counts)
-    # multiprocessing's forked workers skip atexit, and a pool ends its workers with SIGTERM.
-    multiprocessing.util.Finalize(None, report, exitpriority=0)
-    multiprocessing.util.register_after_fork(
-        activation, lambda _: multiprocessing.util.Finalize(None, report, exitpriority=0)
-    )
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, terminated)
+    exits.before_leaving(report)

@@ -13,27 +13,39 @@ from flagreg.text import say
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
 
 
+def environment(settings: Settings, folder: str) -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(BOOTSTRAP), os.environ.get("PYTHONPATH")))),
+        VARIABLE: json.dumps(settings),
+        FOLDER_VARIABLE: folder,
+    }
+
+
+def reports(folder: str) -> list[str]:
+    """What each process that began to activate has left."""
+    files = sorted(Path(folder).glob("*.txt"), key=lambda file: int(file.stem))
+    return [file.read_text(encoding="utf-8", errors="replace") for file in files]
+
+
+def never_applied(settings: Settings) -> str:
+    needed = "imported torch" + " and used CUDA" * settings["wait_for_cuda"]
+    return f"the manifest was never applied: no process {needed} with flagreg on its PYTHONPATH"
+
+
 def run(command: list[str], settings: Settings) -> int:
     """Run a command, and return its exit status as a shell would."""
-    inherited = os.environ.get("PYTHONPATH")
     with tempfile.TemporaryDirectory(prefix="flagreg-run-", ignore_cleanup_errors=True) as folder:
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, (str(BOOTSTRAP), inherited))),
-            VARIABLE: json.dumps(settings),
-            FOLDER_VARIABLE: folder,
-        }
         try:
-            process = subprocess.Popen(command, env=environment, close_fds=False)
+            process = subprocess.Popen(command, env=environment(settings, folder), close_fds=False)
         except OSError as error:
             say(f"cannot run `{command[0]}`: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
         status = _wait(process)
-        files = sorted(Path(folder).glob("*.txt"), key=lambda file: int(file.stem))
-        for file in files if settings["record"] else ():
-            say(file.read_text(encoding="utf-8", errors="replace"))
-    if not files:
-        needed = "used CUDA" if settings["wait_for_cuda"] else "imported torch"
-        say(f"the manifest was never applied: no process {needed} with flagreg on its PYTHONPATH")
+        left = reports(folder)
+    for report in left if settings["record"] else ():
+        say(report)
+    if not left:
+        say(never_applied(settings))
         if settings["strict"]:
             return status or 1
     return status

@@ -1,10 +1,14 @@
 """What `flagreg run` tells its descendants, through the environment."""
 
+from collections.abc import Iterable
 from typing import TypedDict
+
+from flagreg.manifest.models import Manifest
 
 VARIABLE = "FLAGREG_RUN"
 FOLDER_VARIABLE = "FLAGREG_RUN_FOLDER"
 """Where each process that activates leaves a file, named by its process id."""
+NOT_ACTIVATED = "could not activate"
 
 
 class Settings(TypedDict):
@@ -16,3 +20,21 @@ class Settings(TypedDict):
     strict: bool
     exclusions: bool
     defects: list[str]
+    prelude: str | None
+    """`module:function`, for each process to call before it activates."""
+
+
+def for_manifest(
+    manifest: Manifest, *, simulate: bool, exclusions: bool = True, defects: Iterable[str] = ()
+) -> Settings:
+    return Settings(
+        manifest=str(manifest.path.resolve()),
+        host=None if simulate else manifest.device.host,
+        wait_for_cuda=manifest.device.dispatch_key == "CUDA" and not simulate,
+        simulate=simulate,
+        record=False,
+        strict=True,
+        exclusions=exclusions,
+        defects=list(defects),
+        prelude=None,
+    )

@@ -183,6 +183,12 @@ def is_plain(dispatch_key: str) -> Callable[[Any], bool]:
     return lambda keyset: not keyset.raw_repr() & ~usual
 
 
+def running_backward() -> str | None:
+    """The name of the autograd node that this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
 def needs_gradient(tensors: Iterable[torch.Tensor]) -> bool:
     if torch.autograd.forward_ad._current_level >= 0:
         return True

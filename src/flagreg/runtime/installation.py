@@ -1,8 +1,10 @@
 """One manifest's patches and registrations: all of them in place, or none."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import ClassVar
 
 from flagreg import plan as planning
 from flagreg.errors import ActivationError
@@ -21,6 +23,8 @@ class Installation:
     """It can be installed and removed many times, and keeps its tallies."""
 
     plan: Plan
+    interposer: ClassVar["Callable[[Installation, Router], Router] | None"] = None
+    """Set in a program under diagnose or tune, where it also sees the program's own activations."""
 
     def __init__(self, manifest: Manifest, stack: Stack, *, record: bool) -> None:
         self.manifest, self.stack, self.record = manifest, stack, record
@@ -94,6 +98,8 @@ class Installation:
         self.plan = planning.build(self.manifest, inventory, host_kernels)
         routed = {key: route for key, route in self.plan.routes.items() if route.routed}
         routers = {key: self._router(route, rows[key]) for key, route in routed.items()}
+        if interpose := Installation.interposer:
+            routers = {key: interpose(self, router) for key, router in routers.items()}
         for key, tables in self.plan.vendored.items():
             kernels = [self._vendored.kernels[table.path[1]][table.name] for table in tables]
             router = routers.get(key) or Router(dispatcher.op(key), None, self.tallies[key])

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,9 @@ from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op, Previous
 from flagreg.runtime.operands import finder
 from flagreg.runtime.predicates import Matcher
 from flagreg.text import one_line
+
+Around = Callable[[Kernel, Kernel, Args, Kwargs], Any]
+"""Takes the calls that would reach FlagGems, along with that kernel and the previous one."""
 
 
 @dataclass(slots=True)
@@ -41,6 +44,10 @@ class Detour:
     run: Callable[[Args, Kwargs], Any]
 
 
+def _unboxed(previous: Previous) -> Kernel:
+    return lambda keyset, /, *args, **kwargs: previous(keyset, args, kwargs)
+
+
 @dataclass(frozen=True)
 class Router:
     op: Op
@@ -54,6 +61,7 @@ class Router:
     record: bool = False
     vendored: tuple[Callable[[Args, Kwargs], Any], ...] = ()
     """Each runs a call on a vendored kernel, or returns None."""
+    around: Around | None = None
 
     def entries(
         self, dispatch_key: str, extra_keys: tuple[str, ...]
@@ -63,7 +71,7 @@ class Router:
         Read them all before registering any, since they hold on to the kernels that are there now.
         """
         wrapped = self.excluded or self.detours or self.fall_back or self.record or self.vendored
-        if wrapped or self.kernel is None:
+        if wrapped or self.around or self.kernel is None:
             yield dispatch_key, self._route(self.op.previous(dispatch_key)), True
         else:
             yield dispatch_key, self.kernel, False
@@ -78,10 +86,7 @@ class Router:
                 yield key, self._shared(key, dispatch_key), True
 
     def _route(self, previous: Previous) -> Kernel:
-        def as_before(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return previous(keyset, args, kwargs)
-
-        otherwise = as_before if self.kernel is None else self._to_gems(self.kernel, previous)
+        otherwise = self._to_gems(self.kernel, previous) if self.kernel else _unboxed(previous)
         vendored, tally = self.vendored, self.tally
 
         def vendored_first(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +99,10 @@ class Router:
         return vendored_first if vendored else otherwise
 
     def _to_gems(self, kernel: Kernel, previous: Previous) -> Kernel:
-        excluded, detours, tally = self.excluded, self.detours, self.tally
+        excluded, detours, tally, around = self.excluded, self.detours, self.tally, self.around
+        if around is not None:
+            bare = replace(self, excluded=None, detours=(), around=None)._to_gems(kernel, previous)
+            as_before = _unboxed(previous)
 
         def route(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
             if excluded is not None and (cause := excluded(args, kwargs)):
@@ -106,6 +114,8 @@ class Router:
                     tally.diverted += 1
                     tally.causes.add(cause)
                     return detour.run(args, kwargs)
+            if around is not None:
+                return around(partial(bare, keyset), partial(as_before, keyset), args, kwargs)
             try:
                 result = kernel(*args, **kwargs)
             except Exception as caught:

@@ -7,12 +7,13 @@ the trials that are on record, so the same file serves crashes, Ctrl-C and `--re
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from flagreg.manifest.entries import Symptom
 from flagreg.manifest.models import Limit
+from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.results import Finding, OpResult, Retest
 
 
@@ -25,6 +26,7 @@ class Trial(BaseModel):
     """`invalid` means that the sample shows nothing: the reference rejects it, for example."""
     symptom: Symptom | None = None
     detail: str = ""
+    mismatch: Mismatch | None = None
     call: str = ""
     dtype: str = ""
     kinds: tuple[str, ...] = ()
@@ -46,6 +48,17 @@ class Trial(BaseModel):
         return self.symptom, re.sub(r"\(.*?\)|\[.*?\]|-?\d[\d.e+-]*|, such as .*", "", self.detail)[
             :80
         ]
+
+
+def failing(mismatch: Mismatch) -> dict[str, Any]:
+    """The fields of a trial that has this mismatch."""
+    return {
+        "verdict": "failed",
+        "symptom": "wrong-result",
+        "detail": mismatch.text,
+        "mismatch": mismatch,
+        "statistical": mismatch.kind in ("draws", "distribution", "repeats"),
+    }
 
 
 class Report(BaseModel):

@@ -28,7 +28,7 @@ class Died(Exception):
 
     def __init__(self, status: int, log: str) -> None:
         timeout = re.search(r"^Timeout \((\d+):(\d+):([\d.]+)\)!$", log, re.MULTILINE)
-        self.hung = timeout is not None
+        self.hung, self.log = timeout is not None, log
         if timeout:
             hours, minutes, seconds = map(float, timeout.groups())
             super().__init__(

@@ -56,12 +56,12 @@ def _proposals(
             groups.setdefault((clauses, (failures[0].manner, failures[0].kinds)), []).extend(
                 failures
             )
-    versions = ", ".join(f"{name} {version}" for name, version in platform.versions.items())
-    evidence = Evidence(
-        status="simulated" if platform.simulated else "reproduced",
-        where=f"{platform.device}, {versions}",
-    )
+    evidence = evidence_from(platform)
     return [_proposal(clauses, failures, evidence) for (clauses, _), failures in groups.items()]
+
+
+def evidence_from(platform: Platform) -> Evidence:
+    return Evidence(status="simulated" if platform.simulated else "reproduced", where=str(platform))
 
 
 def _proposal(clauses: Clauses, failures: Sequence[Trial], evidence: Evidence) -> Proposal:

@@ -13,6 +13,9 @@ from flagreg.manifest.models import Limit
 
 FORMAT = 1
 
+REFERENCE_HAS_RUN = "The reference has run."
+"""A reproducer says this on stderr, so a failure after it is the kernel's."""
+
 Standing = Literal["still fails", "no longer fails here", "cannot be checked here"]
 
 

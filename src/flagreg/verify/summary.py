@@ -11,7 +11,7 @@ from flagreg.verify.results import Finding, Results
 _FINDINGS_PER_OP = 4
 
 
-def _wrap(line: str, indent: int = 0) -> str:
+def wrap(line: str, indent: int = 0) -> str:
     first = " " * indent
     return textwrap.fill(
         one_line(line),
@@ -32,11 +32,11 @@ def _findings(results: Results) -> Iterator[str]:
         findings = list(group)
         yield f"FAILED {key}"
         for finding in findings[:_FINDINGS_PER_OP]:
-            yield _wrap(f"{finding.symptom} ({circumstances(finding)}): {finding.detail}", 2)
-            yield _wrap(finding.call, 6)
+            yield wrap(f"{finding.symptom} ({circumstances(finding)}): {finding.detail}", 2)
+            yield wrap(finding.call, 6)
         if rest := findings[_FINDINGS_PER_OP:]:
-            yield _wrap(f"and {len(rest)} more: {'; '.join(map(circumstances, rest))}", 2)
-    yield from (_wrap(f"INCIDENT {incident}") for incident in results.incidents)
+            yield wrap(f"and {len(rest)} more: {'; '.join(map(circumstances, rest))}", 2)
+    yield from (wrap(f"INCIDENT {incident}") for incident in results.incidents)
 
 
 def _untested(results: Results) -> Iterator[str]:
@@ -45,7 +45,7 @@ def _untested(results: Results) -> Iterator[str]:
         if result.status == "untested":
             reasons.setdefault(result.note, []).append(key)
     for reason, keys in reasons.items():
-        yield _wrap(f"UNTESTED {', '.join(keys)}: {reason}")
+        yield wrap(f"UNTESTED {', '.join(keys)}: {reason}")
 
 
 def _exclusions(results: Results) -> Iterator[str]:
@@ -57,14 +57,14 @@ def _exclusions(results: Results) -> Iterator[str]:
             line += f" ({next(details, 'it covers no kernel of this FlagGems')})"
         if stale and result.status != "no longer fails here":
             line += f"; no longer fails here for {', '.join(stale)}"
-        yield _wrap(line)
+        yield wrap(line)
 
 
 def _advisories(results: Results) -> Iterator[str]:
     limits = sorted({limit for result in results.ops.values() for limit in result.asks_for})
     for limit in limits:
         keys = [key for key, result in results.ops.items() if limit in result.asks_for]
-        yield _wrap(
+        yield wrap(
             f"advisory: the compiler cannot do {limit}, which is in the IR of {', '.join(keys)}"
         )
 
@@ -74,7 +74,7 @@ def _totals(results: Results) -> Iterator[str]:
     routed = len(ops) - counts["excluded"]
     ordinary = Counter(result.ordinary == "float32" for result in ops if result.ordinary)
     samples = sum(result.passed + result.failed for result in ops)
-    yield _wrap(
+    yield wrap(
         f"{counts['passed']} passed, {counts['failed']} failed, {counts['untested']} untested, "
         f"{counts['excluded']} excluded. Samples reached {routed - counts['untested']} of "
         f"{count(routed, 'routed op')}, in {count(samples, 'call')} to FlagGems. The ordinary call "
@@ -92,7 +92,7 @@ def _totals(results: Results) -> Iterator[str]:
         len(results.shards) < results.of_shards
     )
     scope += ", without exclusions" * (not results.with_exclusions)
-    yield _wrap(
+    yield wrap(
         f"{results.manifest} on {results.platform}; seed {results.seed}{scope}, "
         f"{results.seconds:.0f} s: {verdict}"
     )

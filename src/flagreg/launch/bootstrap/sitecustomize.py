@@ -22,7 +22,7 @@ _SUPERVISORS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
 class _Watcher:
-    """Activates when the outermost import of torch, Triton or the host has finished."""
+    """Activates when the outermost import of torch, Triton, flagreg or the host has finished."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
@@ -30,7 +30,8 @@ class _Watcher:
         self.depth = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.names and (name != "flag_gems" or self.depth):
+        outermost = not self.depth and (name == "flag_gems" or name.startswith("flagreg."))
+        if name not in self.names and not outermost:
             return None
         for finder in sys.meta_path:
             if finder is not self and hasattr(finder, "find_spec"):

@@ -1,7 +1,7 @@
 """The comparison of a kernel's outcome with the reference's."""
 
+import math
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,62 +9,66 @@ from torch import Tensor
 
 from flagreg.verify.calls import Call, dtype_name
 from flagreg.verify.judge import distributions, equivalence
-from flagreg.verify.judge.exact import sensitivity
+from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import Outcome
-from flagreg.verify.samples.forms import is_pointwise, is_random
+from flagreg.verify.judge.tolerance import Allowance, pieces, widened
+from flagreg.verify.samples.forms import is_random
 
-_TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5}
-_SLACK = 4
-"""How many times the reference's own error, or the call's sensitivity, a kernel may be off by."""
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative error that is always allowed: for the narrow floats, two roundings."""
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return 0
-    return _TOLERANCES.get(dtype.to_real(), 2 * torch.finfo(dtype).eps)
+_MOST_DRAWS = 2**22
 
 
-def compare(call: Call, ours: Outcome, native: Outcome, exact: dict[str, Any]) -> str | None:
-    """The first way in which a kernel's outcome is wrong, or None."""
-    return next(_differences(call, ours, native, exact), None)
+def compare(
+    call: Call,
+    ours: Outcome,
+    native: Outcome,
+    exact: dict[str, Any] | None,
+    *,
+    coarse: bool = False,
+) -> Mismatch | None:
+    """The first way in which a kernel's outcome is wrong, or None.
+
+    With no `exact` it works on the tensors' own device, in little memory. It is then stricter:
+    the reference's own error and the call's conditioning earn a kernel nothing.
+    """
+    return next(_differences(call, ours, native, exact, coarse), None)
 
 
 def _differences(
-    call: Call, ours: Outcome, native: Outcome, exact: dict[str, Any]
-) -> Iterator[str]:
-    actual, expected, exact = (
-        equivalence.defined(call, values) for values in (ours.values, native.values, exact)
-    )
+    call: Call, ours: Outcome, native: Outcome, exact: dict[str, Any] | None, coarse: bool
+) -> Iterator[Mismatch]:
+    actual, expected = (equivalence.defined(call, side.values) for side in (ours, native))
     if actual.keys() != expected.keys():
-        yield f"it returns {len(actual)} values, not {len(expected)}"
+        yield Mismatch("form", "result", f"it returns {len(actual)} values, not {len(expected)}")
     for name, value in expected.items():
-        yield from _form(name, actual[name], value)
+        yield from (Mismatch("form", name, how) for how in _form(name, actual[name], value))
         if name in native.devices and ours.devices[name] != native.devices[name]:
-            yield f"{name} is on {ours.devices[name]}, not {native.devices[name]}"
-    yield from (how for place, how in ours.spoilt.items() if place not in native.spoilt)
+            how = f"{name} is on {ours.devices[name]}, not {native.devices[name]}"
+            yield Mismatch("form", name, how)
+    for place, how in ours.spoilt.items():
+        if place not in native.spoilt:
+            yield Mismatch("spoilt", place, how)
     for name in expected.keys() & native.aliases.keys():
         if (shared := ours.aliases[name]) != native.aliases[name]:
             verb = "shares" if shared else "does not share"
-            yield f"{name} {verb} memory with `{shared or native.aliases[name]}`"
+            how = f"{name} {verb} memory with `{shared or native.aliases[name]}`"
+            yield Mismatch("alias", name, how)
 
     try:
         actual = equivalence.canonical(call, actual)
     except (IndexError, RuntimeError):
-        yield "an index in the result is out of range"
-    expected, exact = (equivalence.canonical(call, values) for values in (expected, exact))
+        yield Mismatch("values", "result", "an index in the result is out of range")
+    expected = equivalence.canonical(call, expected)
+    truths = equivalence.canonical(call, equivalence.defined(call, exact)) if exact else {}
     for name, value in expected.items():
         if value is None:
             continue
         mine, theirs = (torch.as_tensor(each) for each in (actual[name], value))
-        truth = theirs if exact.get(name) is None else torch.as_tensor(exact[name])
+        truth = theirs if truths.get(name) is None else torch.as_tensor(truths[name])
         truth = truth if truth.shape == theirs.shape else theirs
-        if not is_random(call):
-            yield from _values(call, name, mine, theirs, truth)
-        elif how := distributions.impossible(call, mine) or distributions.difference(
-            mine, theirs, truth
-        ):
-            yield how
+        if is_random(call):
+            yield from _draws(call, name, mine, theirs, truth)
+        else:
+            yield from _values(call, name, mine, theirs, None if exact is None else truth, coarse)
 
 
 def _form(name: str, actual: Any, expected: Any) -> Iterator[str]:
@@ -79,57 +83,46 @@ def _form(name: str, actual: Any, expected: Any) -> Iterator[str]:
             yield f"{name} is {dtype_name(actual.dtype)}, not {dtype_name(expected.dtype)}"
 
 
-def _values(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor) -> Iterator[str]:
+def _draws(call: Call, name: str, *sides: Tensor) -> Iterator[Mismatch]:
+    if how := distributions.impossible(call, sides[0]):
+        yield Mismatch("draws", name, how)
+    first = next(pieces(*sides, most=_MOST_DRAWS))
+    if how := distributions.difference(*(side.cpu() for side in first)):
+        yield Mismatch("distribution", name, how)
+
+
+def _values(
+    call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor | None, coarse: bool
+) -> Iterator[Mismatch]:
     if ours.is_complex():
-        ours, native, exact = (torch.view_as_real(t.resolve_conj()) for t in (ours, native, exact))
-    if ours.is_floating_point():
-        wrong = _too_far(call, name, ours, native, exact) if ours.numel() else ours.bool()
-    else:
-        if ours.dtype is torch.bool:  # any byte but 0 is true
-            ours = ours.view(torch.uint8) != 0
-        wrong = (ours != native) & (ours != exact)
-    if wrong.any():
-        at = tuple(wrong.nonzero()[0].tolist())
-        digits = (
-            ".15g" if ours.dtype is torch.float64 else ".7g" if ours.is_floating_point() else ""
-        )
-        example = f"{ours[at].item():{digits}} for {native[at].item():{digits}}"
-        share = f"{int(wrong.sum())} of {wrong.numel()} elements"
-        yield f"{name} is wrong in {share}, such as {example}"
+        ours, native = (torch.view_as_real(t.resolve_conj()) for t in (ours, native))
+        exact = None if exact is None else torch.view_as_real(exact.resolve_conj())
+    if ours.dtype is torch.bool:  # any byte but 0 is true
+        ours = ours.view(torch.uint8) != 0
+    if all(torch.equal(*pair) for pair in pieces(ours, native)):
+        return
+    allowance = Allowance(call, name, native, coarse=coarse) if ours.is_floating_point() else None
+    digits = ".15g" if ours.dtype is torch.float64 else ".7g" if allowance else ""
+    total, example = 0, ""
+    for mine, theirs in pieces(ours, native) if exact is None else [(ours, native)]:
+        if allowance:
+            wrong = allowance.exceeded(mine, theirs, exact)
+        else:
+            wrong = mine != theirs if exact is None else (mine != theirs) & (mine != exact)
+        total += int(wrong.sum())
+        if total and not example:
+            at = tuple(wrong.nonzero()[0].tolist())
+            example = f"{mine[at].item():{digits}} for {theirs[at].item():{digits}}"
+    if total:
+        how = f"{name} is wrong in {total} of {ours.numel()} elements, such as {example}"
+        yield Mismatch("values", name, how, _relative_error(ours, native))
 
 
-def _too_far(call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor) -> Tensor:
-    relative, largest = tolerance(ours.dtype), torch.finfo(ours.dtype).max
-    pointwise = is_pointwise(call.key)
-    both_nan = ours.isnan() & (native.isnan() | exact.isnan())
-    # Where a sum meets an infinity, the order of its terms decides between infinity and NaN.
-    excused = both_nan | (~ours.isfinite() & ~native.isfinite())
-    if pointwise:
-        nan_given = any(tensor.isnan().any() for tensor in call.data.values())
-        excused = both_nan if nan_given else both_nan | (ours.isinf() & native.isnan())
-    own_error = (native.double() - exact.double()).abs().nan_to_num(0, 0, 0)
-    # An infinity counts as the largest float, so that rounding up to it is a small error.
-    ours, native, exact = (t.double().clamp(-largest, largest) for t in (ours, native, exact))
-    error = torch.fmin((ours - native).abs(), (ours - exact).abs())
-
-    magnitude = native.abs().nan_to_num(0)
-    finite = magnitude[magnitude < largest]
-    inputs = [t.double().abs().nan_to_num(0, 0).max() for t in call.data.values() if t.numel()]
-    biggest = float(max(inputs, default=1.0))
-    unit = min(1.0, biggest)
-    if pointwise:
-        floor = max(unit, min(1.0, float(finite.max()) if len(finite) else 0.0))
-    else:
-        typical = float(finite.square().mean().sqrt().nan_to_num(0, 0))
-        # A result that cancels to nothing keeps the rounding errors of its terms.
-        floor = max(typical, 1e-3 * unit) if typical else min(biggest, 10.0)
-        # Some ops that lack the pointwise tag pass through values near 1, as log(1 + x) does.
-        own_error = own_error.max() + unit * min(relative, torch.finfo(torch.float32).eps)
-    allowed = relative * (magnitude + floor) + _SLACK * own_error
-    wrong = ~(error <= allowed) & ~excused
-    if wrong.any():
-        with suppress(Exception):  # a result that has been rewritten has no slope to take
-            moves = sensitivity(call, name)
-            moves = moves.view(native.shape) if pointwise else moves.max()
-            wrong &= ~(error <= allowed + _SLACK * moves)
-    return wrong
+def _relative_error(ours: Tensor, native: Tensor) -> float | None:
+    difference = size = 0.0
+    for pair in pieces(ours, native):
+        mine, theirs = (widened(piece).where(pair[1].isfinite(), 0) for piece in pair)
+        difference += float((mine - theirs).square().sum())
+        size += float(theirs.square().sum())
+    error = math.sqrt(difference / size) if size else math.inf
+    return error if 0 < error < math.inf else None

@@ -12,14 +12,21 @@ from flagreg.verify.calls import Call
 Values = dict[str, Any]
 
 
+def _within(indices: Tensor, size: int) -> Tensor:
+    """On a device, an index that is out of range would end the process."""
+    if indices.numel() and not 0 <= indices.min() <= indices.max() < size:
+        raise IndexError
+    return indices
+
+
 def _picked(call: Call, indices: Tensor) -> Tensor:
     """The elements that indices point at. Of several equal ones, any is right."""
     source: Tensor = call.arguments["self"]
     dim = call.value("dim")
     if dim is None or not source.ndim:
-        return source.flatten()[indices]
+        return source.flatten()[_within(indices, source.numel())]
     kept = indices if indices.ndim == source.ndim else indices.unsqueeze(dim)
-    return source.gather(dim, kept).view(indices.shape)
+    return source.gather(dim, _within(kept, source.size(dim))).view(indices.shape)
 
 
 def _argmax(call: Call, values: Values) -> Values:
@@ -43,8 +50,8 @@ def _ranked(call: Call, values: Values) -> Values:
 
 
 def _pooled(call: Call, values: Values) -> Values:
-    source, indices = call.arguments["self"], values["result[1]"]
-    return values | {"result[1]": source.flatten(-2).gather(-1, indices.flatten(-2))}
+    source, indices = call.arguments["self"].flatten(-2), values["result[1]"].flatten(-2)
+    return values | {"result[1]": source.gather(-1, _within(indices, source.size(-1)))}
 
 
 def _unique(call: Call, values: Values) -> Values:
@@ -54,7 +61,8 @@ def _unique(call: Call, values: Values) -> Values:
     order = torch.arange(len(found)) if ordered and found.ndim else found.argsort()
     result = {"result[0]": found if ordered else found[order]}
     if call.value("return_inverse"):
-        result["result[1]"] = values["result[1]"] if ordered else found[values["result[1]"]]
+        inverse = values["result[1]"]
+        result["result[1]"] = inverse if ordered else found[_within(inverse, len(found))]
     if call.value("return_counts"):
         result["result[2]"] = values["result[2]"] if ordered else values["result[2]"][order]
     return result
@@ -82,6 +90,8 @@ def defined(call: Call, values: Values) -> Values:
         unwanted = {"result[1]", "result[2]"}
     elif name.startswith("nll_loss") and name.endswith("forward") and call.value("reduction") != 1:
         unwanted = {"result[1]"}  # the total weight, which only a mean divides by
+    elif name == "_flash_attention_forward":  # the rest is for dropout, in each backend's own form
+        unwanted = values.keys() - {"result[0]", "result[1]"}
     elif "unique" in name:
         flags = {"result[1]": "return_inverse", "result[2]": "return_counts"}
         unwanted = {result for result, flag in flags.items() if not call.value(flag)}

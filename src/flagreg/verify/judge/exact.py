@@ -27,7 +27,7 @@ def _values(call: Call) -> dict[str, Any]:
 
 def exact(call: Call) -> dict[str, Any]:
     """Raises for a call that has no one right answer, or that could trip a device's assertion."""
-    if _writes_twice(call):
+    if writes_twice(call):
         raise ValueError("several values go to one element, in no defined order")
     values = _values(_widened(call))
     if any(isinstance(v, Tensor) and v.numel() > _LARGEST_RESULT for v in values.values()):
@@ -35,14 +35,16 @@ def exact(call: Call) -> dict[str, Any]:
     return values
 
 
-def _writes_twice(call: Call) -> bool:
+def writes_twice(call: Call) -> bool:
+    """Whether several values go to one element, so that any of them is a right result."""
     name, given = family(call.key), call.arguments
     if name == "scatter" and "src" in given and "reduce" not in given:
         ones, hits = (torch.ones(given["src"].shape), torch.zeros(given["self"].shape))
-        hits.scatter_add_(given["dim"], given["index"].long(), ones)
+        hits.scatter_add_(given["dim"], given["index"].long().cpu(), ones)
     elif name in ("index_put", "_index_put_impl") and not call.value("accumulate"):
         hits = torch.zeros(given["self"].shape)
-        torch.ops.aten.index_put_(hits, given["indices"], torch.ones(()), True)
+        indices = [None if index is None else index.cpu() for index in given["indices"]]
+        torch.ops.aten.index_put_(hits, indices, torch.ones(()), True)
     else:
         return False
     return bool((hits > 1).any())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,12 +17,30 @@ MARGIN = 64
 @dataclass(frozen=True)
 class Outcome:
     values: dict[str, Any]
-    """The results, as `result` or `result[0]`, and the operands that the op writes. On the CPU."""
+    """The results, as `result` or `result[0]`, and the operands that the op writes."""
     devices: dict[str, str]
     aliases: dict[str, str | None]
     """The operand whose memory each result shares."""
     spoilt: dict[str, str]
     """How each operand, or the memory around it, changed when it should not have."""
+
+    @staticmethod
+    def of(call: Call, returned: Any) -> "Outcome":
+        """Of a call that has just run on its own operands. Nothing is copied."""
+        results, operands = named(returned), call.operands
+        tensors = {name: value for name, value in results.items() if isinstance(value, Tensor)}
+        owners = {tensor.untyped_storage(): place for place, tensor in operands.items()}
+        return Outcome(
+            values=results | {place: t for place, t in operands.items() if call.writes(place)},
+            devices={name: str(tensor.device) for name, tensor in tensors.items()},
+            aliases={n: owners.get(t.untyped_storage()) for n, t in tensors.items() if t.numel()},
+            spoilt={},
+        )
+
+    def on_cpu(self) -> "Outcome":
+        tensors = {name: v for name, v in self.values.items() if isinstance(v, Tensor)}
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        return replace(self, values=self.values | copies)
 
 
 def filler(dtype: torch.dtype) -> float:
@@ -45,7 +63,7 @@ def _view(memory: Tensor, like: Tensor) -> Tensor:
     return memory.as_strided(like.shape, like.stride(), MARGIN + misalignment(like))
 
 
-def _same_bits(a: Tensor, b: Tensor) -> bool:
+def same_bits(a: Tensor, b: Tensor) -> bool:
     if a.dtype is torch.bool:  # any byte but 0 is true, and a copy may change which
         return torch.equal(a.view(torch.uint8) != 0, b.view(torch.uint8) != 0)
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
@@ -64,13 +82,11 @@ def observe(
     operands = {place: _view(memory[place], tensor) for place, tensor in call.operands.items()}
     placed = call.having(operands).bound_for(device)
     with during():
-        results = named(placed.run())
+        returned = placed.run()
 
+    in_place = Outcome.of(placed, returned)
+    outcome = in_place.on_cpu()
     written = {place: tensor for place, tensor in operands.items() if call.writes(place)}
-    tensors = {name: value for name, value in results.items() if isinstance(value, Tensor)}
-    owners = {tensor.untyped_storage(): place for place, tensor in operands.items()}
-    aliases = {name: owners.get(t.untyped_storage()) for name, t in tensors.items() if t.numel()}
-    values = results | {name: t.to("cpu", copy=True) for name, t in (tensors | written).items()}
 
     spoilt = {}
     for place, tensor in call.operands.items():
@@ -81,14 +97,14 @@ def observe(
             _view(before[place], tensor).copy_(_view(after, tensor))
         elif operands[place].shape != tensor.shape:
             spoilt[place] = f"the shape of `{place}` changed"
-        if not _same_bits(before[place], after):
-            intact = _same_bits(
+        if not same_bits(before[place], after):
+            intact = same_bits(
                 *(_view(m, tensor).flatten().clone() for m in (before[place], after))
             )
             spoilt[place] = f"memory around `{place}` changed" if intact else f"`{place}` changed"
 
     # The allocator may give these blocks to the next run, where they would pass for its results.
-    for name, tensor in tensors.items():
-        if name in aliases and aliases[name] is None and tensor.device == device:
+    for name, owner in outcome.aliases.items():
+        if owner is None and (tensor := in_place.values[name]).device == device:
             cells(tensor.detach()).fill_(filler(tensor.dtype))
-    return Outcome(values, {name: str(t.device) for name, t in tensors.items()}, aliases, spoilt)
+    return replace(outcome, spoilt=spoilt)

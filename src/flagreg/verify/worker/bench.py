@@ -1,7 +1,5 @@
 """Runs single trials, each of them on record before it can kill the process."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -9,26 +7,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from triton.errors import TritonError
 
-from flagreg.manifest.entries import Symptom
 from flagreg.manifest.models import Limit
 from flagreg.runtime import triton_hooks, triton_ir
-from flagreg.sim.interpreter import language
 from flagreg.text import one_line
-from flagreg.verify import pool
+from flagreg.verify import device, pool
 from flagreg.verify.calls import Call
-from flagreg.verify.journal import Journal, Trial
+from flagreg.verify.facts import facts
+from flagreg.verify.journal import Journal, Trial, failing
 from flagreg.verify.judge.compare import compare
 from flagreg.verify.judge.exact import exact
+from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import Outcome, observe
 from flagreg.verify.samples.forms import is_random
 from flagreg.verify.settings import Settings
 from flagreg.verify.worker import huge
-from flagreg.verify.worker.facts import facts
 from flagreg.verify.worker.rig import Mode, Rig, Watch
 
-_FAULT_STATUS = 70
 _MOST_STEPS = 20_000
 
 
@@ -81,11 +76,9 @@ class Bench:
                         huge.turn(self._seat.folder.parent, self.rig.device, self.rig.host)
                     )
                 stack.enter_context(pool.deadline(self._settings.timeout))
-                asks_for = (
-                    stack.enter_context(_simulating(scan=scan))
-                    if self._settings.simulate
-                    else set()
-                )
+                stack.enter_context(device.bounded(self.rig.stack, _MOST_STEPS))
+                scanning = scan and self._settings.simulate
+                asks_for = stack.enter_context(_scanning()) if scanning else set()
                 found = self._run(sample, trial, Watch(sample.call.key, mode))
             self.journal.write(
                 trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
@@ -110,7 +103,7 @@ class Bench:
             truth, native = self._references(call)
         except Exception as error:
             self._leave_if_broken(error)
-            return {"detail": _describe(error)}
+            return {"detail": device.describe(error)}
 
         self.journal.write(pending=trial.model_copy(update={"verdict": "failed"}))
         during = partial(rig.watching, watch)
@@ -121,19 +114,21 @@ class Bench:
                 outcomes = [observe(call, rig.device, during) for _ in range(1 + is_random(call))]
         except Exception as error:
             self._leave_if_broken(error)
-            if isinstance(error, torch.OutOfMemoryError) or rig.stack.excuses(error):
-                return {"detail": _describe(error)}
-            return {"verdict": "failed", "symptom": _symptom(error), "detail": _describe(error)}
+            if device.is_excused(rig.stack, error):
+                return {"detail": device.describe(error)}
+            return {
+                "verdict": "failed",
+                "symptom": device.symptom(error),
+                "detail": device.describe(error),
+            }
 
         if watch.ran or watch.detoured:
             differences = (compare(call, outcome, native, truth) for outcome in outcomes)
-            detail = next(filter(None, differences), None)
-            if detail is None and is_random(call):
-                detail = _repeats(outcomes, native, truth)
-            if detail:
-                statistical = is_random(call) and ("draw" in detail or "distribution" in detail)
-                found = {"symptom": "wrong-result", "detail": detail, "statistical": statistical}
-                return {"verdict": "failed"} | found
+            mismatch = next(filter(None, differences), None)
+            if mismatch is None and is_random(call):
+                mismatch = _repeats(outcomes, native, truth)
+            if mismatch:
+                return failing(mismatch)
         return {
             "verdict": "passed" if call.key in watch.ran else "diverted",
             "inner": tuple(watch.inner),
@@ -154,10 +149,8 @@ class Bench:
         return truth or native.values, native
 
     def _leave_if_broken(self, error: Exception) -> None:
-        """After a fault, a device may fail every later call. The next trial needs a new process."""
-        if not self.rig.is_healthy():
-            print(_describe(error), file=sys.stderr, flush=True)
-            os._exit(_FAULT_STATUS)
+        if not device.is_healthy(self.rig.device):
+            device.abandon(error)
 
 
 @contextmanager
@@ -171,40 +164,25 @@ def _unless_missing() -> Iterator[None]:
 
 
 @contextmanager
-def _simulating(*, scan: bool) -> Iterator[set[Limit]]:
-    """Bound a trial's work, so that a slow call is not taken for a hang. Read its IR if asked."""
+def _scanning() -> Iterator[set[Limit]]:
+    """Read the IR of the kernels that a block launches on the simulator."""
     found: set[Limit] = set()
 
     def read(metadata: Any) -> None:
         launch = metadata.get()
         with suppress(Exception):  # the scan is advisory, and must not fail a trial
-            found.update(triton_ir.uses(launch["function"], launch["arguments"]) if scan else ())
+            found.update(triton_ir.uses(launch["function"], launch["arguments"]))
 
-    with triton_hooks.before_each_launch(read), language.at_most(_MOST_STEPS):
+    with triton_hooks.before_each_launch(read):
         yield found
 
 
-def _repeats(outcomes: list[Outcome], native: Outcome, truth: dict[str, Any]) -> str | None:
+def _repeats(outcomes: list[Outcome], native: Outcome, truth: dict[str, Any]) -> Mismatch | None:
     """A random op must move its generator on, if the two references' draws show that it draws."""
     first, second, expected = (outcome.values.get("result") for outcome in (*outcomes, native))
     if first is None or second is None or expected is None:
         return None
     draws = (expected != truth["result"].to(expected.dtype)).sum() > 64
-    return "two calls in a row draw the same numbers" if draws and first.equal(second) else None
-
-
-def _symptom(error: Exception) -> Symptom:
-    return (
-        "compile-error"
-        if isinstance(error, TritonError) or "cannot compile" in str(error)
-        else "raises"
-    )
-
-
-def _describe(error: BaseException) -> str:
-    while isinstance(error, TritonError) and error.__cause__:
-        error = error.__cause__
-    # A compiler's error quotes the kernel first, and gives its reason last.
-    lines = str(error).strip().splitlines()
-    text = lines[-1 if isinstance(error, TritonError) else 0] if lines else ""
-    return one_line(f"{type(error).__name__}: {text}".removesuffix(": "), 200)
+    if draws and first.equal(second):
+        return Mismatch("repeats", "result", "two calls in a row draw the same numbers")
+    return None

@@ -8,14 +8,15 @@ from functools import partial
 
 import torch
 
+from flagreg.verify import reproducer
 from flagreg.verify.calls import cells, dtype_name
 from flagreg.verify.journal import Report, Trial
-from flagreg.verify.results import Finding, OpResult, Platform
+from flagreg.verify.results import Finding, OpResult
 from flagreg.verify.samples import shapes
 from flagreg.verify.samples.forms import is_random
 from flagreg.verify.samples.recipes import Cookbook, Recipe
 from flagreg.verify.settings import Settings
-from flagreg.verify.worker import huge, reproducer
+from flagreg.verify.worker import huge
 from flagreg.verify.worker.bench import Bench, Sample
 
 _MOST_DEATHS = 3
@@ -70,7 +71,7 @@ class Examination:
                     yield tile, Sample(name, tile.call, tile.dtype, ("past-2^31",), tiling=tiling)
                     return
 
-    def run(self, platform: Platform) -> Report:
+    def run(self) -> Report:
         failures, note = [], None
         for recipe in self.recipes:
             if note := self._reason_to_stop():
@@ -85,7 +86,7 @@ class Examination:
             trial = failure.trial
             group = groups.setdefault((trial.key, trial.manner, trial.kinds, trial.dtype), {})
             group[trial.id] = failure
-        findings = [self._finding(list(group.values()), platform) for group in groups.values()]
+        findings = [self._finding(list(group.values())) for group in groups.values()]
         simplest = {failure.trial.id for failure in failures}
         evidence = [
             trial.model_copy(update={"explained": trial.id not in simplest})
@@ -158,7 +159,7 @@ class Examination:
             failure = smaller
         return failure
 
-    def _finding(self, group: list[_Failure], platform: Platform) -> Finding:
+    def _finding(self, group: list[_Failure]) -> Finding:
         first = min(group, key=lambda f: sum(t.numel() for t in f.sample.call.operands.values()))
         smallest = self._smallest(first)
         trial = smallest.trial
@@ -171,7 +172,11 @@ class Examination:
             kinds=first.trial.kinds,
             samples=len(group),
             reproducer=reproducer.script(
-                smallest.sample, trial, self.bench.rig, self.settings, platform
+                smallest.sample.call,
+                trial,
+                self.bench.rig,
+                self.settings.reference,
+                tiling=smallest.sample.tiling,
             ),
         )
 

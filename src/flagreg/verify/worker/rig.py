@@ -12,12 +12,13 @@ from flagreg import plan as planning
 from flagreg.manifest.conditions import When
 from flagreg.manifest.models import Manifest
 from flagreg.plan import Route
-from flagreg.runtime import dispatcher, gems, predicates
+from flagreg.runtime import gems, predicates
 from flagreg.runtime.dispatcher import Args, Kwargs
 from flagreg.runtime.installation import Installation
 from flagreg.runtime.router import Detour, Router
 from flagreg.runtime.stack import Stack
 from flagreg.verify.calls import Call, snapshot
+from flagreg.verify.facts import any_of
 from flagreg.verify.rules import Rule
 from flagreg.verify.vocabulary import as_when
 
@@ -76,10 +77,7 @@ class Rig(Installation):
     def _compile(self, key: str) -> predicates.Matcher:
         conditions = [entry.spec.when for entry in self.policy.routes[key].exclusions]
         conditions += [as_when(rule.clauses) for rule in self._proposed if rule.key == key]
-        if None in conditions:
-            return lambda args, kwargs: "excluded"
-        named = [("excluded", when) for when in conditions if when]
-        return predicates.matcher(named, dispatcher.op(key), self.host)
+        return any_of(conditions, key, self.host)
 
     @contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
@@ -90,13 +88,6 @@ class Rig(Installation):
         finally:
             self._watch = None
         self.host.synchronize()
-
-    def is_healthy(self) -> bool:
-        try:
-            self.host.synchronize()
-            return bool(torch.ones(1).to(self.device).cpu())
-        except Exception:
-            return False
 
     def _router(self, route: Route, row: gems.LiveRow) -> Router:
         router, key = super()._router(route, row), route.key

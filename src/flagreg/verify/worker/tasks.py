@@ -63,19 +63,13 @@ def _start(
         raise ActivationError(f"cannot verify {manifest.name}: {cause}") from None
 
 
-def _platform(rig: "Rig", settings: Settings) -> Platform:
-    name = getattr(rig.host, "get_device_name", lambda: rig.device.type)
-    device = rig.stack.describe() if settings.simulate else name()
-    return Platform(
-        device=device, simulated=settings.simulate, versions=rig.plan.inventory.versions
-    )
-
-
 def survey(seat: pool.Seat, settings: Settings) -> tuple[Platform, list[str], str | None]:
     """Where the tests will run, the ops that FlagGems could serve there, and any warning."""
     rig = _rig(seat, settings)
     keys = [key for key, route in rig.plan.routes.items() if route.routed]
-    return _platform(rig, settings), keys, rig.warning
+    from flagreg.verify.device import platform
+
+    return platform(rig), keys, rig.warning
 
 
 def examine(
@@ -113,7 +107,7 @@ def _report(
     cookbook = recipes.Cookbook(key, _bases(seat, key, settings.seed), settings.seed, scale)
     bench = Bench(rig, journal, seat, settings)
     examination = Examination(bench, cookbook, settings)
-    report = examination.run(_platform(rig, settings))
+    report = examination.run()
     for entry in rig.policy.claims.get(key, ()) if settings.proposed is None else ():
         if entry.label in settled:
             report.retests[entry.label] = retests.cannot(

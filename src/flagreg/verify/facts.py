@@ -2,9 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
+from flagreg.manifest.conditions import When
 from flagreg.ops.applicability import obstacle
 from flagreg.runtime import dispatcher, predicates
 from flagreg.verify.calls import Call
@@ -19,6 +21,14 @@ def _matcher(key: str, clause: str) -> predicates.Matcher | None:
     if when is None or obstacle(when, op.signature):
         return None
     return predicates.matcher([(clause, when)], op, None)
+
+
+def any_of(conditions: Sequence[When | None], key: str, host: Any) -> predicates.Matcher:
+    """Matches the calls that these exclusions would take. None stands for every call."""
+    if None in conditions:
+        return lambda args, kwargs: "excluded"
+    named = [("excluded", when) for when in conditions if when]
+    return predicates.matcher(named, dispatcher.op(key), host)
 
 
 def _about_arguments(call: Call) -> Iterator[str]:

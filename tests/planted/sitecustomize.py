@@ -1,9 +1,9 @@
-"""Plants faulty kernels in verify's workers. `PLANTED` is a folder for their notes."""
+"""Plants faulty kernels in every process that imports FlagGems. `PLANTED` is a folder for their notes."""
 
 import os
 import sys
 import time
-from dataclasses import replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("PLANTED", ""))
@@ -11,6 +11,10 @@ FOLDER = Path(os.environ.get("PLANTED", ""))
 
 def wrong_when_strided(kernel):
     return lambda x: kernel(x) if x.is_contiguous() else kernel(x) + (x == x)
+
+
+def wrong_at_four(kernel):
+    return lambda x: kernel(x) + (x == 4)
 
 
 def aborts_when_empty(kernel):
@@ -74,13 +78,31 @@ def counted(kernel):
     return planted
 
 
-if plants := os.environ.get("PLANTS"):
-    from flagreg.runtime import gems
+def adds_a_hair(kernel):
+    """Within any tolerance, so that only a program's own verdict can show it."""
+    return lambda x: sys.modules["torch"].nextafter(kernel(x).cpu(), x.cpu() + 99).to(x.device)
 
-    def rows(stock=gems.rows):
-        table = stock()
-        for key, name in (plant.split("=") for plant in plants.split()):
-            table[key] = replace(table[key], function=globals()[name](table[key].function))
-        return table
 
-    gems.rows = rows
+def _plant(flag_gems):
+    plants = dict(plant.split("=") for plant in os.environ["PLANTS"].split())
+
+    def row(name, function, *rest):
+        key = name if "." in name else f"{name}.default"
+        return name, globals()[plants[key]](function) if key in plants else function, *rest
+
+    flag_gems._FULL_CONFIG = tuple(row(*stock) for stock in flag_gems._FULL_CONFIG)
+
+
+class _AfterFlagGems:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name != "flag_gems":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), _plant(module))
+        return spec
+
+
+if os.environ.get("PLANTS"):
+    sys.meta_path.insert(0, _AfterFlagGems)

@@ -1,0 +1,1 @@
+"""`flagreg diagnose`: names the ops that break a program."""

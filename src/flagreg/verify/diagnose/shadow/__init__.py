@@ -1,0 +1,1 @@
+"""Shadow mode, which runs inside the program's processes."""

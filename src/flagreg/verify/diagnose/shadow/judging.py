@@ -1,0 +1,42 @@
+"""Applies verify's comparison to a live call, at a cost that a program can bear."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from torch import Tensor
+
+from flagreg.verify.calls import Call, snapshot
+from flagreg.verify.judge.compare import compare
+from flagreg.verify.judge.exact import exact, writes_twice
+from flagreg.verify.judge.mismatch import Mismatch
+from flagreg.verify.judge.outcome import Outcome
+
+SMALL = 2**23
+"""The most elements, in a call's operands, that are worth taking to the CPU in float64."""
+
+
+class Undecided(Exception):
+    """The results differ, but that may be no fault of the kernel's. The message says why."""
+
+
+def size(call: Call) -> int:
+    return sum(tensor.numel() for tensor in call.operands.values())
+
+
+def judge(call: Call, ours: Outcome, native: Outcome) -> Mismatch | None:
+    """Most calls pass on the device. Only one that does not is given the benefit of float64."""
+    mismatch = compare(call, ours, native, None)
+    if mismatch is None or mismatch.kind != "values":
+        return mismatch
+    if writes_twice(call):
+        raise Undecided("several values go to one element, in no defined order")
+    results = sum(value.numel() for value in native.values.values() if isinstance(value, Tensor))
+    if max(size(call), results) <= SMALL:
+        truth, local = None, replace(call.mapped(snapshot), on_cpu=frozenset())
+        with suppress(Exception):  # the CPU may have no kernel
+            truth = exact(local)
+        if truth is not None:
+            return compare(local, ours.on_cpu(), native.on_cpu(), truth)
+    if compare(call, ours, native, None, coarse=True) is None:
+        raise Undecided("the results differ a little, and there is no float64 result to judge by")
+    return mismatch
