@@ -181,6 +181,12 @@ def package(session: nox.Session) -> None:
         session.run("python", "-m", "build", "--outdir", "dist", str(ROOT), silent=True)
         session.install(*map(str, Path("dist").glob("*.whl")))
         session.run("flagreg", "check")  # torch is not installed yet
+        session.run("flagreg", "export", "gcu300", "--to=vllm", "-o", "list.yaml", silent=True)
+        session.run(
+            "flagreg", "import", "list.yaml", "--extends=sm90", "-o", "my.toml", silent=True
+        )
+        session.run("flagreg", "diff", "sm90", "my.toml", silent=True)
+        session.run("flagreg", "report", "my.toml", silent=True)
         session.install(*nox.project.dependency_groups(PROJECT, "stack"))
         shutil.copy(ROOT / "examples" / "train_block.py", folder)
         session.run("python", "train_block.py", silent=True)

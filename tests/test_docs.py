@@ -2,11 +2,12 @@
 
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, execute, python
+from support import ROOT, execute, flagreg, python
 
 from flagreg import envelope
 from flagreg.check import check
@@ -58,6 +59,25 @@ def test_the_kernel_and_workspace_examples_are_valid(tmp_path):
     assert [problem.severity for problem in check(tmp_path / "my.toml").problems] == ["unrecorded"]
 
 
+def test_the_diff_example_is_real_output(tmp_path):
+    new = shutil.copytree(ROOT / "configs", tmp_path / "configs") / "gcu300.toml"
+    new.write_text(new.read_text().replace('  "eye",\n', ""))
+    printed = flagreg("diff", "gcu300", "configs/gcu300.toml", cwd=tmp_path).stdout
+    # Counts and line numbers move with every edit of the manifest.
+    shown, printed = (
+        re.sub(r"\d+", "N", t) for t in (blocks("docs/review.md", "text")[0], printed)
+    )
+    assert printed.startswith(shown)
+
+
+def test_the_import_example_is_real_output(tmp_path):
+    page = "docs/lists.md"
+    (tmp_path / "acme.yaml").write_text(blocks(page, "yaml")[0])
+    result = flagreg("import", "acme.yaml", "--extends", "sm90", cwd=tmp_path)
+    assert result.stdout == blocks(page, "toml")[0]
+    assert result.stderr == blocks(page, "text")[0]
+
+
 @pytest.mark.parametrize("name", ["sm90", "gfx950"])
 def test_the_envelope_tables_are_the_limits_that_dispatch_tests(name):
     rows = re.findall(
@@ -73,6 +93,7 @@ def test_the_envelope_tables_are_the_limits_that_dispatch_tests(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text(), re.M)
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor

@@ -1,6 +1,7 @@
 """The parts that run in CI: annotations, the workflow and the pre-commit hook."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -103,6 +104,19 @@ def test_the_workflows_steps_put_the_diff_in_the_summary(git, manifest, tmp_path
             assert result.returncode == 0, result.stderr
     assert "**New exclusion with no evidence** in `my.toml`" in summary.read_text()
     assert "gelu.default" in (tmp_path / "report.html").read_text()
+
+
+def test_the_review_session(git, manifest, tmp_path):
+    for name in ("noxfile.py", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    git("switch", "--quiet", "--create", "topic")
+    manifest(exclude("gelu"))
+    git.commit()
+    nox = (sys.executable, "-m", "nox", "--no-venv", "--no-install", "-s", "review")
+    result = execute(*nox, "--", "--strict", env=WITH_FLAGREG)
+    assert "2 ops leave FlagGems" in result.stdout, result.stderr
+    assert result.returncode == 1
+    assert list(tmp_path.glob(".nox/**/report.html"))
 
 
 @pytest.mark.parametrize("file", [".pre-commit-hooks.yaml", ".pre-commit-config.yaml"])

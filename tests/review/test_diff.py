@@ -287,6 +287,9 @@ def test_an_upgrade_under_a_manifest(cli, manifest, upgraded):
         "kernel-changed": ["abs.default"],
         "versions": [],
     }
+    assert texts(found["kernel-changed"]["after"]) == [
+        "abs.default: hopper.ops.abs:abs, in place of flag_gems.ops.abs:abs"
+    ]
     assert "needs flag_gems <6, and this is 9.0.0" in found["rejoins"]["removed"][0]["fate"]
 
 

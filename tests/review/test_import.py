@@ -282,7 +282,7 @@ REFUSED = {
         "aliases",
     ),
     "loop.yaml": ("exclude: &x [mm, *x]", "aliases expanded"),
-    "deep.yaml": ("exclude: " + "[" * 20_000, "nested too deeply"),
+    "deep.yaml": ("exclude: " + "[" * 600, "nested too deeply"),
     "chain.yaml": ("- &a0 [x]\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(999)), "alias"),
     "object.yaml": ("exclude: !!python/object/apply:os.mkdir [made]", "not plain data"),
     "tabs.yaml": ("exclude:\n\t- mm\n", "tabs.yaml:2: error: invalid YAML"),
@@ -318,6 +318,7 @@ def test_a_missing_file_is_not_taken_for_an_op(cli):
     result = cli("import", "blacklist", "--extends", "base.toml")
     assert result.status == 1
     assert "cannot read the file" in result.err
+    assert "is the variable" in cli("import", "", "--extends", "base.toml").err
 
 
 def test_the_output_names_its_parent_from_where_it_is_and_replaces_nothing(cli, tmp_path):

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from flagreg import check as checking
-from flagreg.cli.options import InventoryOption, ManifestArgument, OutputOption, emit, fail
+from flagreg.check import Checked
+from flagreg.cli.options import InventoryOption, ManifestArgument, OutputOption, emit, fail, load
 from flagreg.manifest import source
 from flagreg.review.lists import widening, writing
 from flagreg.review.lists.conf import VENDOR_BACKENDS
@@ -37,7 +37,7 @@ def import_list(
 
     if output and os.path.lexists(output):
         fail(f"{output} exists already; delete it, or choose another name", 2)
-    parent = checking.check(extends, inventory)
+    parent = load(extends, inventory)
     translation = Translation(_listing(file, parent), parent)
     arranged = overlay.arrange(translation)
     folder = output.parent if output else Path()
@@ -45,9 +45,11 @@ def import_list(
     print(audit.text(translation, arranged), file=sys.stderr)
 
 
-def _listing(file: str, parent: checking.Checked) -> Listing:
+def _listing(file: str, parent: Checked) -> Listing:
     from flagreg.review.lists import reading
 
+    if not file.strip():
+        fail("FILE is empty; is the variable that holds the list set?", 2)
     if file == "-":
         path = Path("stdin")
         return reading.read(path, source.decode(path, sys.stdin.buffer.read(source.MAX_BYTES)))
@@ -76,9 +78,7 @@ def export(
         fail(f"Torch-FL has no backend `{backend}`; {choose_from(backend, VENDOR_BACKENDS)}", 2)
     if output and not _is_replaceable(output):
         fail(f"{output} has content that `flagreg export` did not write; choose another name", 2)
-    checked = checking.check(manifest, inventory)
-    for problem in checked.problems:
-        print(problem, file=sys.stderr)
+    checked = load(manifest, inventory)
     backend = backend or writing.default_backend(checked.manifest)
     if by_key and backend is None:
         fail(f"give the device's --backend, one of: {', '.join(VENDOR_BACKENDS)}", 2)

@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from flagreg.check import Checked, check
 from flagreg.manifest.loading import bundled
 from flagreg.sim import DEFECTS
 from flagreg.text import choose_from, say
@@ -39,6 +40,14 @@ DefectOption = Annotated[
         "--defect", metavar="NAME", help=f"With --simulate, model one of: {', '.join(DEFECTS)}."
     ),
 ]
+
+
+def load(manifest: str, inventory: Path | None) -> Checked:
+    """A valid manifest. Anything that `check` has to say of it goes to stderr."""
+    checked = check(manifest, inventory)
+    for problem in checked.problems:
+        print(problem, file=sys.stderr)
+    return checked
 
 
 def chosen_manifests(named: list[str] | None, *, everything: bool) -> list[str]:

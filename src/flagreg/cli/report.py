@@ -1,14 +1,12 @@
 """`flagreg report`."""
 
 import datetime
-import sys
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagreg import check as checking
 from flagreg import plan as planning
 from flagreg.cli.options import (
     AllOption,
@@ -18,6 +16,7 @@ from flagreg.cli.options import (
     chosen_manifests,
     emit,
     fail,
+    load,
 )
 
 if TYPE_CHECKING:
@@ -49,9 +48,7 @@ def report(
 
     plans = {}
     for reference in chosen_manifests(manifests, everything=everything):
-        checked = checking.check(reference, inventory)
-        for problem in checked.problems:
-            print(problem, file=sys.stderr)
+        checked = load(reference, inventory)
         plans[reference] = planning.build(checked.manifest, checked.inventory)
     names = [plan.manifest.name for plan in plans.values()]
     found = _results(results or [], names)

@@ -1,7 +1,6 @@
 """The commands that read a manifest. None of them needs torch."""
 
 import json
-import sys
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
@@ -22,6 +21,7 @@ from flagreg.cli.options import (
     chosen_manifests,
     emit,
     fail,
+    load,
 )
 from flagreg.errors import ManifestError, Problem
 from flagreg.manifest.loading import shipped
@@ -74,9 +74,7 @@ def check(
 
 
 def _plan(manifest: str, inventory: Path | None) -> planning.Plan:
-    checked = checking.check(manifest, inventory)
-    for problem in checked.problems:
-        print(problem, file=sys.stderr)
+    checked = load(manifest, inventory)
     return planning.build(checked.manifest, checked.inventory)
 
 

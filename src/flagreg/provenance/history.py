@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 
 from flagreg.provenance.git import GitError, run
-from flagreg.provenance.record import stays_inside
 
 
 class Repository:
@@ -82,7 +81,7 @@ class Revision:
         self._blobs: dict[Path, str] = {}
         for line in repository.git("ls-tree", "-r", "-z", commit).split(b"\0")[:-1]:
             mode, _, blob, name = os.fsdecode(line).replace("\t", " ", 1).split(" ", 3)
-            if mode.startswith("100") and stays_inside(name):
+            if mode.startswith("100") and {"", ".."}.isdisjoint(name.split("/")):
                 self._blobs[repository.root / name] = blob
 
     @property

@@ -7,6 +7,7 @@ from flagreg.envelope import Limit
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Manifest, Table
 from flagreg.manifest.source import Location
+from flagreg.ops.interfaces import INTERFACES
 from flagreg.plan import Plan
 from flagreg.review.diff import settings
 from flagreg.review.diff.model import Change, Fact
@@ -27,7 +28,7 @@ def changes(old: Plan, new: Plan) -> Iterator[Change]:
         yield from _declaration(path, before, after, old.manifest, new.manifest)
         if before and after:
             yield from _envelope(before, after, old.manifest, new.manifest)
-        yield from _route(path, before, after, old, new)
+        yield from _route(path, before, after, old.manifest, new.manifest)
     yield from _order(old, new)
 
 
@@ -85,16 +86,16 @@ def _envelope(
 
 
 def _route(
-    path: tuple[str, ...], before: _Kernel, after: _Kernel, old: Plan, new: Plan
+    path: tuple[str, ...], before: _Kernel, after: _Kernel, old: Manifest, new: Manifest
 ) -> Iterator[Change]:
-    def read(kernel: _Kernel, plan: Plan) -> tuple[set[str], list[Limit], settings.Values]:
+    def read(kernel: _Kernel) -> tuple[set[str], list[Limit], settings.Values]:
         if not (kernel and kernel.spec.route and kernel.spec.route.ops):
             return set(), [], {}
         route = kernel.spec.route
-        keys = {key for key, offered in plan.vendored.items() if kernel in offered}
+        keys = {key for name in route.ops for key in INTERFACES[path[1]].routes[name]}
         return keys, envelope.limits(route.within), settings.values(route, without=("within",))
 
-    (old_keys, was, earlier), (new_keys, now, later) = read(before, old), read(after, new)
+    (old_keys, was, earlier), (new_keys, now, later) = read(before), read(after)
     wider = bool(new_keys - old_keys or (new_keys and envelope.unenforced(was, now)))
     narrower = bool(old_keys - new_keys or (old_keys and envelope.unenforced(now, was)))
     if wider or narrower or earlier != later:
@@ -105,10 +106,10 @@ def _route(
             title=f"The route to {_label(path)} {verb}",
             callouts=["route widened"] if wider else [],
             ops=sorted(old_keys | new_keys),
-            before=settings.facts(earlier, later, old.manifest, table)
-            + _facts(_differing(was, now), old.manifest, (*table, "within")),
-            after=settings.facts(later, earlier, new.manifest, table)
-            + _facts(_differing(now, was), new.manifest, (*table, "within")),
+            before=settings.facts(earlier, later, old, table)
+            + _facts(_differing(was, now), old, (*table, "within")),
+            after=settings.facts(later, earlier, new, table)
+            + _facts(_differing(now, was), new, (*table, "within")),
         )
 
 

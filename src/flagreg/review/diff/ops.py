@@ -31,6 +31,7 @@ _TITLES: dict[OpKind, str] = {
     "no-effect": "The exclusion of {ops} changes, with no effect on this FlagGems",
     "rationale-changed": "The rationale for excluding {ops} changes",
 }
+_SIDE_EFFECTS: tuple[OpKind, ...] = ("kernel-changed", "leak")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,6 @@ class _Cause:
     removed: _Entries = ()
     added: _Entries = ()
     callouts: tuple[Callout, ...] = ()
-    before: tuple[str, ...] = ()
-    after: tuple[str, ...] = ()
 
 
 def changes(old: Plan, new: Plan) -> Iterator[Change]:
@@ -51,7 +50,8 @@ def changes(old: Plan, new: Plan) -> Iterator[Change]:
     for key in sorted(old.routes.keys() | new.routes.keys()):
         effects = list(_effects(key, old, new))
         moved.update([key] if effects else [])
-        for cause in (*effects, *_side_effects(old.routes.get(key), new.routes.get(key))):
+        effects += [_Cause(kind) for kind in _SIDE_EFFECTS if any(_notes(kind, key, old, new))]
+        for cause in effects:
             groups.setdefault(cause, []).append(key)
 
     before, after = _declared(old), _declared(new)
@@ -73,8 +73,7 @@ def changes(old: Plan, new: Plan) -> Iterator[Change]:
             ),
             callouts=list(cause.callouts),
             ops=names,
-            before=[Fact(text=text) for text in cause.before],
-            after=[Fact(text=text) for text in (*cause.after, *_remarks(cause, keys, old, new))],
+            after=_remarks(cause, keys, old, new),
             removed=entries.removed(cause.removed, old, new),
             added=entries.added(cause.added, new),
         )
@@ -90,8 +89,10 @@ def _effects(key: str, old: Plan, new: Plan) -> Iterator[_Cause]:
     before, after = _offered(key, old), _offered(key, new)
     if before and after:
         yield from _rerouting(old.claims.get(key, ()), new.claims.get(key, ()), after)
+    elif after and after.routed:
+        yield _Cause("newly-registered")
     elif after:
-        yield _Cause("newly-registered" if after.routed else "newly-excluded", (), after.exclusions)
+        yield _Cause("newly-excluded", added=after.exclusions)
     elif before and before.routed:
         yield _Cause("withdrawn")
 
@@ -117,32 +118,33 @@ def _rerouting(was: _Entries, now: _Entries, route: Route) -> Iterator[_Cause]:
         yield _Cause(kind, removed, added, tuple(callouts))
 
 
-def _remarks(cause: _Cause, keys: list[str], old: Plan, new: Plan) -> Iterator[str]:
-    """What else a reviewer needs to know of ops whose calls rejoin FlagGems."""
+def _remarks(cause: _Cause, keys: list[str], old: Plan, new: Plan) -> list[Fact]:
     remarks: dict[str, list[str]] = {}
-    for key in keys if cause.kind in ("rejoins", "some-calls-rejoin") else ():
-        route = new.routes[key]
-        if route.row.vendor and not old.routes[key].row.vendor:
-            remarks.setdefault("the vendor now has its own kernel", []).append(key)
-        for entry in route.exclusions:
-            if entry not in cause.added:
-                remark = f"still diverted by {entry.label} when {entry.spec.when}"
-                remarks.setdefault(remark, []).append(key)
-    return (f"{', '.join(listed)}: {remark}" for remark, listed in remarks.items())
+    for key in keys:
+        for note in _notes(cause.kind, key, old, new, cause.added):
+            remarks.setdefault(note, []).append(key)
+    return [Fact(text=f"{', '.join(listed)}: {note}") for note, listed in remarks.items()]
 
 
-def _side_effects(before: Route | None, after: Route | None) -> Iterator[_Cause]:
+def _notes(kind: OpKind, key: str, old: Plan, new: Plan, shown: _Entries = ()) -> Iterator[str]:
+    """What a change of this kind has to say of one op that is now on FlagGems."""
+    before, after = old.routes.get(key), new.routes.get(key)
     if after is None or not after.routed:
         return
-    if before and before.routed and before.row.kernel != after.row.kernel:
-        old, new = (f"{'vendor' if r.row.vendor else 'generic'} kernel" for r in (before, after))
-        if old == new:
-            old, new = before.row.kernel, after.row.kernel
-        yield _Cause("kernel-changed", before=(old,), after=(new,))
-    known = {leak.reaches for leak in before.leaks} if before else set()
-    for leak in after.leaks:
-        if leak.reaches not in known:
-            yield _Cause("leak", after=(f"reaches {leak.reaches}, despite {leak.exclusion.label}",))
+    if kind == "leak":
+        known = {leak.reaches for leak in before.leaks} if before else set()
+        for leak in after.leaks:
+            if leak.reaches not in known:
+                yield f"reaches {leak.reaches}, despite {leak.exclusion.label}"
+    elif kind == "kernel-changed":
+        if before and before.routed and before.row.kernel != after.row.kernel:
+            yield f"{after.row.kernel}, in place of {before.row.kernel}"
+    elif kind in ("rejoins", "some-calls-rejoin", "newly-registered"):
+        if before and after.row.vendor and not before.row.vendor:
+            yield "the vendor now has its own kernel"
+        for entry in after.exclusions:
+            if entry not in shown:
+                yield f"still diverted by {entry.label} when {entry.spec.when}"
 
 
 def _clauses(entry: Entry[Exclusion]) -> _Clauses:

@@ -21,7 +21,7 @@ _ALIKE = 0.5
 
 def since(revision: str, references: Sequence[str], inventory: Path | None) -> Diff:
     """By default, for every manifest. Raises `GitError`, and `ValueError` for an unknown one."""
-    named = {loading.find(reference).resolve(): reference for reference in references}
+    named = [loading.find(reference).resolve() for reference in references]
     start = next((path.parent for path in named if path.exists()), Path())
     repository = Repository(start.resolve())
     commit = repository.fork_point(revision)
@@ -57,16 +57,15 @@ class _Trees:
         # A file that is past recognising is broken, and not deleted.
         chains = {s.path.resolve() for path in now for s in loading.draft(path).sources}
         now |= {path for path in (*then, *extra) if path.is_file() and path not in chains}
-        gone = sorted(then - now)
+        gone, come = then - now, now - then
         pairs: list[_Pair] = [(path, path) for path in then & now]
-        for path in sorted(now - then):
-            likeness = {old: _likeness(base.locate(old), path) for old in gone}
-            old = max(gone, key=likeness.__getitem__, default=None)
-            if old and likeness[old] >= _ALIKE:
-                pairs.append((gone.pop(gone.index(old)), path))
-            else:
-                pairs.append((None, path))
-        pairs += [(path, None) for path in gone]
+        moves = [(_likeness(base.locate(old), new), old, new) for old in gone for new in come]
+        for likeness, old, new in sorted(moves, reverse=True):
+            if likeness >= _ALIKE and old in gone and new in come:
+                pairs.append((old, new))
+                gone.remove(old)
+                come.remove(new)
+        pairs += [*((path, None) for path in gone), *((None, path) for path in come)]
         return sorted(pairs, key=lambda pair: str(pair[1] or pair[0]))
 
     def concerning(self, path: Path, pairs: list[_Pair]) -> list[_Pair]:
@@ -82,28 +81,29 @@ class _Trees:
         return found
 
     def compare(self, old: Path | None, new: Path | None) -> Comparison:
-        name = self._name(new or old)
-        renamed_from = self._name(old) if old and new and old != new else None
         before = self._earlier(old) if old else None
         if new is None:
             counts = before.plan.counts() if before else None
-            return Comparison(name=name, state="deleted", counts_before=counts)
+            note = (
+                "The file is still there, for others to extend." if old and old.exists() else None
+            )
+            return Comparison(
+                name=self._name(old), state="deleted", note=note, counts_before=counts
+            )
+        name = self._name(new)
         try:
             after = compare.later(new, self._inventory)
         except ManifestError as error:
             problems = [str(replace(p, path=Path(self._name(p.path)))) for p in error.problems]
-            return Comparison(
-                name=name, state="invalid", renamed_from=renamed_from, problems=problems
-            )
-        self._used.update(after.folders.values())
-        if before:
-            update: dict[str, object] = {"renamed_from": renamed_from}
-            return compare.sides(name, before, after).model_copy(update=update)
-        comparison = self._from_scratch(name, after)
-        if old:
-            note = f"It did not load before. {comparison.note}"
-            update = {"state": "changed", "renamed_from": renamed_from, "note": note}
-            return comparison.model_copy(update=update)
+            comparison = Comparison(name=name, state="invalid", problems=problems)
+        else:
+            self._used.update(after.folders.values())
+            comparison = compare.sides(name, before, after) if before else self._anew(name, after)
+            if old and not before:
+                comparison.state = "changed"
+                comparison.note = f"It did not load before. {comparison.note}"
+        if old not in (None, new):
+            comparison.renamed_from = self._name(old)
         return comparison
 
     def unused_folders(self) -> Iterator[Comparison]:
@@ -126,7 +126,7 @@ class _Trees:
         except ManifestError:
             return None
 
-    def _from_scratch(self, name: str, new: Side) -> Comparison:
+    def _anew(self, name: str, new: Side) -> Comparison:
         """A manifest with no past is compared with the nearest parent that stands alone."""
         manifest = new.plan.manifest
         for parent in reversed(manifest.sources[:-1]):
