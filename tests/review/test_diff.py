@@ -127,7 +127,7 @@ def test_the_terminal_output(cli, manifest):
         "        reason: Gives the wrong result.",
         "        evidence: none",
         "",
-        "2 changes, 2 called out. This compares new.toml with old.toml.",
+        "2 changes, 2 callouts. This compares new.toml with old.toml.",
         "",
     ]
     assert cli("diff", old, new).status == 0

@@ -1,6 +1,6 @@
 """How two plans differ in where each aten op's calls go, and in the exclusions behind that."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -60,7 +60,7 @@ def changes(old: Plan, new: Plan) -> Iterator[Change]:
     for key in sorted(((before.keys() | after.keys()) & both) - moved):
         # An excluded family's overloads that have no kernel go without saying.
         is_implied = family(key) in families and not _offered(key, new)
-        if not is_implied and (edit := _on_paper(before.get(key, []), after.get(key, []))):
+        if not is_implied and (edit := _on_paper(before.get(key, ()), after.get(key, ()))):
             groups.setdefault(edit, []).append(key)
 
     for cause, keys in sorted(groups.items(), key=lambda g: get_args(OpKind).index(g[0].kind)):
@@ -152,14 +152,14 @@ def _clauses(entry: Entry[Exclusion]) -> _Clauses:
 
 
 def _other_conditions(these: _Entries, those: _Entries) -> _Entries:
-    known = list(map(_clauses, those))
-    return tuple(entry for entry in these if _clauses(entry) not in known)
+    known = {frozenset(_clauses(entry).items()) for entry in those}
+    return tuple(entry for entry in these if frozenset(_clauses(entry).items()) not in known)
 
 
-def _uncovered(these: Iterable[Entry[Exclusion]], those: Iterable[Entry[Exclusion]]) -> _Entries:
+def _uncovered(these: _Entries, those: _Entries) -> _Entries:
     """The entries that may divert a call which none of `those` does."""
     wide = list(map(_clauses, those))
-    return tuple(entry for entry in these if not _is_covered(_clauses(entry), wide))
+    return tuple(e for e in _other_conditions(these, those) if not _is_covered(_clauses(e), wide))
 
 
 def _is_covered(narrow: _Clauses, wide: list[_Clauses]) -> bool:
@@ -172,7 +172,7 @@ def _is_covered(narrow: _Clauses, wide: list[_Clauses]) -> bool:
     return False
 
 
-def _declared(plan: Plan) -> dict[str, list[Entry[Exclusion]]]:
+def _declared(plan: Plan) -> dict[str, _Entries]:
     """Each key's exclusions, with those that are dormant, lapsed or spared."""
     found: dict[str, list[Entry[Exclusion]]] = {}
     for entry in plan.manifest.exclusions:
@@ -181,14 +181,14 @@ def _declared(plan: Plan) -> dict[str, list[Entry[Exclusion]]]:
         )
         for key in set(keys):
             found.setdefault(key, []).append(entry)
-    return found
+    return {key: tuple(listed) for key, listed in found.items()}
 
 
 def _scope(entry: Entry[Exclusion]) -> Hashable:
     return frozenset(_clauses(entry).items()), entries.versions(entry.spec), entry.generic_only
 
 
-def _on_paper(was: Sequence[Entry[Exclusion]], now: Sequence[Entry[Exclusion]]) -> _Cause | None:
+def _on_paper(was: _Entries, now: _Entries) -> _Cause | None:
     """A change to the exclusions of an op whose calls go where they did."""
     old, new = ({(_scope(e), entries.argument(e.spec)): e for e in each} for each in (was, now))
     removed = tuple(entry for content, entry in old.items() if content not in new)

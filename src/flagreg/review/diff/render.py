@@ -38,7 +38,7 @@ def _verdict(diff: Diff) -> str:
     if not diff.comparisons:
         return "There is no manifest to compare."
     changes = sum(len(comparison.changes) for comparison in diff.comparisons)
-    parts = [count(changes, "change"), f"{len(diff.callouts)} called out"]
+    parts = [count(changes, "change"), count(len(diff.callouts), "callout")]
     for state in ("added", "deleted", "invalid"):
         if found := sum(comparison.state == state for comparison in diff.comparisons):
             parts.append(f"{count(found, 'manifest')} {state}")
