@@ -10,6 +10,7 @@ from flagreg.runtime.installation import Installation
 from flagreg.verify.diagnose.case import Case
 from flagreg.verify.diagnose.shadow import judging, sampling
 from flagreg.verify.diagnose.shadow.shadow import Shadow
+from flagreg.verify.program import signatures
 from flagreg.verify.program.logbook import Logbook, Reader
 from flagreg.verify.program.orders import Orders
 
@@ -212,7 +213,7 @@ def test_sampling_is_bounded_when_no_signature_repeats():
     sampler, due = sampling.Sampler(), 0
     for n in range(1, 50_000):
         call = "add.Tensor", (torch.empty(n, device="meta"), 1 / n), {}
-        due += sampler.is_due(sampling.signature(*call), *call)
+        due += sampler.is_due(signatures.exact(*call), *call)
     assert 16 <= due < 500
     assert len(sampler._same._counts) <= sampling._REMEMBERED
 

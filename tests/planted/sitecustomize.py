@@ -1,4 +1,4 @@
-"""Plants faulty kernels in every process that imports FlagGems. `PLANTED` is a folder for their notes."""
+"""Plants faulty kernels wherever FlagGems is imported. `PLANTED` is a folder for their notes."""
 
 import os
 import sys
@@ -15,6 +15,11 @@ def wrong_when_strided(kernel):
 
 def wrong_at_four(kernel):
     return lambda x: kernel(x) + (x == 4)
+
+
+def dawdles(kernel):
+    """Reading a value keeps `fast-launch` from skipping the wait."""
+    return lambda x: (time.sleep(0.05), x.tolist(), kernel(x))[-1]
 
 
 def aborts_when_empty(kernel):

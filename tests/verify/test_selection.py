@@ -41,5 +41,5 @@ def test_a_new_file_or_a_change_to_the_stack_selects_everything(repository):
 
 
 def test_an_unknown_revision_is_named(repository):
-    with pytest.raises(ValueError, match="git cannot find `--output=x`"):
+    with pytest.raises(ValueError, match="has no revision `--output=x`"):
         changed(repository, "--output=x")

@@ -19,6 +19,7 @@ from flagreg.cli.options import (
     SimulateOption,
     checked_defects,
     fail,
+    load,
 )
 from flagreg.text import say
 
@@ -72,7 +73,7 @@ def diagnose(
     from flagreg.verify.program.supervisor import CannotStart, Program
 
     defects = checked_defects(defect, simulate=simulate)
-    checked = investigating.load(manifest)
+    checked = load(manifest, None)
     policy, name = checked.manifest, investigating.portable_name(manifest, checked)
     _, keys = investigating.chosen_ops(ops, checked)
     flags = ["--simulate"] * simulate + ["--no-exclusions"] * no_exclusions

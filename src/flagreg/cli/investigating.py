@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagreg.check import Checked, check
+from flagreg.check import Checked
 from flagreg.cli.options import fail
 from flagreg.errors import ManifestError
 from flagreg.text import count, say
@@ -30,13 +30,6 @@ ProposeOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Write exclusions for the findings to this manifest."),
 ]
-
-
-def load(manifest: str) -> Checked:
-    checked = check(manifest)
-    for problem in checked.problems:
-        print(problem, file=sys.stderr)
-    return checked
 
 
 def portable_name(manifest: str, checked: Checked) -> str:

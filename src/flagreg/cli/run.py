@@ -4,13 +4,14 @@ from typing import Annotated
 
 import typer
 
-from flagreg.cli.investigating import CommandArgument, load
+from flagreg.cli.investigating import CommandArgument
 from flagreg.cli.options import (
     DefectOption,
     ManifestArgument,
     NoExclusionsOption,
     SimulateOption,
     checked_defects,
+    load,
 )
 
 
@@ -32,7 +33,7 @@ def run(
     from flagreg.launch.settings import for_manifest
 
     defects = checked_defects(defect, simulate=simulate)
-    checked = load(manifest)
+    checked = load(manifest, None)
     settings = for_manifest(
         checked.manifest, simulate=simulate, exclusions=not no_exclusions, defects=defects
     )

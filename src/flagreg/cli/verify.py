@@ -17,6 +17,7 @@ from flagreg.cli.options import (
     SimulateOption,
     checked_defects,
     fail,
+    load,
 )
 from flagreg.errors import ManifestError
 from flagreg.text import say
@@ -72,7 +73,7 @@ def verify(
 
     part = _shard(shard)
     defects = checked_defects(defect, simulate=simulate)
-    checked = investigating.load(manifest)
+    checked = load(manifest, None)
     policy, inventory = checked.manifest, checked.inventory
     settings = Settings(
         manifest=policy.path.resolve(),

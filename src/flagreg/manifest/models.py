@@ -10,7 +10,7 @@ from flagreg.errors import Problem, Severity
 from flagreg.manifest.base import Dotted, Id, Model, Name, NonEmpty, optional_in_overlays
 from flagreg.manifest.entries import Drop, Exclusion, Justified
 from flagreg.manifest.kernels import Kernel, KernelOp, Workspace
-from flagreg.manifest.patches import CpuArithmetic, Patch
+from flagreg.manifest.patches import CpuArithmetic, FastLaunch, Patch
 from flagreg.manifest.source import Location, Source
 
 SCHEMA_VERSION = 1
@@ -203,6 +203,8 @@ class Manifest:
         return replace(
             self.without_routes(),
             exclusions=(),
-            patches=tuple(e for e in self.patches if not isinstance(e.spec, CpuArithmetic)),
+            patches=tuple(
+                e for e in self.patches if not isinstance(e.spec, CpuArithmetic | FastLaunch)
+            ),
             provider=self.provider.model_copy(update={"on_error": "raise"}),
         )

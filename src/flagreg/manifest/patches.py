@@ -80,6 +80,13 @@ class UnpinDevice(PatchEntry):
     drivers: tuple[Target, ...] = Field(min_length=1)
 
 
+class FastLaunch(PatchEntry):
+    """Repeats a kernel's allocations and launches directly, for a call that it has seen before."""
+
+    name: Literal["fast-launch"]
+    capacity: StrictInt = Field(4096, gt=0, description="The call signatures that it remembers.")
+
+
 Patch: TypeAlias = Annotated[
     Environment
     | DeviceName
@@ -88,6 +95,7 @@ Patch: TypeAlias = Annotated[
     | DeviceGuard
     | CpuArithmetic
     | FlushBuffer
-    | UnpinDevice,
+    | UnpinDevice
+    | FastLaunch,
     Field(discriminator="name"),
 ]

@@ -5,13 +5,13 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from flagreg.ops import names
 from flagreg.ops.signature import Argument, Signature, parse
@@ -187,6 +187,42 @@ def running_backward() -> str | None:
     """The name of the autograd node that this thread is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else str(node.name())
+
+
+def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Makes uninitialised tensors of one layout, while that tensor's device is current."""
+    layout = tuple(like.shape), like.stride()
+    guards = torch._C._dynamo.guards
+    if like.is_cuda and hasattr(guards, "_empty_strided_cuda"):  # it skips the dispatcher
+        return partial(guards._empty_strided_cuda, *layout, like.dtype)
+    return partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+
+
+def device_getter(host: Any) -> Callable[[], int]:
+    """The quickest form of `host.current_device`, for use once the device has started."""
+    return torch._C._cuda_getDevice if host is torch.cuda else host.current_device
+
+
+def modes_are_off() -> bool:
+    """Whether a mode would see nothing here, as inside `torch.tensor`."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python)
+
+
+def outside_modes() -> AbstractContextManager[object]:
+    return _disable_current_modes()
+
+
+def keep_busy(host: Any) -> Callable[[int], None] | None:
+    """What occupies a device's current stream for so many of its cycles, if it has that."""
+    return getattr(host, "_sleep", None)
+
+
+class QuietMode(TorchDispatchMode):
+    """A mode whose first use does not import Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def needs_gradient(tensors: Iterable[torch.Tensor]) -> bool:

@@ -162,6 +162,22 @@ def relaunch_problem() -> str | None:
     return f"its cached relaunch supports Triton up to 3.{limit[1]}"
 
 
+def bound_launch_caches(changes: Changes, most: int) -> None:
+    """Each kernel remembers its launches by their exact sizes, and never forgets one."""
+    entry = getattr(sys.modules.get("flag_gems.utils.libentry"), "LibEntry", None)
+    if entry is None:
+        raise LookupError("flag_gems.utils.libentry.LibEntry")
+    run = entry.run
+
+    @wraps(run)
+    def bounded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if sum(map(len, self.kernel_cache)) > most:  # another thread may be reading the old ones
+            self.kernel_cache = tuple({} for _ in self.kernel_cache)
+        return run(self, *args, **kwargs)
+
+    changes.set(entry, "run", bounded, f"remembers at most {most} launches of each kernel")
+
+
 def overridden() -> dict[Kernel, Kernel]:
     """Each generic function that the vendor has its own version of, and that version."""
     flag_gems = imported()

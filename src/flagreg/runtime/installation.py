@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from flagreg import plan as planning
 from flagreg.errors import ActivationError
@@ -17,6 +17,9 @@ from flagreg.runtime.changes import Changes
 from flagreg.runtime.patches import IMPLEMENTATIONS, Context
 from flagreg.runtime.router import Router, Tally
 from flagreg.runtime.stack import Stack
+
+if TYPE_CHECKING:
+    from flagreg.runtime.fast_launch import Cache
 
 
 class Installation:
@@ -60,6 +63,10 @@ class Installation:
             self.remove()
             raise
 
+    @property
+    def launches(self) -> "Cache | None":
+        return self._context.launches
+
     def remove(self) -> None:
         self._undo.close()
 
@@ -79,7 +86,8 @@ class Installation:
                 self._undo.callback(changes.undo)
                 try:
                     apply = IMPLEMENTATIONS[type(entry.spec)]
-                    apply(entry.spec, replace(self._context, changes=changes))
+                    self._context.changes = changes
+                    apply(entry.spec, self._context)
                 except ActivationError as error:
                     where = f"patch `{entry.spec.name}` ({entry.origin})"
                     raise ActivationError(f"{where}: {error}") from error

@@ -39,6 +39,8 @@ class Trial(BaseModel):
     inner: tuple[str, ...] = ()
     """The other routed ops that the call reaches."""
     asks_for: frozenset[Limit] = frozenset()
+    relaunched: bool = False
+    """`fast-launch` served the call too, and gave the same bits."""
     retest: bool = False
     died: bool = False
 

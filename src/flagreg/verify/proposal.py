@@ -85,21 +85,13 @@ def write(path: Path, base: Checked, proposals: Sequence[Proposal]) -> tuple[int
 
 
 def _overlay(path: Path, base: Checked) -> str:
-    parent = base.manifest.path.resolve()
-    names = {file.resolve(): name for name, file in loading.bundled().items()}
-    relative = Path(os.path.relpath(parent, path.resolve().parent)).as_posix()
-    return tomlkit.dumps({"schema": SCHEMA_VERSION, "extends": names.get(parent, relative)})
+    parent = loading.reference_to(base.manifest.path, path.resolve().parent)
+    return tomlkit.dumps({"schema": SCHEMA_VERSION, "extends": parent})
 
 
 def _names(keys: Sequence[str], base: Checked) -> list[str]:
-    """A family's name where all of its FlagGems kernels are meant, and keys otherwise."""
-    table = base.inventory.table(base.manifest.provider.backend)
-
-    def name(key: str) -> str:
-        rows = [other for other in base.inventory.resolve(family(key)) if other in table]
-        return family(key) if len(rows) > 1 and set(rows) <= set(keys) else key
-
-    return list(dict.fromkeys(map(name, keys)))
+    named = base.inventory.names_for(keys, base.manifest.provider.backend)
+    return list(dict.fromkeys(named.values()))
 
 
 def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) -> str:

@@ -1,5 +1,6 @@
 """Turns failures into proposals, and tests their conditions on fresh samples."""
 
+import datetime
 from collections.abc import Callable, Iterable, Sequence
 
 from flagreg.manifest.entries import Evidence
@@ -61,7 +62,11 @@ def _proposals(
 
 
 def evidence_from(platform: Platform) -> Evidence:
-    return Evidence(status="simulated" if platform.simulated else "reproduced", where=str(platform))
+    return Evidence(
+        status="simulated" if platform.simulated else "reproduced",
+        where=str(platform),
+        date=datetime.date.today(),
+    )
 
 
 def _proposal(clauses: Clauses, failures: Sequence[Trial], evidence: Evidence) -> Proposal:

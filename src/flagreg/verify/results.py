@@ -38,6 +38,8 @@ class OpResult(BaseModel):
     passed: int = 0
     failed: int = 0
     diverted: int = 0
+    relaunched: int = 0
+    """The passing samples that `fast-launch` also served, with the same bits."""
     ordinary: str | None = None
     """The dtype in which the op's ordinary contiguous call ran on FlagGems, and was right."""
     note: str | None = None

@@ -1,8 +1,6 @@
 """Which ops a run tests: by name, by shard, or by what changed since a git revision."""
 
-import subprocess
-import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from flagreg import plan as planning
@@ -11,7 +9,8 @@ from flagreg.manifest import loading
 from flagreg.manifest.models import Manifest
 from flagreg.ops import inventory as inventories
 from flagreg.ops.inventory import Inventory
-from flagreg.text import one_line
+from flagreg.provenance.git import GitError
+from flagreg.provenance.history import Repository
 
 
 def named(names: Iterable[str], manifest: Manifest, inventory: Inventory) -> set[str]:
@@ -29,16 +28,13 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
 
     Raises `ValueError` if git cannot find the revision.
     """
-    root = Path(
-        _git(manifest.path.resolve().parent, "rev-parse", "--show-toplevel").decode().strip()
-    )
-    commit = (
-        _git(root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
-        .decode()
-        .strip()
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        locate = _from_revision(root, commit, Path(folder).resolve())
+    try:
+        repository = Repository(manifest.path.resolve().parent)
+        commit = repository.commit(revision)
+    except GitError as error:
+        raise ValueError(str(error)) from None
+    with repository.at(commit) as then:
+        locate = then.locate
         try:
             old = loading.draft(manifest.path, locate).manifest()
         except ManifestError:  # it is new, or was invalid then
@@ -53,37 +49,6 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
         return None
     before, after = (_routing(each, inventory) for each in (old, manifest))
     return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
-
-
-def _git(folder: Path, *arguments: str) -> bytes:
-    try:
-        result = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
-    except OSError as error:
-        raise ValueError(f"cannot run git: {error.strerror}") from None
-    if result.returncode:
-        said = one_line(result.stderr.decode(errors="replace"), 200)
-        raise ValueError(
-            f"git cannot find `{arguments[-1].removesuffix('^{commit}')}` from {folder}: {said}"
-        )
-    return result.stdout
-
-
-def _from_revision(root: Path, commit: str, mirror: Path) -> Callable[[Path], Path]:
-    def locate(path: Path) -> Path:
-        path = path.resolve()
-        base = next((base for base in (mirror, root) if path.is_relative_to(base)), None)
-        if base is None:
-            return path
-        copy = mirror / path.relative_to(base)
-        try:
-            content = _git(root, "show", f"{commit}:{path.relative_to(base).as_posix()}")
-        except ValueError:
-            return copy
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(content)
-        return copy
-
-    return locate
 
 
 def _setup(manifest: Manifest) -> object:

@@ -81,6 +81,11 @@ def _totals(results: Results) -> Iterator[str]:
         f"is right on FlagGems for {ordinary[True]} in float32, "
         f"and {ordinary[False]} that take no floats."
     )
+    if relaunched := [result.relaunched for result in ops if result.relaunched]:
+        yield wrap(
+            f"fast-launch gave the stock path's bits in {count(sum(relaunched), 'call')}, "
+            f"of {count(len(relaunched), 'op')}."
+        )
     verdict = count(len(results.findings), "finding") if results.findings else "no findings"
     if not results.complete:
         verdict = f"incomplete, with {verdict} so far"

@@ -18,4 +18,5 @@ IMPLEMENTATIONS: dict[type[specs.PatchEntry], Callable[[Any, Context], None]] = 
     specs.RebindSubOps: rebinding.rebind_sub_ops,
     specs.DeviceGuard: calls.device_guard,
     specs.CpuArithmetic: calls.cpu_arithmetic,
+    specs.FastLaunch: calls.fast_launch,
 }

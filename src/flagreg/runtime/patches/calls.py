@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any
 
-from flagreg.manifest.patches import CpuArithmetic, DeviceGuard
+from flagreg.manifest.patches import CpuArithmetic, DeviceGuard, FastLaunch
+from flagreg.runtime import gems
 from flagreg.runtime.cpu import run_on_cpu
 from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op
 from flagreg.runtime.operands import finder
@@ -40,6 +41,23 @@ def device_guard(spec: DeviceGuard, context: Context) -> None:
 
     context.wrappers.append(guard)
     context.changes.note("every routed op: launches on its operands' device")
+
+
+def fast_launch(spec: FastLaunch, context: Context) -> None:
+    from flagreg.runtime import triton_launch
+    from flagreg.runtime.fast_launch import Cache
+
+    if target := triton_launch.missing():
+        raise missing(target)
+    try:
+        gems.bound_launch_caches(context.changes, spec.capacity)
+    except LookupError as error:
+        raise missing(error.args[0]) from None
+    context.launches = cache = Cache(context.device.name, spec.capacity)
+    # A row with further dispatch keys may build its own autograd graph.
+    keys = {key for key, row in gems.rows().items() if not row.extra_keys}
+    context.wrappers.append(lambda op, kernel: cache.wrap(op, kernel) if op.key in keys else kernel)
+    context.changes.note("every routed op: repeats a known call's launches directly", cache.clear)
 
 
 def cpu_arithmetic(spec: CpuArithmetic, context: Context) -> None:

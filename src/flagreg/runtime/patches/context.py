@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,6 +14,9 @@ from flagreg.runtime import modules, snapshot
 from flagreg.runtime.changes import Changes
 from flagreg.runtime.dispatcher import Kernel, Op
 from flagreg.runtime.router import Detour
+
+if TYPE_CHECKING:
+    from flagreg.runtime.fast_launch import Cache
 
 
 def missing(target: str) -> ActivationError:
@@ -35,6 +38,8 @@ class Context:
     wrappers: list[Callable[[Op, Kernel], Kernel]] = field(default_factory=list)
     """Each is applied to the kernel of every routed op."""
     detours: list[Callable[[Op], Detour | None]] = field(default_factory=list)
+    launches: "Cache | None" = None
+    """What `fast-launch` remembers."""
 
     @property
     def host(self) -> Any:

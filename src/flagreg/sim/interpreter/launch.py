@@ -4,7 +4,6 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +12,13 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import CompiledKernel
 from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from flagreg.runtime import dispatcher
+from flagreg.runtime.dispatcher import Kwargs
 from flagreg.sim import graphs
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
@@ -25,26 +27,45 @@ from flagreg.sim.interpreter.builder import handle_of
 
 # The block volume at which a program's arithmetic takes as long as interpreting its statements.
 _BREAK_EVEN = 2**14
+_BEFORE_ARGUMENTS = 5  # a launcher takes the function, two kinds of metadata and two hooks
 
 
-@dataclass(frozen=True)
-class _Compiled:
-    """Stands for a compiled kernel, which FlagGems caches and launches again by itself."""
+class _Compiled(CompiledKernel):  # type: ignore[misc]
+    """Stands for a compiled kernel, which FlagGems and `fast-launch` keep and launch again."""
 
-    interpreter: "Interpreter"
-    function: Any
-    constants: dict[str, Any]
-    options: dict[str, Any]
+    module = src = metadata = packed_metadata = None
+
+    def __init__(
+        self, interpreter: "Interpreter", function: Any, constants: Kwargs, options: Kwargs
+    ) -> None:
+        self.function, self.name = function, function.__name__
+        self._interpreter, self._constants, self._options = interpreter, constants, options
+
+    def _init_handles(self) -> None:
+        pass
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any) -> None:
-            names = self.function.arg_names
-            if len(args) < len(names):  # some FlagGems releases leave the constants out
-                names = [name for name in names if name not in self.constants]
-            arguments = self.constants | dict(zip(names, args, strict=True))
-            self.interpreter.launch(self.function, grid, arguments, self.options)
+            driver = triton.runtime.driver.active
+            self.launch_metadata(
+                grid, driver.get_current_stream(driver.get_current_device()), *args
+            )
+            self._launch(grid, args)
 
         return launch
+
+    def run(self, x: int, y: int, z: int, stream: Any, *rest: Any) -> None:
+        driver = triton.runtime.driver.active
+        if stream != driver.get_current_stream(driver.get_current_device()):
+            raise DeviceFault("the simulator launches on the current stream alone")
+        self._launch((x, y, z), rest[_BEFORE_ARGUMENTS:])
+
+    def _launch(self, grid: Any, args: tuple[Any, ...]) -> None:
+        names = self.function.arg_names
+        if len(args) < len(names):  # some FlagGems releases leave the constants out
+            names = [name for name in names if name not in self._constants]
+        arguments = self._constants | dict(zip(names, args, strict=True))
+        self._interpreter.launch(self.function, grid, arguments, self._options)
 
 
 class Interpreter:
@@ -62,13 +83,13 @@ class Interpreter:
             bound = function.signature.bind(*args, **known)
             bound.apply_defaults()
             arguments = dict(bound.arguments)
+            constants = {p.name: arguments[p.name] for p in function.params if p.is_constexpr}
+            compiled = _Compiled(self, function, constants, options)
             if not warmup:
                 for hook in function.pre_run_hooks:
                     hook(*args, **kwargs)
-                grid = grid(arguments) if callable(grid) else grid
-                self.launch(function, grid, arguments, options)
-            constants = {p.name: arguments[p.name] for p in function.params if p.is_constexpr}
-            return _Compiled(self, function, constants, options)
+                compiled[grid(arguments) if callable(grid) else grid](*arguments.values())
+            return compiled
 
         language.install()
         JITFunction.run = run
@@ -113,7 +134,8 @@ class Interpreter:
         if hook := triton.knobs.runtime.launch_enter_hook:
             metadata = {"name": function.__name__, "function": function, "arguments": arguments}
             hook(SimpleNamespace(get=lambda: metadata | {"stream": 0}))
-        run(grid)
+        with dispatcher.outside_modes():  # a real kernel's arithmetic is no aten op
+            run(grid)
 
     def _interpret(self, function: Any, builder: Any, arguments: dict[str, Any], grid: Any) -> None:
         constant = {p.name for p in function.params if p.is_constexpr}

@@ -1,6 +1,7 @@
 """Finds the ops that change the program's own verdict, which is its exit status."""
 
 import math
+from collections.abc import Callable
 
 from flagreg.manifest.entries import Symptom
 from flagreg.text import count, say
@@ -34,16 +35,20 @@ class Bisection:
         self._program, self._orders, self._case, self._repeats = program, orders, case, repeats
         self._runs: dict[Ops | None, Run] = {}
 
-    def until_it_passes(self) -> Run:
-        """Set culprits aside, and return the run that then passes. Raises `Inconclusive`."""
+    def until_it_passes(self, cheaper: Callable[[], bool]) -> Run:
+        """Set culprits aside, and return the run that then passes. Raises `Inconclusive`.
+
+        `cheaper` is tried before each search, and says whether it has set anything aside.
+        """
         oracle = Oracle(self._fails, self._repeats)
         try:
             if not self._program.runs:  # or else a shadow run has passed, on the reference
                 self._control(oracle)
             while oracle.fails(None):
-                self._control(oracle)
-                oracle.always_fails(None)
-                self._find(oracle)
+                if not cheaper():
+                    self._control(oracle)
+                    oracle.always_fails(None)
+                    self._find(oracle)
                 oracle.forget()
         except Flaky as flaky:
             evidence = "its runs contradict each other"

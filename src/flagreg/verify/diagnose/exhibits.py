@@ -21,8 +21,8 @@ _START_UP = 120
 
 def clear(folder: Path) -> None:
     """Delete what an earlier diagnosis left."""
-    for path in [*folder.glob("run-*.log"), *folder.glob(f"{FOLDER}/*")]:
-        if _OURS.fullmatch(path.name) or re.fullmatch(r"run-\d+\.log", path.name):
+    for path in folder.glob(f"{FOLDER}/*"):
+        if _OURS.fullmatch(path.name):
             path.unlink()
 
 

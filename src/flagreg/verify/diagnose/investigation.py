@@ -13,15 +13,10 @@ from flagreg.verify.diagnose.bisection import Bisection
 from flagreg.verify.diagnose.case import Case
 from flagreg.verify.diagnose.results import Culprit, Diagnosis
 from flagreg.verify.program.orders import Orders
-from flagreg.verify.program.supervisor import Inconclusive, Program, Run
+from flagreg.verify.program.supervisor import NEVER_REACHED, Inconclusive, Program, Run
 from flagreg.verify.proposal import Proposal, slug
 from flagreg.verify.rules import Clauses
 from flagreg.verify.run import default_workers
-
-_NEVER_REACHED = (
-    "no call reached a FlagGems kernel, so nothing was tested: the program must put its tensors on "
-    "the manifest's device, and call ops that the manifest routes"
-)
 
 
 @dataclass
@@ -35,6 +30,8 @@ class Investigation:
 
     def __post_init__(self) -> None:
         self._case, self._began = Case(), time.monotonic()
+        self._unshadowed = False
+        """Whether calls have been set aside since the last shadow run began."""
 
     def run(self, *, shadow: bool, bisect: bool, repeats: int) -> None:
         """`diagnosis` holds what was found, even if this is interrupted."""
@@ -42,7 +39,9 @@ class Investigation:
             if shadow:
                 self._shadow()
             if bisect:
-                run = Bisection(self.program, self.orders, self._case, repeats).until_it_passes()
+                bisection = Bisection(self.program, self.orders, self._case, repeats)
+                run = bisection.until_it_passes(self._shadow_again)
+                self.diagnosis.calls = self.diagnosis.calls or dict(sorted(run.calls.items()))
                 self._require_calls(run)
                 self.diagnosis.passes = True
             elif not self.diagnosis.checked and not self._case.exhibits:
@@ -55,15 +54,24 @@ class Investigation:
         finally:
             self._conclude()
 
+    def _shadow_again(self) -> bool:
+        """A call that is set aside goes to the previous kernel, which may call other routed ops."""
+        before = self._case.rules
+        if self._unshadowed:
+            self._shadow()
+        return self._case.rules != before
+
     def _shadow(self) -> None:
-        case = self._case
+        case, known = self._case, len(self._case.exhibits)
         run = shadowing.shadow(self.program, self.orders, case)
+        self._unshadowed, new = run.orders.rules != case.rules, case.exhibits[known:]
+        self.diagnosis.calls = dict(sorted(run.calls.items()))
         self.diagnosis.checked = dict(sorted(run.checked.items()))
-        if case.exhibits:
-            say(f"trying {count(len(case.exhibits), 'reproducer')}")
+        if new:
+            say(f"trying {count(len(new), 'reproducer')}")
         exhibits.write(case.exhibits, self.folder, self.again)
-        exhibits.try_out(case.exhibits, self.folder, self.orders.timeout, default_workers())
-        for exhibit in case.exhibits:
+        exhibits.try_out(new, self.folder, self.orders.timeout, default_workers())
+        for exhibit in new:
             if exhibit.culprit.reproduces is False and not exhibit.culprit.values_saved:
                 case.depends_on_values(exhibit.culprit.op)
         if run.failed:
@@ -75,7 +83,7 @@ class Investigation:
 
     def _require_calls(self, run: Run) -> None:
         if not (run.reached or self._case.exhibits):
-            raise Inconclusive(_NEVER_REACHED)
+            raise Inconclusive(NEVER_REACHED)
 
     def _conclude(self) -> None:
         case, diagnosis, runs = self._case, self.diagnosis, self.program.runs
@@ -83,9 +91,6 @@ class Investigation:
         diagnosis.culprits = [exhibit.culprit for exhibit in case.with_conditions()]
         diagnosis.platform, diagnosis.problems = self.program.platform, case.problems
         diagnosis.unchecked = {reason: sorted(keys) for reason, keys in case.unchecked.items()}
-        if runs:
-            longest = max(runs, key=lambda run: run.calls.total())
-            diagnosis.calls = dict(sorted(longest.calls.items()))
         diagnosis.runs, diagnosis.seconds = len(runs), round(time.monotonic() - self._began, 1)
 
     def proposals(self) -> list[Proposal]:

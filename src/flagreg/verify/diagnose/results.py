@@ -47,7 +47,7 @@ class Diagnosis(BaseModel):
     runs: int = 0
     seconds: float = 0
     calls: dict[str, int] = {}
-    """By op, the calls that reached FlagGems' route in the longest run."""
+    """By op, the calls that were routed to FlagGems in the last shadow run, or the last run."""
     checked: dict[str, int] = {}
     """By op, the calls that were compared with the reference in the last shadow run."""
     unchecked: dict[str, list[str]] = {}

@@ -58,7 +58,9 @@ def _confirmed(found: list[str], oracle: Oracle) -> list[str]:
         raise Flaky(None, 0, 0)
     for op in found if len(found) > 1 else ():
         # A fault that shows only now and then looks like one that needs company.
-        if oracle.fails(others := [other for other in found if other != op], 2 * oracle.repeats - 1):
+        if oracle.fails(
+            others := [other for other in found if other != op], 2 * oracle.repeats - 1
+        ):
             return _confirmed(others, oracle)
     oracle.fails((), again=True)  # an earlier run may have left something that fails every run
     return found

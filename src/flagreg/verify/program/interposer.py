@@ -1,34 +1,31 @@
 """Stands in front of every FlagGems kernel, inside one of the program's processes."""
 
-import os
-import pkgutil
-import resource
-import time
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
-from flagreg.launch import exits
-from flagreg.launch.settings import FOLDER_VARIABLE
 from flagreg.runtime import triton_hooks
 from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op
 from flagreg.runtime.installation import Installation
 from flagreg.runtime.router import Router
 from flagreg.verify import device
+from flagreg.verify.calls import Call
 from flagreg.verify.facts import any_of
-from flagreg.verify.program import orders as ordering
 from flagreg.verify.program import reference, sighting
 from flagreg.verify.program.logbook import Entry, Logbook
 from flagreg.verify.program.orders import Orders
+from flagreg.verify.samples.forms import is_random
 from flagreg.verify.vocabulary import as_when
 
-_BEAT = 0.25
 _hooks = ExitStack()
+
+
+class Undecided(Exception):
+    """Nothing can be concluded about a call. The message says why."""
 
 
 class Interposer(ABC):
@@ -36,12 +33,20 @@ class Interposer(ABC):
 
     sees_errors: ClassVar[bool] = False
     """Whether a kernel's error reaches `take`, even if the manifest would fall back."""
+    watches_launches: ClassVar[bool] = True
 
     def __init__(self, installation: Installation, orders: Orders, logbook: Logbook) -> None:
         self.installation, self.orders, self.logbook = installation, orders, logbook
         self.host = getattr(torch, installation.stack.device.name)
-        self._next_beat = 0.0
         logbook.write(Entry(platform=device.platform(installation)))
+        if self.watches_launches:
+            _hooks.enter_context(triton_hooks.before_each_launch(self._launched))
+
+    def _launched(self, metadata: Any) -> None:
+        """An autotuner may spend minutes in one call, but each kernel that it adds is progress."""
+        if (function := metadata.get()["function"]) not in self.logbook.launched:
+            self.logbook.launched.add(function)
+            self.logbook.stir()
 
     @abstractmethod
     def take(self, op: Op, kernel: Kernel, previous: Kernel, args: Args, kwargs: Kwargs) -> Any: ...
@@ -53,9 +58,9 @@ class Interposer(ABC):
         aside = any_of(conditions, key, self.host) if conditions else None
 
         def around(kernel: Kernel, previous: Kernel, args: Args, kwargs: Kwargs) -> Any:
-            if (now := time.monotonic()) > self._next_beat and not logbook.pulse.flight:
-                self._next_beat = now + _BEAT
-                logbook.beat()
+            if not logbook.pulse.flight:
+                logbook.launched.clear()
+                logbook.stir()
             try:
                 if reference.gates.shut or (aside and aside(args, kwargs)):
                     return reference.run(op, previous, args, kwargs)
@@ -77,33 +82,39 @@ class Interposer(ABC):
     def capturing(self) -> bool:
         return bool(getattr(self.host, "is_current_stream_capturing", bool)())
 
+    def device_of(self, call: Call) -> torch.device:
+        name = self.installation.stack.device.name
+        places = [*(tensor.device for tensor in call.operands.values()), call.value("device")]
+        return next((at for at in places if at and at.type == name), torch.device(name))
 
-def install() -> None:
-    """The prelude of each process, which runs just before it activates."""
-    folder = Path(os.environ[FOLDER_VARIABLE])
-    orders, logbook = (
-        Orders.model_validate_json((folder / ordering.FILE).read_bytes()),
-        Logbook(folder),
-    )
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a GPU process takes minutes to dump
+    @contextmanager
+    def giving_up_quietly(self, key: str, place: torch.device) -> Iterator[None]:
+        """Whatever goes wrong on the side, such as running out of memory, the program goes on."""
+        try:
+            with torch.no_grad():
+                yield
+        except Undecided as reason:
+            self.unchecked(key, str(reason))
+        except Exception as error:
+            if not device.is_healthy(place):
+                raise
+            short = isinstance(error, torch.OutOfMemoryError)
+            self.unchecked(key, "the device was out of memory" if short else device.describe(error))
 
-    @cache
-    def interposer(installation: Installation) -> Interposer:
-        found: Interposer = pkgutil.resolve_name(orders.interposer)(installation, orders, logbook)
-        return found
-
-    Installation.interposer = lambda installation, router: interposer(installation).wrap(router)
-    _beat_while_compiling(logbook)
-    os.register_at_fork(after_in_child=logbook.start)
-    # A process that exits, or is told to, has not been killed by the kernel that it is in.
-    exits.before_leaving(lambda: logbook.fly(None) if logbook.pulse.calls else None)
-
-
-def _beat_while_compiling(logbook: Logbook) -> None:
-    """An autotuner may spend minutes in one call, but each kernel that it adds is progress."""
-
-    def launched(metadata: Any) -> None:
-        if logbook.is_new("function", metadata.get()["function"]):
-            logbook.beat()
-
-    _hooks.enter_context(triton_hooks.before_each_launch(launched))
+    @contextmanager
+    def keeping_random_state(self, call: Call, place: torch.device) -> Iterator[None]:
+        """The program draws the numbers that it would draw without us."""
+        if not is_random(call):
+            yield
+            return
+        generator = call.value("generator")
+        own = generator and generator.get_state()
+        state = self.host.get_rng_state(place) if hasattr(self.host, "get_rng_state") else None
+        with torch.random.fork_rng(devices=[]):
+            try:
+                yield
+            finally:
+                if generator:
+                    generator.set_state(own)
+                if state is not None:
+                    self.host.set_rng_state(state, place)

@@ -6,6 +6,7 @@ that says what the process is doing now.
 
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,8 @@ from pydantic import BaseModel, ValidationError
 
 from flagreg.verify.journal import Trial
 from flagreg.verify.results import Platform
+
+_BEAT = 0.25
 
 
 class Operand(BaseModel):
@@ -59,6 +62,27 @@ class Failure(BaseModel):
     """The reference was the CPU, because the device has no other kernel."""
 
 
+class Cost(BaseModel):
+    """Of one call, in microseconds."""
+
+    host: float
+    device: float
+
+    @property
+    def total(self) -> float:
+        """The host and the device work at once, so a stream of such calls goes at this pace."""
+        return max(self.host, self.device)
+
+
+class Timing(BaseModel):
+    id: str
+    call: str
+    numel: int | None
+    """Of the largest input, if there is one."""
+    kernel: Cost
+    previous: Cost
+
+
 class Entry(BaseModel):
     """One of the fields after `key` is set."""
 
@@ -68,6 +92,9 @@ class Entry(BaseModel):
     unchecked: str | None = None
     passed: Trial | None = None
     failure: Failure | None = None
+    timing: Timing | None = None
+    toll: float | None = None
+    """The microseconds that a diverted call spends in its route."""
 
 
 class Flight(BaseModel):
@@ -85,6 +112,10 @@ class Pulse(BaseModel):
     beats: int = 0
     calls: Counter[str] = Counter()
     checked: Counter[str] = Counter()
+    repeats: Counter[str] = Counter()
+    """The calls that each `Timing` stands for, by its id."""
+    diverted: Counter[str] = Counter()
+    seconds: float = 0
     flight: Flight | None = None
 
 
@@ -97,6 +128,7 @@ class Logbook:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.began = 0.0
         self.start()
 
     def start(self) -> None:
@@ -104,6 +136,9 @@ class Logbook:
         self.pulse, self._lock = Pulse(), threading.RLock()
         self._said: set[object] = set()
         self._files: dict[str, int] = {}
+        self._next_beat = 0.0
+        self.launched: set[object] = set()
+        """The kernels that the program's present call has launched."""
 
     def _file(self, suffix: str) -> int:
         if suffix not in self._files:
@@ -125,8 +160,18 @@ class Logbook:
     def beat(self) -> None:
         with self._lock:
             self.pulse.beats += 1
-            counts = {name: getattr(self.pulse, name).copy() for name in ("calls", "checked")}
+            counts = {k: v.copy() for k, v in self.pulse if isinstance(v, Counter)}
             os.pwrite(self._file("pulse"), _line(self.pulse.model_copy(update=counts)), 0)
+
+    def stir(self) -> None:
+        """Show that the process is getting on, at little cost."""
+        if (now := time.monotonic()) > self._next_beat:
+            self._next_beat = now + _BEAT
+            self.beat()
+
+    def close(self) -> None:
+        self.pulse.seconds = time.monotonic() - self.began if self.began else 0
+        self.fly(None)
 
     def fly(self, flight: Flight | None) -> None:
         self.pulse.flight = flight

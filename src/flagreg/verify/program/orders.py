@@ -8,8 +8,8 @@ FILE = "orders.json"
 
 
 class Orders(BaseModel, frozen=True):
-    interposer: str = "flagreg.verify.program.switchboard:Switchboard"
-    """The `Interposer` that takes each call, as `module:class`."""
+    interposer: str | None = "flagreg.verify.program.switchboard:Switchboard"
+    """The `Interposer` that takes each call, as `module:class`. With None, the run is timed."""
     manifest: str
     """As a reproducer is to name it."""
     only: frozenset[str] | None = None

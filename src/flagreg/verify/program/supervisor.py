@@ -19,6 +19,10 @@ from flagreg.verify.program.logbook import Entry, Flight, Pulse, Reader, Sightin
 from flagreg.verify.program.orders import Orders
 from flagreg.verify.results import Platform
 
+NEVER_REACHED = (
+    "no call reached a FlagGems kernel, so nothing was tested: the program must put its tensors on "
+    "the manifest's device, and call ops that the manifest routes"
+)
 _POLL = 0.05
 _TAIL = 2**14
 
@@ -40,16 +44,21 @@ class Death:
 
 @dataclass
 class Run:
+    orders: Orders
     log: Path
     """The program's output."""
     status: int | None = None
     """None if it had to be stopped."""
     seconds: float = 0
+    working: float = 0
+    """The seconds from activation to exit, in the process that had the most."""
     deaths: list[Death] = field(default_factory=list)
     reached: dict[str, Sighting] = field(default_factory=dict)
     """The first call of each op that went to FlagGems, in order."""
     calls: Counter[str] = field(default_factory=Counter)
     checked: Counter[str] = field(default_factory=Counter)
+    repeats: Counter[str] = field(default_factory=Counter)
+    diverted: Counter[str] = field(default_factory=Counter)
 
     @property
     def failed(self) -> bool:
@@ -82,9 +91,12 @@ class Program:
         """Each run's output is kept in `logs`. The processes' own files go under `scratch`."""
         self.command, self._logs, self._scratch = list(command), logs, scratch
         self._settings = settings.copy()
-        self._settings["prelude"] = "flagreg.verify.program.interposer:install"
+        self._settings["prelude"] = "flagreg.verify.program.prelude:install"
         self.runs: list[Run] = []
         self.platform: Platform | None = None
+        for stale in logs.glob("run-*.log"):
+            if stale.stem.removeprefix("run-").isdigit():
+                stale.unlink()
 
     def run(
         self,
@@ -92,12 +104,13 @@ class Program:
         *,
         hear: Callable[[Entry], object] = bool,
         silence: float = math.inf,
+        manifest: Path | None = None,
     ) -> Run:
         """No process is left when this returns or raises, and `hear` has had every entry.
 
         A program that makes no routed call for `silence` seconds is stopped.
         """
-        run = Run(self._logs / f"run-{len(self.runs) + 1}.log")
+        run = Run(orders, self._logs / f"run-{len(self.runs) + 1}.log")
         folder = self._scratch / run.log.stem
         folder.mkdir()
         (folder / ordering.FILE).write_text(orders.model_dump_json(), "utf-8")
@@ -110,7 +123,7 @@ class Program:
                     run.reached.setdefault(entry.key, entry.reached)
                 hear(entry)
 
-        process = self._start(folder, run.log)
+        process = self._start(folder, run.log, manifest)
         try:
             self.runs.append(run)
             _watch(process, run, reader, listen, orders.timeout, silence)
@@ -120,17 +133,21 @@ class Program:
             process.poll()
             listen()
             for pulse in reader.pulses().values():
-                run.calls += pulse.calls
-                run.checked += pulse.checked
+                run.working = max(run.working, pulse.seconds)
+                for name, counts in pulse:
+                    if isinstance(counts, Counter):
+                        getattr(run, name).update(counts)
         self._require_activation(run, parent.reports(str(folder)))
         return run
 
-    def _start(self, folder: Path, log: Path) -> "subprocess.Popen[bytes]":
+    def _start(self, folder: Path, log: Path, manifest: Path | None) -> "subprocess.Popen[bytes]":
+        settings = self._settings.copy()
+        settings["manifest"] = str(manifest or settings["manifest"])
         with log.open("wb") as output:
             try:
                 return subprocess.Popen(
                     self.command,
-                    env=parent.environment(self._settings, str(folder)),
+                    env=parent.environment(settings, str(folder)),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,

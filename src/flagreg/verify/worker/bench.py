@@ -1,7 +1,7 @@
 """Runs single trials, each of them on record before it can kill the process."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import Outcome, observe
 from flagreg.verify.samples.forms import is_random
 from flagreg.verify.settings import Settings
-from flagreg.verify.worker import huge
+from flagreg.verify.worker import huge, relaunching
 from flagreg.verify.worker.rig import Mode, Rig, Watch
 
 _MOST_STEPS = 20_000
@@ -106,12 +106,17 @@ class Bench:
             return {"detail": device.describe(error)}
 
         self.journal.write(pending=trial.model_copy(update={"verdict": "failed"}))
-        during = partial(rig.watching, watch)
+        during, relaunch = partial(rig.watching, watch), relaunching.Relaunch()
         try:
             if sample.tiling:
                 outcomes = huge.observe(call, sample.tiling, native, rig.device, during)
             else:
-                outcomes = [observe(call, rig.device, during) for _ in range(1 + is_random(call))]
+                attempt = partial(observe, call, rig.device, during)
+                with rig.launches.paused() if rig.launches else nullcontext():
+                    outcomes = [attempt() for _ in range(1 + is_random(call))]
+                if rig.launches and call.key in watch.ran and not is_random(call):
+                    relaunch = relaunching.check(rig.launches, attempt, outcomes[0])
+                    outcomes += relaunch.unlike_stock
         except Exception as error:
             self._leave_if_broken(error)
             if device.is_excused(rig.stack, error):
@@ -127,11 +132,12 @@ class Bench:
             mismatch = next(filter(None, differences), None)
             if mismatch is None and is_random(call):
                 mismatch = _repeats(outcomes, native, truth)
-            if mismatch:
+            if mismatch := mismatch or relaunch.mismatch:
                 return failing(mismatch)
         return {
             "verdict": "passed" if call.key in watch.ran else "diverted",
             "inner": tuple(watch.inner),
+            "relaunched": relaunch.identical,
         }
 
     def _references(self, call: Call) -> tuple[dict[str, Any], Outcome]:

@@ -200,6 +200,7 @@ class Examination:
                 "ordinary": next(
                     (t.dtype for t in own if t.ordinary and t.verdict == "passed"), None
                 ),
+                "relaunched": sum(trial.relaunched for trial in own),
                 "note": note,
                 "asks_for": [
                     limit for limit in rig.manifest.device.compiler_cannot if limit in asks_for

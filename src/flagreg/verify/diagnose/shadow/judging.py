@@ -10,13 +10,10 @@ from flagreg.verify.judge.compare import compare
 from flagreg.verify.judge.exact import exact, writes_twice
 from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import Outcome
+from flagreg.verify.program.interposer import Undecided
 
 SMALL = 2**23
 """The most elements, in a call's operands, that are worth taking to the CPU in float64."""
-
-
-class Undecided(Exception):
-    """The results differ, but that may be no fault of the kernel's. The message says why."""
 
 
 def size(call: Call) -> int:

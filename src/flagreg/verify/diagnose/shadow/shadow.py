@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,14 +14,13 @@ from flagreg.verify import device
 from flagreg.verify.calls import Call
 from flagreg.verify.diagnose.shadow import judging, sampling
 from flagreg.verify.diagnose.shadow.evidence import Evidence, nbytes
-from flagreg.verify.diagnose.shadow.stand_ins import StandIns
 from flagreg.verify.journal import failing
 from flagreg.verify.judge.outcome import Outcome
-from flagreg.verify.program import reference, sighting
+from flagreg.verify.program import reference, sighting, signatures
 from flagreg.verify.program.interposer import Interposer
 from flagreg.verify.program.logbook import Flight, Logbook
 from flagreg.verify.program.orders import Orders
-from flagreg.verify.samples.forms import is_random
+from flagreg.verify.program.stand_ins import StandIns
 
 _STEPS_PER_SECOND = 2000
 """Fewer than the simulator's interpreter takes, so that it gives up before the parent does."""
@@ -48,7 +46,7 @@ class Shadow(Interposer):
         self._turn = threading.RLock()  # with one kernel in flight, a death has one suspect
 
     def take(self, op: Op, kernel: Kernel, previous: Kernel, args: Args, kwargs: Kwargs) -> Any:
-        signature = sampling.signature(op.key, args, kwargs)
+        signature = signatures.exact(op.key, args, kwargs)
         if signature in self._failed:  # as it will run once it is excluded
             return reference.run(op, previous, args, kwargs)
         if self.capturing():
@@ -62,22 +60,20 @@ class Shadow(Interposer):
         self, signature: int, op: Op, kernel: Kernel, previous: Kernel, args: Args, kwargs: Kwargs
     ) -> Any:
         real, prepared = sighting.bound(op, args, kwargs), None
-        place = self._device_of(real)
-        with self._giving_up_quietly(op.key, place):
-            if any(t.is_conj() or t.is_neg() for t in real.operands.values()):
-                raise judging.Undecided("an operand is a lazy conjugate or negation")
+        place = self.device_of(real)
+        with self.giving_up_quietly(op.key, place):
             # The reference is about to overwrite what it writes.
             keep = op.mutates and (
                 judging.size(real) <= judging.SMALL or nbytes(real) <= self.orders.most_saved
             )
-            prepared = real.outline(), StandIns(real), StandIns(real).call if keep else real
+            prepared = StandIns(real), StandIns(real).call if keep else real, real.outline()
 
         # It goes first, so that a call which is itself at fault fails as it would without us.
         result = reference.run(op, previous, args, kwargs)
         if prepared:
             self.host.synchronize(place)
-            with self._giving_up_quietly(op.key, place):
-                outline, stand_ins, before = prepared
+            with self.giving_up_quietly(op.key, place):
+                stand_ins, before, outline = prepared
                 found = self._try(kernel, before, stand_ins, Outcome.of(real, result), place)
                 self.logbook.pulse.checked[op.key] += 1
                 if found is None:
@@ -98,8 +94,7 @@ class Shadow(Interposer):
             flight.failure = self._evidence.in_advance(call)
         outer = self.logbook.pulse.flight
         with ExitStack() as undo:
-            if is_random(call):
-                undo.enter_context(self._keeping_random_state(call, place))
+            undo.enter_context(self.keeping_random_state(call, place))
             if outer is None:
                 steps = int(self.orders.timeout * _STEPS_PER_SECOND)
                 undo.enter_context(device.bounded(stack, steps))
@@ -120,37 +115,3 @@ class Shadow(Interposer):
         ours = Outcome.of(stand_ins.call, returned)
         mismatch = judging.judge(call, ours, native) or stand_ins.spoilt()
         return failing(mismatch) if mismatch else None
-
-    def _device_of(self, call: Call) -> torch.device:
-        name = self.installation.stack.device.name
-        places = [*(tensor.device for tensor in call.operands.values()), call.value("device")]
-        return next((at for at in places if at and at.type == name), torch.device(name))
-
-    @contextmanager
-    def _giving_up_quietly(self, key: str, place: torch.device) -> Iterator[None]:
-        """Whatever goes wrong with a check, such as running out of memory, the program goes on."""
-        try:
-            with torch.no_grad():
-                yield
-        except judging.Undecided as reason:
-            self.unchecked(key, str(reason))
-        except Exception as error:
-            if not device.is_healthy(place):
-                raise
-            short = isinstance(error, torch.OutOfMemoryError)
-            self.unchecked(key, "the device was out of memory" if short else device.describe(error))
-
-    @contextmanager
-    def _keeping_random_state(self, call: Call, place: torch.device) -> Iterator[None]:
-        """The program draws the numbers that it would draw with no FlagGems."""
-        generator = call.value("generator")
-        own = generator and generator.get_state()
-        state = self.host.get_rng_state(place) if hasattr(self.host, "get_rng_state") else None
-        with torch.random.fork_rng(devices=[]):
-            try:
-                yield
-            finally:
-                if generator:
-                    generator.set_state(own)
-                if state is not None:
-                    self.host.set_rng_state(state, place)

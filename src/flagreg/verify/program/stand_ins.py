@@ -10,6 +10,7 @@ from flagreg.verify.calls import Call
 from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import MARGIN, filler, same_bits
 from flagreg.verify.judge.tolerance import pieces
+from flagreg.verify.program.interposer import Undecided
 
 _ALIGNMENT = 64
 """In elements. A copy keeps its operand's offset from a multiple of this."""
@@ -37,6 +38,8 @@ class StandIns:
     """They have the operands' strides and alignment, and overlap as those do."""
 
     def __init__(self, real: Call) -> None:
+        if any(tensor.is_conj() or tensor.is_neg() for tensor in real.operands.values()):
+            raise Undecided("an operand is a lazy conjugate or negation")
         groups: dict[object, list[str]] = {}
         for place, tensor in real.operands.items():
             groups.setdefault((tensor.untyped_storage(), tensor.dtype), []).append(place)

@@ -1,0 +1,56 @@
+"""What the benchmarks of diagnose, fast-launch and tune share."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import triton
+from torch import Tensor
+
+import flagreg
+
+FLAGREG = [sys.executable, "-m", "flagreg"]
+WORKLOAD = [sys.executable, str(Path(__file__).with_name("workloads.py"))]
+STOCK = """schema = 1
+device = { name = "cuda", dispatch-key = "CUDA", arch = "sm90" }
+provider = { vendor = "nvidia", arch = "hopper", existing-kernels = "override" }
+"""
+"""FlagGems on Hopper, with no exclusion and no patch."""
+
+
+def machine() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def error(value: Tensor, reference: Tensor) -> float:
+    value, reference = value.cpu().double(), reference.cpu().double()
+    return float((value - reference).norm() / reference.norm())
+
+
+def side_by_side(
+    works: Mapping[str, tuple[Callable[[], object], int]],
+    manifests: Mapping[str, Path | str | None],
+    rounds: int = 5,
+) -> dict[str, dict[str, float]]:
+    """For each work, which runs so many times, its median seconds under each manifest in turn."""
+    times = {name: {label: [] for label in manifests} for name in works}
+    for _ in range(rounds):
+        for label, manifest in manifests.items():
+            with flagreg.activate(manifest, strict=True) if manifest else nullcontext():
+                for name, (work, calls) in works.items():
+                    for _ in range(3):
+                        work()
+                    torch.cuda.synchronize()
+                    began = time.perf_counter()
+                    for _ in range(calls):
+                        work()
+                    torch.cuda.synchronize()
+                    times[name][label].append((time.perf_counter() - began) / calls)
+    return {
+        name: {label: statistics.median(each) for label, each in found.items()}
+        for name, found in times.items()
+    }

@@ -1,0 +1,63 @@
+"""Runs `flagreg tune sm90` on three models on an H100, and times the outcome beside native.
+
+    python benchmarks/tune.py FOLDER [--configs N] [--repeats N]
+
+Each model must be as close to float32 under its overlay as 1.5 times native's own error.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from common import FLAGREG, WORKLOAD, error, machine, side_by_side
+from workloads import NAMES, build, try_few_configurations
+
+import flagreg
+
+TUNED_STEPS = {"forward": 200, "training": 30, "resnet": 100}
+TIMED_STEPS = {"forward": 30, "training": 4, "resnet": 15}
+
+
+def compare(name: str, overlay: Path | str) -> dict[str, float]:
+    exact, step = build(name, dtype=torch.float32)(), build(name)
+    errors = {"native error": error(step(), exact)}
+    with flagreg.activate(overlay, strict=True):
+        errors["tuned error"] = error([step() for _ in range(3)][-1], exact)
+    manifests = {"native": None, "sm90": "sm90", "tuned": overlay}
+    return errors | side_by_side({name: (step, TIMED_STEPS[name])}, manifests)[name]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--configs", type=int, help="the most that an autotuner may try")
+    parser.add_argument("--repeats", default="3")
+    options = parser.parse_args()
+    options.folder.mkdir(exist_ok=True)
+    few = ["--configs", str(options.configs)] if options.configs else []
+    for name in NAMES:
+        flags = "--output", options.folder / name, "--propose", options.folder / f"{name}.toml"
+        program = *WORKLOAD, name, "--steps", str(TUNED_STEPS[name]), *few
+        command = [*FLAGREG, "tune", "sm90", *flags, "--repeats", options.repeats, "--", *program]
+        subprocess.run(command, check=False)
+    if options.configs:
+        try_few_configurations(options.configs)
+    results = {}
+    for name in NAMES:
+        overlay = options.folder / f"{name}.toml"
+        results[name] = row = compare(name, overlay if overlay.exists() else "sm90")
+        times = ", ".join(f"{key} {row[key] * 1e3:.2f} ms" for key in ("native", "sm90", "tuned"))
+        print(
+            f"{name}: {times} ({row['tuned'] / row['native']:.3f}x); errors "
+            f"{row['native error']:.3g} native, {row['tuned error']:.3g} tuned",
+            flush=True,
+        )
+    (options.folder / "tune.json").write_text(json.dumps({"machine": machine(), "rows": results}))
+    return int(not all(r["tuned error"] <= 1.5 * r["native error"] for r in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

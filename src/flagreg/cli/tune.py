@@ -1,0 +1,81 @@
+"""`flagreg tune`."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flagreg import files
+from flagreg.cli import investigating
+from flagreg.cli.investigating import INTERRUPTED, CommandArgument, ProposeOption
+from flagreg.cli.options import JsonOption, ManifestArgument, fail, load
+from flagreg.manifest import loading, source
+from flagreg.text import say
+
+
+def tune(
+    manifest: ManifestArgument,
+    command: CommandArgument,
+    repeats: Annotated[
+        int, typer.Option(min=2, max=100, help="Timed runs with a proposal, and without it.")
+    ] = 3,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FOLDER", help="Where the results and logs go."),
+    ] = None,
+    propose: ProposeOption = None,
+    as_json: JsonOption = False,
+    simulate: Annotated[bool, typer.Option("--simulate", hidden=True)] = False,
+) -> None:
+    """Rank ops by the time that they cost an unmodified program."""
+    from flagreg.launch.settings import for_manifest
+    from flagreg.verify import proposal
+    from flagreg.verify.program.supervisor import CannotStart, Inconclusive, Program
+    from flagreg.verify.tune import summary, tuning
+    from flagreg.verify.tune.results import Tuning
+
+    if simulate:
+        fail("the simulator's times say nothing about a device, so tune needs real hardware", 2)
+    checked = load(manifest, None)
+    if propose and propose.is_file() and not _is_overlay(propose):
+        fail(f"exclusions for speed suit one program, so give them an overlay and not {propose}", 2)
+    policy = checked.manifest
+    scope = repr((str(policy.path.resolve()), command))
+    folder = output or investigating.default_folder(f"{policy.name}-tune", scope)
+    result = Tuning(manifest=policy.name, command=investigating.as_text(command))
+
+    with ExitStack() as stack:
+        investigating.claim(stack, folder, propose, checked)
+        scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
+        draft = Path(stack.enter_context(scratch), "proposed.toml")
+        program = Program(command, for_manifest(policy, simulate=False), folder, draft.parent)
+        say(f"the program's output goes to {folder}")
+        try:
+            tuning.survey(program, result)
+            if (proposals := tuning.proposals(result)) and propose:
+                proposal.write(draft, checked, proposals)
+                result.trial = tuning.trial(program, draft, repeats)
+        except CannotStart as error:
+            fail(str(error), 2)
+        except Inconclusive as problem:
+            fail(str(problem), 1)
+        except KeyboardInterrupt:
+            fail("interrupted", INTERRUPTED)
+        finally:
+            if result.ops:
+                text = result.model_dump_json(indent=1)
+                files.replace(folder / "tuning.json", f"{text}\n".encode())
+                print(text if as_json else summary.text(result), flush=True)
+        if propose and result.trial and result.trial.faster:
+            investigating.propose(propose, checked, proposals)
+        elif propose:
+            why = "the proposal made no clear difference" if proposals else "every op can stay"
+            say(f"{why}, so nothing is written to {propose}")
+
+
+def _is_overlay(path: Path) -> bool:
+    """A vendor's own file declares the device, and a bundled one is no one program's."""
+    bundled = path.resolve().is_relative_to(loading.shipped("configs").resolve())
+    return not bundled and (not path.stat().st_size or "device" not in source.read(path).data)

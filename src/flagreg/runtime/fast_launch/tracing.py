@@ -1,0 +1,163 @@
+"""Watches a stock call, and writes its recipe if it did nothing but allocate, view and launch.
+
+Anything else, such as another op or a look at a tensor's values, means that there is no recipe.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.runtime import dispatcher, triton_launch
+from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op, op_of
+from flagreg.runtime.fast_launch.recipe import Recipe, Step, Use
+from flagreg.runtime.fast_launch.signature import Unusual
+from flagreg.runtime.operands import finder
+from flagreg.runtime.triton_launch import Launch, Pointer
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_QUESTIONS = {"is_non_overlapping_and_dense", "is_same_size", "result_type", "promote_types"}
+_MOST_BYTES = 2**26
+"""A recipe allocates before it launches. Beyond this much scratch, a launch is cheap anyway."""
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+class _Trace(dispatcher.QuietMode):
+    def __init__(self, operands: list[Tensor], device: torch.device, *, has_out: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device, self._operands, self._tensors = device, len(operands), list(operands)
+        self._stream = triton_launch.stream_getter()(device.index)
+        self._steps: list[Step] = []
+        self._usual = all(t.device == device and not t.is_complex() for t in operands)
+        # By `id`, with the tensor, so that its `id` is not reused. A tensor that is given twice
+        # takes the number under which it is returned: its last for `out=`, and else its first.
+        numbered = list(enumerate(operands))
+        self._numbers = {id(t): (n, t) for n, t in (numbered if has_out else reversed(numbered))}
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        """A trace never disturbs the call."""
+        try:
+            yield
+        except Unusual:
+            self._usual = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        result = dispatcher.call_with_numbers(func, args, kwargs or {})
+        if self._usual:
+            with self._noting():
+                self._ran(op_of(func), args, kwargs or {}, result)
+        return result
+
+    def _ran(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
+        name = op.key.partition(".")[0]
+        if op.mutates:
+            raise Unusual
+        if name in _ALLOCATIONS and result.device == self._device:
+            self._numbers[id(result)] = len(self._tensors), result
+            self._tensors.append(result)
+        elif name not in _QUESTIONS:
+            inputs = finder(op.signature)(args, kwargs)
+            for view in result if isinstance(result, list | tuple) else [result]:
+                storage = view.untyped_storage() if isinstance(view, Tensor) else None
+                bases = [t for t in inputs if t is view or t.untyped_storage() is storage]
+                if len(bases) != 1:
+                    raise Unusual
+                self._numbers.setdefault(id(view), (self._number(bases[0]), view))
+
+    def _number(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            raise Unusual
+        if id(tensor) in self._numbers:
+            return self._numbers[id(tensor)][0]
+        # A factory may hand on a new object for what it has allocated.
+        for number in range(self._operands, len(self._tensors)):
+            if self._tensors[number].untyped_storage() is tensor.untyped_storage():
+                return number
+        raise Unusual
+
+    def launched(self, launch: Launch) -> None:
+        if self._usual:
+            with self._noting():
+                self._steps.append(self._step(launch))
+
+    def _step(self, launch: Launch) -> Step:
+        if launch.stream != self._stream or launch.needs_scratch:
+            raise Unusual
+        arguments, pointers = list(launch.arguments), list[tuple[int, Use]]()
+        for position, argument in enumerate(arguments):
+            if triton_launch.is_descriptor(argument):
+                number, view = self._pointer(argument.base)
+                if view:
+                    raise Unusual
+                pointers.append((position, (number, triton_launch.rebaser(argument))))
+            elif hasattr(argument, "data_ptr"):
+                pointers.append((position, self._pointer(argument)))
+            else:
+                self._require_constant(argument)
+        for position, _ in pointers:
+            arguments[position] = None
+        return Step(triton_launch.relauncher(launch), arguments, tuple(pointers))
+
+    def _pointer(self, argument: Any) -> Use:
+        number = self._number(triton_launch.tensor_behind(argument))
+        tensor = self._tensors[number]
+        offset = argument.data_ptr() - tensor.data_ptr()
+        if offset == 0 and argument.dtype is tensor.dtype:
+            return number, None
+        return number, partial(Pointer, offset=offset, dtype=argument.dtype)
+
+    def _require_constant(self, argument: Any) -> None:
+        if hasattr(argument, "data_ptr") or triton_launch.is_descriptor(argument):
+            raise Unusual
+        for item in argument if isinstance(argument, list | tuple) else ():
+            self._require_constant(item)
+        for tensor in self._tensors if type(argument) is int and argument >= 2**32 else ():
+            storage = tensor.untyped_storage()
+            if 0 <= argument - storage.data_ptr() <= storage.nbytes():  # an address, as a number
+                raise Unusual
+
+    def _result(self, result: Any) -> Use | None:
+        if result is None:
+            return None
+        number = self._number(result if isinstance(result, Tensor) else None)
+        tensor = self._tensors[number]
+        if number < self._operands and result is not tensor:
+            raise Unusual
+        if result.dtype is not tensor.dtype or (number >= self._operands and result.requires_grad):
+            raise Unusual
+        same = _layout(result) == _layout(tensor)
+        return number, None if same else methodcaller("as_strided", *_layout(result))
+
+    def recipe(self, returned: Any) -> Recipe:
+        container = type(returned) if type(returned) in (list, tuple) else None
+        if not (self._usual and self._steps):
+            raise Unusual
+        results = tuple(map(self._result, returned if container else [returned]))
+        allocated = dict(list(enumerate(self._tensors))[self._operands :])
+        kept = {use[0] for use in results if use}
+        if sum(t.nbytes for number, t in allocated.items() if number not in kept) > _MOST_BYTES:
+            raise Unusual
+        allocations = tuple(map(dispatcher.allocator, allocated.values()))
+        return Recipe(allocations, tuple(self._steps), results, container)
+
+
+def trace(
+    op: Op, kernel: Kernel, args: Args, kwargs: Kwargs, operands: list[Tensor], device: torch.device
+) -> tuple[Any, Recipe | None]:
+    """Run the stock kernel. Returns its result, and a recipe if it has one."""
+    watcher = _Trace(operands, device, has_out=any(a.is_out for a in op.signature))
+    with triton_launch.watching(watcher.launched), watcher:
+        result = kernel(*args, **kwargs)
+    with suppress(Unusual):
+        return result, watcher.recipe(result)
+    return result, None

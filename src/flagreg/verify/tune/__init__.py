@@ -1,0 +1,1 @@
+"""`flagreg tune`: finds the ops that slow a program down."""

@@ -1,0 +1,57 @@
+"""Chooses, for one op, the cheapest of keeping it, excluding it, and diverting it by size."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+from flagreg.verify.program.logbook import Cost
+from flagreg.verify.tune.results import OpCost, Signature
+
+_MARGIN = 0.03
+"""The share of an op's time that a change must save. Less than that is noise."""
+
+
+def _unrouted(previous: Cost, toll: float) -> float:
+    return max(previous.host - toll, previous.device, 0)
+
+
+def _thresholds(signatures: Sequence[Signature]) -> Iterator[tuple[str, Callable[[int], bool]]]:
+    """Each place between two sizes that were seen, with a clause for either side of it."""
+    for below, above in pairwise(sorted({s.numel for s in signatures if s.numel is not None})):
+        edge = max(math.isqrt(below * above), below)
+        yield f"numel = {{ max = {edge} }}", edge.__ge__
+        yield f"numel = {{ min = {edge + 1} }}", edge.__lt__
+
+
+def advise(
+    key: str, signatures: Sequence[Signature], *, diverted: int, untimed: int, toll: float
+) -> OpCost:
+    """Both kernels were timed from inside a route, whose `toll` only an exclusion saves."""
+
+    def with_route(divert: Callable[[int], bool]) -> tuple[float, int]:
+        chosen = [s.numel is not None and divert(s.numel) for s in signatures]
+        pairs = list(zip(signatures, chosen, strict=True))
+        cost = sum(s.calls * (s.previous if off else s.kernel).total for s, off in pairs)
+        return cost + diverted * toll, sum(s.calls for s, off in pairs if not off)
+
+    now, kept = with_route(lambda numel: False)
+    excluded = sum(s.calls * _unrouted(s.previous, toll) for s in signatures)
+    result = OpCost(
+        op=key,
+        signatures=list(signatures),
+        diverted=diverted,
+        untimed=untimed,
+        now=now,
+        excluded=excluded,
+        kept=kept + untimed,
+    )
+    if untimed:  # the op may have no other kernel, or may be worth keeping for those calls
+        return result
+    best = now
+    if excluded < best * (1 - _MARGIN):
+        best, result.advice, result.kept = excluded, "exclude", 0
+    splits = [(*with_route(divert), clause) for clause, divert in _thresholds(signatures)]
+    if splits and min(splits)[0] < best * (1 - _MARGIN):
+        (best, result.kept, result.when), result.advice = min(splits), "threshold"
+    result.saving = now - best
+    return result

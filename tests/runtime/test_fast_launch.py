@@ -1,0 +1,233 @@
+"""The `fast-launch` patch, on the simulator and on a GPU."""
+
+import gc
+import math
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import drop, write_overlay
+from targets import BOTH, SIMULATED, on
+
+import flagreg
+
+X = torch.linspace(-4, 4, 96).view(8, 12)
+
+
+def fast(target, capacity=4096):
+    """With no exclusions in the way. Returns the activation, and what the patch remembers."""
+    body = drop("fast-launch") * (target.manifest == "sm90")
+    body += f'[[patch]]\nname = "fast-launch"\ncapacity = {capacity}\nreason = "It is faster."\n'
+    path = write_overlay(target.folder, body, target.manifest)
+    activation = flagreg.activate(path, simulate=target.simulated, strict=True)
+    return activation, activation._installation.launches
+
+
+def bits(result):
+    results = result if isinstance(result, tuple | list) else [result]
+    return [
+        (t.dtype, t.shape, t.stride(), t.cpu().flatten().clone().view(torch.uint8).tolist())
+        for t in results
+    ]
+
+
+def follows_stock(cache, call, make):
+    """The recipe is made from other tensors than it is then used on."""
+    kept = [make() for _ in range(3)]
+    for operands in kept[:2]:
+        call(*operands)
+    state = torch.get_rng_state()
+    with cache.paused():
+        expected = bits(call(*make()))
+    torch.set_rng_state(state)
+    operands, before = make(), cache.followed
+    result = call(*operands)
+    followed = cache.followed > before
+    assert bits(result) == expected
+    return followed
+
+
+CALLS = {
+    "two tensors": lambda x, y: x - y,
+    "a number": lambda x, y: torch.sub(x, 2.5, alpha=3),
+    "broadcast": lambda x, y: x.t() - y[:, 0],
+    "in place": lambda x, y: x[:, ::2].mul_(y[:, 1::2]),
+    "out": lambda x, y: torch.exp(x, out=y),
+    "one tensor twice": lambda x, y: x.add_(x),
+    "gelu": lambda x, y: torch.nn.functional.gelu(x),
+    "a cast": lambda x, y: x.half(),
+    "an offset pointer": lambda x, y: x.flip(0, 1),
+    "softmax": lambda x, y: x.softmax(1),
+    "two launches": lambda x, y: x.sum(),
+    "a view of the result": lambda x, y: x.mean(1),
+    "several results": lambda x, y: torch.native_layer_norm(x, [12], y[0], y[1], 1e-5),
+    "a factory": lambda x, y: torch.ones(5, device=x.device),
+}
+
+
+@on(*BOTH)
+def test_a_recipe_gives_the_stock_paths_bits(target):
+    activation, cache = fast(target)
+    with activation:
+        for name, call in CALLS.items():
+            assert follows_stock(cache, call, lambda: target.put(*torch.randn(2, 8, 12))), name
+
+
+@on(*BOTH)
+def test_a_matrix_product_has_a_recipe(target):
+    from triton.runtime import Autotuner
+
+    with pytest.MonkeyPatch.context() as patch:
+        # Hopper's takes descriptors, and has 200 configurations. No program has this shape.
+        patch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[:1])
+        activation, cache = fast(target)
+        with activation:
+            assert follows_stock(
+                cache, torch.mm, lambda: target.put(*torch.randn(2, 24, 24).half())
+            )
+
+
+@on(*BOTH)
+def test_calls_that_differ_in_anything_but_values_do_not_share_a_recipe(target):
+    (x,) = target.put(X)
+    flat, negated = x.view(-1), torch._neg_view(x)
+    calls = [
+        *(lambda n=n: x.long() - n for n in (1, 1.0, 2, 16, 2**40)),
+        *(lambda n=n: x * n for n in (0.0, -0.0, math.nan)),
+        *(lambda n=n: (x > 0) * n for n in (1, True)),
+        *(lambda t=t: t.neg() for t in (x, x.t(), x.view(12, 8), x.half(), flat[:9], flat[1:10])),
+        *(lambda t=t: t.resolve_neg() for t in (negated, x)),
+        *(lambda y=y: x - y for y in (x, x + 1)),
+        *(lambda k=k: x.sum(0, keepdim=k) for k in (False, True)),
+    ]
+    activation, cache = fast(target)
+    with activation:
+        with cache.paused():
+            expected = [bits(call()) for call in calls]
+        for _ in range(4):
+            assert [bits(call()) for call in calls] == expected
+        assert cache.followed > len(calls)
+
+        zeros = [torch.zeros(3, device=x.device) for _ in range(3)]
+        torch.set_default_dtype(torch.half)
+        try:
+            assert (zeros[2].dtype, torch.zeros(3, device=x.device).dtype) == (X.dtype, torch.half)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+@on(*BOTH)
+def test_what_depends_on_values_or_state_takes_the_stock_path(target):
+    activation, cache = fast(target)
+    with activation:
+        for n in range(1, 6):
+            (mask,) = target.put(torch.arange(8) < n)
+            assert mask.nonzero().cpu().flatten().tolist() == list(range(n))
+            (x,) = target.put(torch.zeros(4))
+            assert x.fill_(torch.tensor(float(n))).cpu().tolist() == [n] * 4
+        if not target.simulated:
+            assert len({torch.rand(4, device="cuda")[0].item() for _ in range(5)}) == 5
+        assert not [key for key, recipe in cache._recipes.items() if recipe and "nonzero" in key[0]]
+
+
+@pytest.mark.parametrize("smuggle", ["a module's buffer", "an address", "a value", "another op"])
+def test_a_kernel_that_does_more_than_launch_has_no_recipe(activate, plant, smuggle):
+    import flag_gems
+
+    table = X.to("flagos")
+
+    def kernel(x):
+        if smuggle == "an address":
+            return flag_gems.ops.add(x, x.data_ptr())
+        if smuggle == "a value":
+            return flag_gems.ops.add(x, x[0, 0].item())
+        return flag_gems.ops.add(x, table if smuggle == "a module's buffer" else x.t().t().sinh())
+
+    plant("sin", kernel)
+    cache = activate('[[patch]]\nname = "fast-launch"\nreason = "Speed."')._installation.launches
+    x = X.to("flagos")
+    for _ in range(3):
+        x.sin(), x.cos()
+    recipes = {key[0]: recipe for key, recipe in cache._recipes.items()}
+    assert (recipes["sin.default"], bool(recipes["cos.default"])) == (None, True)
+
+
+@on(*BOTH)
+def test_nothing_is_traced_where_a_trace_would_be_blind(target):
+    activation, cache = fast(target)
+    with activation:
+        for n in range(3):
+            assert torch.tensor([n], device=target.device).tolist() == [n]
+        assert not [key for key in cache._recipes if key[0] == "_to_copy.default"]
+
+
+@on(*BOTH)
+def test_a_recipe_keeps_no_tensor_alive_and_autograd_intact(target):
+    activation, cache = fast(target)
+    with activation:
+        for _ in range(4):
+            x = target.put(X)[0].requires_grad_()
+            y = x.sin()
+            y.sum().backward()
+            torch.testing.assert_close(x.grad.cpu(), X.cos())
+            remains = [weakref.ref(t.untyped_storage()) for t in (x, y)]
+            del x, y
+            gc.collect()
+            assert [storage() for storage in remains] == [None, None]
+        assert cache.followed
+
+
+@on(*BOTH)
+def test_streams_capture_and_profilers_are_respected(target):
+    (x,), graph, host = target.put(X), target.host.CUDAGraph(), target.host
+    activation, cache = fast(target)
+    with activation:
+        x.neg(), x.neg()
+        with target.launches() as launched:
+            x.neg()
+        with host.graph(graph):  # which is on another stream
+            y = x.neg()
+        assert (cache.followed, len(launched)) == (2, 1)
+    for n in (2, 3):
+        x.copy_(X * n)
+        graph.replay()
+        assert torch.equal(y.cpu(), X * -n)
+
+
+@on(SIMULATED)
+def test_each_device_has_its_own_recipes(target):
+    activation, cache = fast(target)
+    with activation:
+        for index in (0, 0, 0, 1, 1, 1):
+            with target.host.device(index):
+                assert X.to(f"flagos:{index}").neg().device.index == index
+        assert cache.followed == 2
+
+
+@on(*BOTH)
+def test_threads_share_a_small_cache(target):
+    def work(seed):
+        for n in range(20 if target.simulated else 500):
+            values = torch.full((1 + (n + seed) // 4 % 6,), float(n + seed))
+            assert torch.equal(target.put(values)[0].neg().cpu(), -values)
+
+    activation, cache = fast(target, capacity=4)
+    with activation, ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+        assert cache.followed
+
+
+@on(*BOTH)
+def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
+    activation, cache = fast(target, capacity=8)
+    from flag_gems.utils.libentry import LibEntry
+
+    with activation:
+        patched, (x,) = LibEntry.run, target.put(torch.zeros(100))
+        for n in list(range(1, 60)) * 2:
+            x[:n].tan(), x[:n].tan()
+        entries = [e for e in gc.get_objects() if type(e) is LibEntry]
+        sizes = [len(e.kernel_cache[0]) for e in entries if "tan_" in e.jit_function.__name__]
+        assert 0 < max(*sizes, len(cache._seen), len(cache._recipes)) <= 9
+    assert (LibEntry.run is patched.__wrapped__, cache._recipes) == (True, {})

@@ -1,0 +1,74 @@
+"""`flagreg tune`. On the simulator its steps are tested with planted sleeps."""
+
+import json
+import sys
+
+import pytest
+from support import ROOT, flagreg, planting
+
+from flagreg.check import check
+from flagreg.launch.settings import for_manifest
+from flagreg.verify import proposal
+from flagreg.verify.program.supervisor import Program
+from flagreg.verify.tune import summary, tuning
+from flagreg.verify.tune.results import Tuning
+
+PROGRAM = """
+import sys, torch
+x = torch.ones(4).to(sys.argv[1])
+for _ in range(int(sys.argv[2])):
+    x.neg_()
+    x.double().abs()
+assert x.tolist() == [1] * 4
+"""
+
+
+def test_survey_propose_and_trial(bare, tmp_path, monkeypatch):
+    for name, value in planting(tmp_path, {"neg_.default": "dawdles"}).items():
+        monkeypatch.setenv(name, value)
+    when = 'when = { dtypes = ["float64"] }'
+    bare.write_text(f'{bare.read_text()}[[exclude]]\nops = ["abs"]\n{when}\nreason = "Imprecise."')
+    checked, result = check(bare), Tuning(manifest="bare", command=[])
+    command = [sys.executable, "-c", PROGRAM, "flagos", "50"]
+    program = Program(command, for_manifest(checked.manifest, simulate=True), tmp_path, tmp_path)
+
+    tuning.survey(program, result)
+    worst, costs = result.ops[0], {cost.op: cost for cost in result.ops}
+    assert (worst.op, worst.calls, worst.advice) == ("neg_.default", 50, "exclude")
+    assert worst.signatures[0].kernel.host > 50_000 > worst.signatures[0].previous.host
+    assert (costs["abs.default"].diverted, costs["abs.default"].signatures) == (50, [])
+
+    overlay = tmp_path / "fast.toml"
+    proposal.write(overlay, checked, tuning.proposals(result))
+    entry = next(e.spec for e in check(overlay).manifest.exclusions if "neg_" in e.spec.ops[0])
+    assert (entry.symptom, "us on the host" in entry.reason) == ("slow", True)
+
+    result.trial = tuning.trial(program, overlay, repeats=1)
+    assert result.trial.before[0] > 2.5 > result.trial.after[0]
+    assert summary.text(result).splitlines()[1].startswith("neg_.default")
+
+
+def test_what_cannot_be_timed_is_refused(bare, tmp_path):
+    def tune(*options, command=(sys.executable, "-c", "pass")):
+        result = flagreg("tune", bare, *options, "--", *command, cwd=tmp_path)
+        assert result.stdout == ""
+        return result.returncode, result.stderr.splitlines()[-1]
+
+    for (status, message), expected, text in [
+        (tune("--simulate"), 2, "needs real hardware"),
+        (tune("--propose", bare), 2, "give them an overlay"),
+        (tune("--propose", ROOT / "configs/shared/generic.toml"), 2, "give them an overlay"),
+        (tune(command=["no-such-program"]), 2, "cannot run"),
+        (tune(), 1, "no process imported torch"),
+    ]:
+        assert (status, text in message) == (expected, True), message
+
+
+@pytest.mark.hardware("sm90")
+def test_on_a_gpu_a_proposal_is_kept_because_it_is_faster(tmp_path):
+    command = "--", sys.executable, "-c", PROGRAM, "cuda", "50"
+    options = "--propose", "fast.toml", "--repeats", 2, "--json"
+    env = planting(tmp_path, {"neg_.default": "dawdles"})
+    result = flagreg("tune", "sm90", *options, *command, cwd=tmp_path, env=env)
+    assert json.loads(result.stdout)["trial"]["faster"], result.stderr
+    assert 'ops = ["neg_.default"]\nsymptom = "slow"' in (tmp_path / "fast.toml").read_text()
