@@ -46,10 +46,14 @@ def speed(folder: Path) -> dict[str, dict[str, dict[str, float]]]:
         for label, text in zip(("stock", "fast-launch"), texts, strict=True):
             manifests[label] = folder / f"{label}.toml"
             manifests[label].write_text(text)
-            with flagreg.activate(manifests[label], strict=True, record=True) as act:
+            with flagreg.activate(manifests[label], strict=True):
                 outputs.append([[work() for _ in range(3)][-1] for work, _ in works.values()])
+            with flagreg.activate(manifests[label], strict=True, record=True) as act:
+                works["Llama forward"][0]()
             calls = [sum(c[kind] for c in act.stats().values()) for kind in ("kernel", "diverted")]
-            print(f"{pair}, {label}: {calls[0]} calls on FlagGems, {calls[1]} diverted")
+            print(
+                f"{pair}, {label}: the Llama has {calls[0]} calls on FlagGems, {calls[1]} diverted"
+            )
         if not all(map(torch.equal, *outputs)):
             sys.exit(f"under {pair}, fast-launch does not give the stock path's bits")
         results[pair] = side_by_side(works, manifests)

@@ -83,9 +83,7 @@ def test_a_matrix_product_has_a_recipe(target):
         patch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[:1])
         activation, cache = fast(target)
         with activation:
-            assert follows_stock(
-                cache, torch.mm, lambda: target.put(*torch.randn(2, 24, 24).half())
-            )
+            assert follows_stock(cache, torch.mm, lambda: target.put(*torch.randn(2, 24, 24)))
 
 
 @on(*BOTH)
@@ -157,9 +155,9 @@ def test_a_kernel_that_does_more_than_launch_has_no_recipe(activate, plant, smug
 def test_nothing_is_traced_where_a_trace_would_be_blind(target):
     activation, cache = fast(target)
     with activation:
-        for n in range(3):
-            assert torch.tensor([n], device=target.device).tolist() == [n]
-        assert not [key for key in cache._recipes if key[0] == "_to_copy.default"]
+        made = [torch.tensor([n], device=target.device) for n in range(3)]
+        assert cache._recipes == {}
+    assert [tensor.item() for tensor in made] == [0, 1, 2]
 
 
 @on(*BOTH)

@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from support import exclude, flagreg, interruptible, on_path
+from support import exclude, flagreg, interruptible, on_path, python
 
 WORK = """
 import torch
@@ -129,3 +129,23 @@ def test_a_signal_reaches_the_command(number):
         process.stdout.readline()
         process.send_signal(number)
         assert process.wait(30) == 128 + number
+
+
+def test_activating_while_cuda_starts_does_not_wait_for_its_own_lock():
+    source = """
+        import json, os, runpy, torch
+        from flagreg.check import check
+        from flagreg.launch import parent, settings
+
+        wanted = settings.for_manifest(check("gcu300").manifest, simulate=True)
+        os.environ[settings.VARIABLE] = json.dumps(wanted | {"wait_for_cuda": True})
+        torch.cuda.device_count, earlier = lambda: 1, len(torch.cuda._queued_calls)
+        runpy.run_path(str(parent.BOOTSTRAP / "sitecustomize.py"), run_name="sitecustomize")
+        import flagreg.review
+
+        ((activate, _),) = torch.cuda._queued_calls[earlier:]
+        with torch.cuda._initialization_lock:  # as PyTorch holds it
+            activate()
+        print(torch.ones(1).to("flagos").item())
+    """
+    assert python(source, timeout=120).stdout == "1.0\n"

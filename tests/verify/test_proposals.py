@@ -66,7 +66,7 @@ def test_fresh_samples_widen_a_condition_and_in_the_end_overrule_it():
         found = iter(rounds)
         first = [ORDINARY, trial("failed", STRIDED)]
         proposals = proposing.propose(first, lambda *asked: next(found, []), platform)
-        assert str(proposals[0].evidence) == "reproduced on a GPU, torch 2.11.0"
+        assert str(proposals[0].evidence).startswith("reproduced on a GPU, torch 2.11.0, 20")
         return sorted(each.when for each in proposals)
 
     assert conditions() == [(STRIDED,)]

@@ -16,12 +16,16 @@ from flagreg.launch.settings import FOLDER_VARIABLE, NOT_ACTIVATED, Settings
 from flagreg.runtime import dispatcher
 from flagreg.text import printable
 
-_started = False
+_started = _waiting = False
 
 
 def start(settings: Settings, *, now: bool) -> bool:
     """Activate, or arrange to. Returns whether it has happened."""
+    global _waiting
+    if _waiting and not now:  # asking again from inside CUDA's initialisation would deadlock
+        return _started
     if settings["wait_for_cuda"] and not now and torch.cuda.device_count():
+        _waiting = True
         # Importing FlagGems initialises CUDA. The program may still mean to fork, or to set
         # CUDA_VISIBLE_DEVICES, so that has to be its own doing.
         dispatcher.after_cuda_starts(lambda: _activate(settings))
