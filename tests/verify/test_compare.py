@@ -11,7 +11,7 @@ from flagreg.verify.calls import Call
 from flagreg.verify.judge import distributions
 from flagreg.verify.judge.compare import compare
 from flagreg.verify.judge.exact import exact
-from flagreg.verify.judge.outcome import observe
+from flagreg.verify.judge.outcome import observe, same_bits
 from flagreg.verify.worker import huge
 
 CPU = torch.device("cpu")
@@ -75,6 +75,12 @@ def write_densely(native, x):
 )
 def test_a_wrong_kernel_is_caught(key, kernel, x, expected):
     assert expected in verdict(key, kernel, self=x)
+
+
+@pytest.mark.parametrize("stride", [0, 1, 2])
+def test_bits_are_compared_whatever_the_stride_of_one_element(stride):
+    zero, negative = (torch.tensor([value]).as_strided((1,), (stride,)) for value in (0.0, -0.0))
+    assert (same_bits(zero, zero), same_bits(zero, negative)) == (True, False)
 
 
 def reversed_unique(native, x, *options):

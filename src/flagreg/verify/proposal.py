@@ -105,9 +105,10 @@ def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) 
         )
         if entry.when:
             table["when"] = tomlkit.value(f"{{ {', '.join(entry.when)} }}")
-        evidence = entry.evidence.model_dump(exclude_none=True)
+        # tomlkit drops the space after a date that ends a table.
+        evidence = {"status": None, "date": None} | entry.evidence.model_dump()
         pairs = ", ".join(
-            f"{key} = {tomlkit.item(value).as_string()}" for key, value in evidence.items()
+            f"{key} = {tomlkit.item(value).as_string()}" for key, value in evidence.items() if value
         )
         table.update(
             symptom=entry.symptom, reason=entry.reason, evidence=tomlkit.value(f"{{ {pairs} }}")

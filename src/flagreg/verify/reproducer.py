@@ -150,7 +150,7 @@ def _setup(installation: Installation, manifest: str) -> str:
     if isinstance(stack := installation.stack, Simulator):
         defects = f", defects={tuple(sorted(stack.defects))}" if stack.defects else ""
         options = f", simulate=True{defects}"
-    elif not installation.manifest.patches:
+    elif not installation.manifest.without_exclusions().patches:
         return "from flag_gems import use_gems as flaggems\n"
     return (
         "import flagreg\n\n\ndef flaggems():\n"

@@ -63,7 +63,14 @@ def _view(memory: Tensor, like: Tensor) -> Tensor:
     return memory.as_strided(like.shape, like.stride(), MARGIN + misalignment(like))
 
 
+def _packed(tensor: Tensor) -> Tensor:
+    """A tensor of one element counts as contiguous whatever its stride."""
+    flat = tensor.flatten()
+    return flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
+    a, b = _packed(a), _packed(b)
     if a.dtype is torch.bool:  # any byte but 0 is true, and a copy may change which
         return torch.equal(a.view(torch.uint8) != 0, b.view(torch.uint8) != 0)
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
@@ -98,9 +105,7 @@ def observe(
         elif operands[place].shape != tensor.shape:
             spoilt[place] = f"the shape of `{place}` changed"
         if not same_bits(before[place], after):
-            intact = same_bits(
-                *(_view(m, tensor).flatten().clone() for m in (before[place], after))
-            )
+            intact = same_bits(*(_view(m, tensor) for m in (before[place], after)))
             spoilt[place] = f"memory around `{place}` changed" if intact else f"`{place}` changed"
 
     # The allocator may give these blocks to the next run, where they would pass for its results.

@@ -82,7 +82,6 @@ class StandIns:
 
     def _blame(self, block: _Block) -> Mismatch:
         for place in block.places:
-            sides = (call.operands[place].flatten().clone() for call in (self.call, self._real))
-            if not _same(*sides):
+            if not _same(self.call.operands[place], self._real.operands[place]):
                 return Mismatch("spoilt", place, f"`{place}` changed")
         return Mismatch("spoilt", block.places[0], f"memory around `{block.places[0]}` changed")

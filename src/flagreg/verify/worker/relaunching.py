@@ -35,7 +35,7 @@ def _difference(ours: Outcome, stock: Outcome) -> str | None:
             expected.shape,
             expected.stride(),
             expected.dtype,
-        ) or not same_bits(*(t.flatten().clone() for t in (value, expected))):
+        ) or not same_bits(value, expected):
             return name
     return None
 

@@ -12,7 +12,7 @@ from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import Outcome
 from flagreg.verify.program.interposer import Undecided
 
-SMALL = 2**23
+SMALL = 2**21
 """The most elements, in a call's operands, that are worth taking to the CPU in float64."""
 
 
