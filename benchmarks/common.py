@@ -34,7 +34,7 @@ def error(value: Tensor, reference: Tensor) -> float:
 def side_by_side(
     works: Mapping[str, tuple[Callable[[], object], int]],
     manifests: Mapping[str, Path | str | None],
-    rounds: int = 5,
+    rounds: int = 3,
 ) -> dict[str, dict[str, float]]:
     """For each work, which runs so many times, its median seconds under each manifest in turn."""
     times = {name: {label: [] for label in manifests} for name in works}

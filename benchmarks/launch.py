@@ -56,7 +56,7 @@ def speed(folder: Path) -> dict[str, dict[str, dict[str, float]]]:
             )
         if not all(map(torch.equal, *outputs)):
             sys.exit(f"under {pair}, fast-launch does not give the stock path's bits")
-        results[pair] = side_by_side(works, manifests)
+        results[pair] = side_by_side(works, manifests, rounds=5)
         for name, times in results[pair].items():
             cells = " | ".join(f"{seconds * 1e6:.1f}" for seconds in times.values())
             print(

@@ -17,7 +17,7 @@ from workloads import NAMES, build, try_few_configurations
 
 import flagreg
 
-TUNED_STEPS = {"forward": 200, "training": 30, "resnet": 100}
+TUNED_STEPS = {"forward": 100, "training": 20, "resnet": 40}
 TIMED_STEPS = {"forward": 30, "training": 4, "resnet": 15}
 
 

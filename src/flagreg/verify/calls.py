@@ -124,16 +124,15 @@ class Call:
     def outline(self) -> "Call":
         """The call with no data, for conditions to be tested on."""
 
-        def hollow(tensor: Tensor) -> Tensor:
+        def hollow(tensor: Tensor, device: str) -> Tensor:
             offset = misalignment(tensor)
             memory = torch.empty(
-                offset + span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device="meta"
+                offset + span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=device
             )
             return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
-        return self.having(
-            {at: hollow(t) for at, t in self.operands.items() if at not in self.on_cpu}
-        )
+        homes = {at: "cpu" if at in self.on_cpu else "meta" for at in self.operands}
+        return self.having({at: hollow(t, homes[at]) for at, t in self.operands.items()})
 
     def split(self) -> tuple[Args, Kwargs]:
         """Positional and keyword arguments, as a kernel receives them."""

@@ -48,6 +48,8 @@ class StandIns:
         views: dict[int, Tensor] = {}
         for places in groups.values():
             tensors = [real.operands[place] for place in places]
+            if tensors[0].is_cpu and tensors[0].ndim and not any(map(real.writes, places)):
+                continue  # the source of an upload, which is out of a kernel's reach
             low = min(int(t.storage_offset()) for t in tensors)
             high = max(int(t.storage_offset()) + span(t.shape, t.stride()) for t in tensors)
             if not any(tensor.numel() for tensor in tensors):
@@ -60,7 +62,7 @@ class StandIns:
             for t in tensors:
                 offset = start + int(t.storage_offset()) - low
                 views[id(t)] = memory.as_strided(t.shape, t.stride(), offset)
-        self.call = real.mapped(lambda tensor: views[id(tensor)])
+        self.call = real.mapped(lambda tensor: views.get(id(tensor), tensor))
 
     def spoilt(self) -> Mismatch | None:
         """What the kernel changed that the reference left alone. This overwrites its results."""

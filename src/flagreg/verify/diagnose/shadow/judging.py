@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from flagreg.verify.calls import Call, snapshot
+from flagreg.verify.calls import Call
 from flagreg.verify.judge.compare import compare
 from flagreg.verify.judge.exact import exact, writes_twice
 from flagreg.verify.judge.mismatch import Mismatch
@@ -14,22 +14,31 @@ from flagreg.verify.program.interposer import Undecided
 
 SMALL = 2**21
 """The most elements, in a call's operands, that are worth taking to the CPU in float64."""
+_TINY = 2**18
+"""Up to this many, the CPU compares sooner than a device can load the kernels for it."""
 
 
 def size(call: Call) -> int:
     return sum(tensor.numel() for tensor in call.operands.values())
 
 
+def _on_cpu(call: Call) -> Call:
+    return replace(call.mapped(lambda t: t.detach().cpu()), on_cpu=frozenset())
+
+
 def judge(call: Call, ours: Outcome, native: Outcome) -> Mismatch | None:
-    """Most calls pass on the device. Only one that does not is given the benefit of float64."""
+    """Most calls pass as they are. Only one that does not is given the benefit of float64."""
+    results = sum(value.numel() for value in native.values.values() if isinstance(value, Tensor))
+    largest = max(size(call), results)
+    if largest <= _TINY:
+        call, ours, native = _on_cpu(call), ours.on_cpu(), native.on_cpu()
     mismatch = compare(call, ours, native, None)
     if mismatch is None or mismatch.kind != "values":
         return mismatch
     if writes_twice(call):
         raise Undecided("several values go to one element, in no defined order")
-    results = sum(value.numel() for value in native.values.values() if isinstance(value, Tensor))
-    if max(size(call), results) <= SMALL:
-        truth, local = None, replace(call.mapped(snapshot), on_cpu=frozenset())
+    if largest <= SMALL:
+        truth, local = None, _on_cpu(call)
         with suppress(Exception):  # the CPU may have no kernel
             truth = exact(local)
         if truth is not None:
