@@ -4,8 +4,9 @@ import json
 import sys
 
 import pytest
-from support import ROOT, flagreg, planting
+from support import ROOT, exclude, flagreg, planting
 
+from flagreg import plan
 from flagreg.check import check
 from flagreg.launch.settings import for_manifest
 from flagreg.verify import proposal
@@ -32,7 +33,7 @@ def test_survey_propose_and_trial(bare, tmp_path, monkeypatch):
     command = [sys.executable, "-c", PROGRAM, "flagos", "50"]
     program = Program(command, for_manifest(checked.manifest, simulate=True), tmp_path, tmp_path)
 
-    tuning.survey(program, result)
+    tuning.survey(program, plan.build(checked.manifest, checked.inventory), result)
     worst, costs = result.ops[0], {cost.op: cost for cost in result.ops}
     assert (worst.op, worst.calls, worst.advice) == ("neg_.default", 50, "exclude")
     assert worst.signatures[0].kernel.host > 50_000 > worst.signatures[0].previous.host
@@ -46,6 +47,30 @@ def test_survey_propose_and_trial(bare, tmp_path, monkeypatch):
     result.trial = tuning.trial(program, overlay, repeats=1)
     assert result.trial.before[0] > 2.5 > result.trial.after[0]
     assert summary.text(result).splitlines()[1].startswith("neg_.default")
+
+
+@pytest.mark.parametrize(("rows", "idle"), [(9, ["linear.split-k"]), (1, [])])
+def test_a_route_that_takes_no_call_is_turned_off(overlay, tmp_path, rows, idle):
+    route = """
+        [kernel.linear.split-k.route]
+        ops = ["mm"]
+        within.dims.M.max = 4
+        reason = "It wins."
+    """
+    checked = check(overlay(exclude("mm") + route, extends="gfx950"))
+    source = f"""if 1:
+        import torch
+        x, y = torch.ones(2, 9, 16).half().to("flagos")
+        x[:{rows}] @ y.t(), x @ y.t()
+    """
+    settings = for_manifest(checked.manifest, simulate=True)
+    program = Program([sys.executable, "-c", source], settings, tmp_path, tmp_path)
+    result = Tuning(manifest="overlay", command=[])
+    tuning.survey(program, plan.build(checked.manifest, checked.inventory), result)
+    assert result.idle_routes == idle
+    proposal.write(tmp_path / "fast.toml", checked, tuning.proposals(result))
+    tuned = check(tmp_path / "fast.toml")
+    assert list(plan.build(tuned.manifest, tuned.inventory).vendored) == ["mm.default"] * (not idle)
 
 
 def test_what_cannot_be_timed_is_refused(bare, tmp_path):

@@ -17,7 +17,7 @@ from flagreg.errors import ManifestError
 from flagreg.text import count, say
 
 if TYPE_CHECKING:
-    from flagreg.verify.proposal import Proposal
+    from flagreg.verify.proposal import Proposal, RouteOff
 
 INTERRUPTED = 130
 _STATE = Path(".flagreg")
@@ -83,7 +83,7 @@ def claim(stack: ExitStack, folder: Path, proposals: Path | None, checked: Check
         fail(str(error), 2)
 
 
-def propose(path: Path, checked: Checked, proposals: "Sequence[Proposal]") -> None:
+def propose(path: Path, checked: Checked, proposals: "Sequence[Proposal | RouteOff]") -> None:
     from flagreg.verify import proposal
 
     added, redundant = proposal.write(path, checked, proposals)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from flagreg import files
+from flagreg import plan as planning
 from flagreg.cli import investigating
 from flagreg.cli.investigating import INTERRUPTED, CommandArgument, ProposeOption
 from flagreg.cli.options import JsonOption, ManifestArgument, fail, load
@@ -53,7 +54,7 @@ def tune(
         program = Program(command, for_manifest(policy, simulate=False), folder, draft.parent)
         say(f"the program's output goes to {folder}")
         try:
-            tuning.survey(program, result)
+            tuning.survey(program, planning.build(policy, checked.inventory), result)
             if (proposals := tuning.proposals(result)) and propose:
                 proposal.write(draft, checked, proposals)
                 result.trial = tuning.trial(program, draft, repeats)

@@ -106,12 +106,12 @@ class Installation:
         self.plan = planning.build(self.manifest, inventory, host_kernels)
         routed = {key: route for key, route in self.plan.routes.items() if route.routed}
         routers = {key: self._router(route, rows[key]) for key, route in routed.items()}
-        if interpose := Installation.interposer:
-            routers = {key: interpose(self, router) for key, router in routers.items()}
         for key, tables in self.plan.vendored.items():
             kernels = [self._vendored.kernels[table.path[1]][table.name] for table in tables]
             router = routers.get(key) or Router(dispatcher.op(key), None, self.tallies[key])
             routers[key] = replace(router, vendored=tuple(shortcuts.to(k, key) for k in kernels))
+        if interpose := Installation.interposer:
+            routers = {key: interpose(self, router) for key, router in routers.items()}
         entries = {
             key: list(
                 router.entries(dispatch_key, routed[key].row.extra_keys if key in routed else ())

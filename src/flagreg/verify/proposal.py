@@ -30,6 +30,15 @@ class Proposal:
     evidence: Evidence
 
 
+@dataclass(frozen=True)
+class RouteOff:
+    """Sends no aten op to a vendored kernel."""
+
+    kernel: str
+    """Its label, such as `linear.split-k`."""
+    reason: str
+
+
 def vet(path: Path, base: Checked) -> None:
     """Raise now, rather than after a long run, if proposals could not be written to `path`."""
     if not os.access(path.resolve().parent, os.W_OK):
@@ -38,7 +47,9 @@ def vet(path: Path, base: Checked) -> None:
         raise ValueError(f"{path} is a manifest for another vendor than {base.manifest.name}")
 
 
-def write(path: Path, base: Checked, proposals: Sequence[Proposal]) -> tuple[int, list[Problem]]:
+def write(
+    path: Path, base: Checked, proposals: Sequence[Proposal | RouteOff]
+) -> tuple[int, list[Problem]]:
     """Add the proposals that the file does not cover already.
 
     Returns how many entries were added, and any of the file's own that they make redundant.
@@ -51,6 +62,9 @@ def write(path: Path, base: Checked, proposals: Sequence[Proposal]) -> tuple[int
     }
     entries = []
     for proposal in proposals:
+        if isinstance(proposal, RouteOff):
+            text = _without_route(text, proposal)
+            continue
         ids = (proposal.id + f"-{n}" * (n > 1) for n in range(1, len(taken) + 2))
         entries.append(replace(proposal, id=next(name for name in ids if name not in taken)))
         taken.add(entries[-1].id)
@@ -92,6 +106,15 @@ def _overlay(path: Path, base: Checked) -> str:
 def _names(keys: Sequence[str], base: Checked) -> list[str]:
     named = base.inventory.names_for(keys, base.manifest.provider.backend)
     return list(dict.fromkeys(named.values()))
+
+
+def _without_route(text: str, proposal: RouteOff) -> str:
+    table: Any = tomlkit.parse(text.replace("\r\n", "\n").rstrip("\n") + "\n")
+    document = table
+    for name in ("kernel", *proposal.kernel.split(".", 1)):
+        table = table.setdefault(name, {})
+    table["route"] = {"ops": [], "reason": proposal.reason}
+    return tomlkit.dumps(document)
 
 
 def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) -> str:

@@ -115,6 +115,7 @@ class Pulse(BaseModel):
     repeats: Counter[str] = Counter()
     """The calls that each `Timing` stands for, by its id."""
     diverted: Counter[str] = Counter()
+    vendored: Counter[str] = Counter()
     seconds: float = 0
     flight: Flight | None = None
 

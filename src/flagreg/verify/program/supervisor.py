@@ -59,6 +59,7 @@ class Run:
     checked: Counter[str] = field(default_factory=Counter)
     repeats: Counter[str] = field(default_factory=Counter)
     diverted: Counter[str] = field(default_factory=Counter)
+    vendored: Counter[str] = field(default_factory=Counter)
 
     @property
     def failed(self) -> bool:

@@ -69,6 +69,8 @@ class Tuning(BaseModel):
     """The microseconds that a diverted call spends in its route."""
     ops: list[OpCost] = []
     """The one that loses the most time is first."""
+    idle_routes: list[str] = []
+    """The vendored kernels whose route took no call, and would keep an excluded op registered."""
     untimed: dict[str, list[str]] = {}
     """Each reason for which a call could not be timed, and its ops."""
     trial: Trial | None = None

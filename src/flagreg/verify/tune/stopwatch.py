@@ -59,14 +59,31 @@ class Stopwatch(Interposer):
             return around(kernel, previous, args, kwargs)
 
         def counted(args: Args, kwargs: Kwargs) -> str | None:
-            cause = excluded(args, kwargs) if excluded else None
-            if cause and not (timing.anything or reference.gates.shut or self.capturing()):
-                if not self._timers:  # the toll must be measured, even if nothing else is
-                    self._timer(self.device_of(sighting.bound(router.op, args, kwargs)))
-                self.logbook.pulse.diverted[key] += 1
+            if cause := excluded(args, kwargs) if excluded else None:
+                self._count_diverted(router.op, args, kwargs)
             return cause
 
-        return replace(wrapped, around=unless_timing, excluded=counted if excluded else None)
+        def offered(args: Args, kwargs: Kwargs) -> Any:
+            for attempt in router.vendored:
+                if (result := attempt(args, kwargs)) is not None:
+                    self.logbook.pulse.vendored[key] += 1
+                    return result
+            if router.kernel is None:
+                self._count_diverted(router.op, args, kwargs)
+            return None
+
+        return replace(
+            wrapped,
+            around=unless_timing,
+            excluded=counted if excluded else None,
+            vendored=(offered,) if router.vendored else (),
+        )
+
+    def _count_diverted(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if not (self._timing.anything or reference.gates.shut or self.capturing()):
+            if not self._timers:  # the toll must be measured, even if nothing else is
+                self._timer(self.device_of(sighting.bound(op, args, kwargs)))
+            self.logbook.pulse.diverted[op.key] += 1
 
     def take(self, op: Op, kernel: Kernel, previous: Kernel, args: Args, kwargs: Kwargs) -> Any:
         if self.capturing():

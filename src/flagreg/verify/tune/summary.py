@@ -41,6 +41,8 @@ def _trial(trial: Trial) -> str:
 def _totals(tuning: Tuning) -> Iterator[str]:
     for reason, keys in tuning.untimed.items():
         yield wrap(f"UNTIMED some calls of {', '.join(keys)}: {reason}")
+    for label in tuning.idle_routes:
+        yield wrap(f"No call took the route to {label}, so the advice is to turn it off.")
     calls, kept = (sum(getattr(cost, name) for cost in tuning.ops) for name in ("calls", "kept"))
     saving = sum(cost.saving for cost in tuning.ops) / 1e3
     yield wrap(

@@ -4,12 +4,13 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
+from flagreg.plan import Plan
 from flagreg.text import count, say
 from flagreg.verify import proposing
 from flagreg.verify.program.logbook import Cost, Entry, Timing
 from flagreg.verify.program.orders import Orders
 from flagreg.verify.program.supervisor import NEVER_REACHED, Inconclusive, Program, Run
-from flagreg.verify.proposal import Proposal, slug
+from flagreg.verify.proposal import Proposal, RouteOff, slug
 from flagreg.verify.results import Platform
 from flagreg.verify.tune.advice import advise
 from flagreg.verify.tune.results import OpCost, Signature, Trial, Tuning
@@ -25,7 +26,7 @@ def _require_success(run: Run, circumstance: str) -> None:
         )
 
 
-def survey(program: Program, tuning: Tuning) -> None:
+def survey(program: Program, plan: Plan, tuning: Tuning) -> None:
     """Fill in what each op costs."""
     timings: defaultdict[str, list[Timing]] = defaultdict(list)
     tolls = []
@@ -45,6 +46,8 @@ def survey(program: Program, tuning: Tuning) -> None:
         reasons = "; ".join(tuning.untimed)
         raise Inconclusive(f"no call could be timed: {reasons}" if reasons else NEVER_REACHED)
     tuning.platform, tuning.toll = program.platform, statistics.median(tolls or [0])
+    routes = {key: {kernel.label for kernel in found} for key, found in plan.vendored.items()}
+    busy = {label for key in run.vendored for label in routes.get(key, ())}
     for key in run.calls.keys() | run.diverted.keys():
         signatures = [
             Signature(calls=run.repeats[each.id], **each.model_dump(exclude={"id"}))
@@ -52,7 +55,11 @@ def survey(program: Program, tuning: Tuning) -> None:
         ]
         untimed = run.calls[key] - sum(each.calls for each in signatures)
         counts = {"diverted": run.diverted[key], "untimed": untimed}
-        tuning.ops.append(advise(key, signatures, toll=tuning.toll, **counts))
+        # A route that is in use keeps its ops registered, so that an exclusion saves no toll.
+        toll = tuning.toll if busy.isdisjoint(routes.get(key, ())) else 0
+        tuning.ops.append(advise(key, signatures, toll=toll, **counts))
+    leaving = (routes.get(cost.op, ()) for cost in tuning.ops if cost.advice == "exclude")
+    tuning.idle_routes = sorted({label for labels in leaving for label in labels} - busy)
     tuning.ops.sort(key=lambda cost: (cost.excluded - cost.now, cost.op))
 
 
@@ -78,10 +85,14 @@ def _proposal(cost: OpCost, toll: float, platform: Platform) -> Proposal:
     )
 
 
-def proposals(tuning: Tuning) -> list[Proposal]:
+def proposals(tuning: Tuning) -> list[Proposal | RouteOff]:
     assert tuning.platform is not None
     changed = (cost for cost in tuning.ops if cost.advice != "keep")
-    return [_proposal(cost, tuning.toll, tuning.platform) for cost in changed]
+    reason = f"The program never takes this route, and pays {tuning.toll:.1f} us a call to pass it."
+    return [
+        *(_proposal(cost, tuning.toll, tuning.platform) for cost in changed),
+        *(RouteOff(label, reason) for label in tuning.idle_routes),
+    ]
 
 
 def trial(program: Program, overlay: Path, repeats: int) -> Trial:
