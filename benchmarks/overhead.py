@@ -25,6 +25,9 @@ extends = "sm90"
 [[exclude]]
 ops = ["neg"]
 reason = "To time an op that is excluded."
+[[drop]]
+id = "fast-launch"
+reason = "To time the route, and not the launch."
 """
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
-from flagreg.text import count, one_line
+from flagreg.text import count, inert, one_line
 from flagreg.verify.results import Finding, Results
 
 _FINDINGS_PER_OP = 4
@@ -105,4 +105,4 @@ def _totals(results: Results) -> Iterator[str]:
 
 def text(results: Results) -> str:
     sections = (_findings, _untested, _exclusions, _advisories, _totals)
-    return "\n\n".join(filter(None, ("\n".join(section(results)) for section in sections)))
+    return inert("\n\n".join(filter(None, ("\n".join(each(results)) for each in sections))))

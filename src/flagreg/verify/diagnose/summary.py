@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from flagreg.text import count, one_line
+from flagreg.text import count, inert, one_line
 from flagreg.verify.diagnose.results import Culprit, Diagnosis
 from flagreg.verify.program.logbook import Line, Source
 from flagreg.verify.summary import wrap
@@ -91,4 +91,4 @@ def _totals(diagnosis: Diagnosis) -> Iterator[str]:
 def text(diagnosis: Diagnosis, folder: Path) -> str:
     sections = [_culprit(culprit, folder) for culprit in diagnosis.culprits]
     sections += [_notes(diagnosis), _totals(diagnosis)]
-    return "\n\n".join(filter(None, map("\n".join, sections)))
+    return inert("\n\n".join(filter(None, map("\n".join, sections))))

@@ -19,18 +19,14 @@ from flagreg.verify.program.orders import Orders
 
 def install() -> None:
     folder = Path(os.environ[FOLDER_VARIABLE])
-    orders, logbook = (
-        Orders.model_validate_json((folder / ordering.FILE).read_bytes()),
-        Logbook(folder),
-    )
+    orders = Orders.model_validate_json((folder / ordering.FILE).read_bytes())
+    logbook = Logbook(folder)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a GPU process takes minutes to dump
 
     @cache
     def interposer(installation: Installation) -> Interposer:
-        found: Interposer = pkgutil.resolve_name(str(orders.interposer))(
-            installation, orders, logbook
-        )
-        return found
+        kind: type[Interposer] = pkgutil.resolve_name(str(orders.interposer))
+        return kind(installation, orders, logbook)
 
     def interpose(installation: Installation, router: Router) -> Router:
         logbook.began = logbook.began or time.monotonic()

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from flagreg.text import count, table
+from flagreg.text import count, inert, table
 from flagreg.verify.summary import wrap
 from flagreg.verify.tune.results import OpCost, Trial, Tuning
 
@@ -56,4 +56,4 @@ def _totals(tuning: Tuning) -> Iterator[str]:
 
 
 def text(tuning: Tuning) -> str:
-    return "\n".join([table([_HEADINGS, *map(_row, tuning.ops)]), "", *_totals(tuning)])
+    return inert("\n".join([table([_HEADINGS, *map(_row, tuning.ops)]), "", *_totals(tuning)]))
