@@ -21,10 +21,13 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 HARDWARE_TESTS = ("-m", "hardware", "--numprocesses=auto", "--maxprocesses=8")
 NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
 SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
+# The tests start some 200 processes, and a third of each one's time would go on garbage collection
+# while it imports torch and FlagGems, and as it exits.
+LAZY_COLLECTOR = "import atexit, gc; gc.set_threshold(500_000); atexit.register(gc.freeze)\n"
 
 
-def install(session: nox.Session, group: str) -> None:
-    session.install(*nox.project.dependency_groups(PROJECT, group), "-e", ".")
+def install(session: nox.Session, group: str, *options: str) -> None:
+    session.install(*options, *nox.project.dependency_groups(PROJECT, group), "-e", ".")
 
 
 @nox.session(default=False)
@@ -38,13 +41,16 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Those that need a GPU skip without one."""
     install(session, "test")
+    own = session.venv_backend != "none"
+    for folder in Path(session.bin).parent.glob("lib/python*/site-packages") if own else ():
+        (folder / "lazy-collector.pth").write_text(LAZY_COLLECTOR)
     session.run("pytest", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff, mypy and the import contract, and check the bundled manifests and inventory."""
-    install(session, "lint")
+    install(session, "lint", "--no-compile")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -187,7 +193,7 @@ def package(session: nox.Session) -> None:
         )
         session.run("flagreg", "diff", "sm90", "my.toml", silent=True)
         session.run("flagreg", "report", "my.toml", silent=True)
-        session.install(*nox.project.dependency_groups(PROJECT, "stack"))
+        session.install("--no-compile", *nox.project.dependency_groups(PROJECT, "stack"))
         shutil.copy(ROOT / "examples" / "train_block.py", folder)
         session.run("python", "train_block.py", silent=True)
 

@@ -96,4 +96,6 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text(), re.M)
-        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ], anchor

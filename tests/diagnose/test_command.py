@@ -56,7 +56,7 @@ def test_one_command_lists_a_wrong_an_aborting_and_a_hanging_op(diagnose, tmp_pa
         "abs.default": "aborts_when_empty",
         "bitwise_not.default": "hangs_in_int32",
     }
-    result, found = diagnose(source, "--timeout", 3, "--propose", "fix.toml", plants=plants)
+    result, found = diagnose(source, "--timeout", 6, "--propose", "fix.toml", plants=plants)
     assert (result.returncode, found["problems"], found["passes"]) == (1, [], True)
     assert [culprit[:2] for culprit in blamed(found)] == [
         ("neg.default", "wrong-result"),

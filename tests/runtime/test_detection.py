@@ -92,7 +92,7 @@ def test_another_gpu_or_none(monkeypatch, available, hip, reason):
         major, minor, gcnArchName = 8, 0, "gfx942:sramecc+:xnack-"
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", Properties)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index=None: Properties)
     monkeypatch.setattr(torch.version, "hip", hip)
     assert flagreg.activate("sm90").reason == reason
 

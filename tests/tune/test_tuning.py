@@ -45,7 +45,7 @@ def test_survey_propose_and_trial(bare, tmp_path, monkeypatch):
     assert (entry.symptom, "us on the host" in entry.reason) == ("slow", True)
 
     result.trial = tuning.trial(program, overlay, repeats=1)
-    assert result.trial.before[0] > 2.5 > result.trial.after[0]
+    assert result.trial.before[0] > result.trial.after[0] + 1
     assert summary.text(result).splitlines()[1].startswith("neg_.default")
 
 

@@ -11,7 +11,8 @@ FORMAT_1 = Path(__file__).with_name("results-format-1.json")
 
 
 def test_format_1_opens_whole():
-    assert results.load(FORMAT_1).model_dump_json(indent=1) + "\n" == FORMAT_1.read_text()
+    stored = results.load(FORMAT_1).model_dump_json(indent=1, exclude_unset=True)
+    assert stored + "\n" == FORMAT_1.read_text()
     shown = flagreg("merge", FORMAT_1)
     assert shown.returncode == 1
     assert "FAILED sum.out" in shown.stdout
