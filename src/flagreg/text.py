@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 # Control characters, line separators, bidirectional overrides, and code points that are not
 # characters. Tab and newline are allowed.
@@ -70,6 +70,12 @@ def choose_from(word: str, candidates: Sequence[str]) -> str:
     if match := closest(word.replace("_", "-"), candidates):
         return f"did you mean `{match}`?"
     return f"use one of: {', '.join(candidates)}"
+
+
+def unused(name: str, taken: Collection[str | None]) -> str:
+    """The first of `name`, `name-2`, `name-3` and so on that is not taken."""
+    names = (name + f"-{n}" * (n > 1) for n in range(1, len(taken) + 2))
+    return next(each for each in names if each not in taken)
 
 
 def count(number: int, noun: str) -> str:

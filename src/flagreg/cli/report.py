@@ -69,7 +69,7 @@ def _results(files: list[Path], names: list[str]) -> "dict[str, Results]":
     found: dict[str, Results] = {}
     for file in files:
         try:
-            loaded = results.load(file / "results.json" if file.is_dir() else file)
+            loaded = results.load(file)
         except ValueError as error:
             fail(str(error), 2)
         name = loaded.manifest

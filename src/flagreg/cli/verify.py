@@ -139,9 +139,7 @@ def merge(
     from flagreg.verify import results
 
     try:
-        merged = results.merge(
-            [results.load(f / "results.json" if f.is_dir() else f) for f in files]
-        )
+        merged = results.merge([results.load(file) for file in files])
     except ValueError as error:
         fail(str(error), 2)
     _publish(merged, output, as_json=as_json)

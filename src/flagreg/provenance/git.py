@@ -29,6 +29,13 @@ class GitError(Exception):
     """git is missing, or refused."""
 
 
+def list_tree(git: Callable[..., bytes], tree: str) -> Iterator[tuple[str, str, str]]:
+    """The mode, object and path of each entry of a tree, at any depth."""
+    for line in git("ls-tree", "-r", "-z", tree).split(b"\0")[:-1]:
+        mode, _, blob, path = os.fsdecode(line).replace("\t", " ", 1).split(" ", 3)
+        yield mode, blob, path
+
+
 def run(folder: str | os.PathLike[str], *arguments: str, given: bytes = b"") -> bytes:
     try:
         result = subprocess.run(
@@ -70,8 +77,7 @@ class Scratch:
 
     def read(self, tree: str, wanted: Callable[[str], bool] = bool) -> Files:
         files = {}
-        for line in self.git("ls-tree", "-r", "-z", tree).split(b"\0")[:-1]:
-            mode, _, blob, path = os.fsdecode(line).replace("\t", " ", 1).split(" ", 3)
+        for mode, blob, path in list_tree(self.git, tree):
             if not wanted(path):
                 continue
             if not mode.startswith("100"):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from flagreg.provenance.git import GitError, run
+from flagreg.provenance.git import GitError, list_tree, run
 
 
 class Repository:
@@ -79,8 +79,7 @@ class Revision:
     def __init__(self, repository: Repository, commit: str, mirror: Path) -> None:
         self._repository, self._mirror = repository, mirror
         self._blobs: dict[Path, str] = {}
-        for line in repository.git("ls-tree", "-r", "-z", commit).split(b"\0")[:-1]:
-            mode, _, blob, name = os.fsdecode(line).replace("\t", " ", 1).split(" ", 3)
+        for mode, blob, name in list_tree(repository.git, commit):
             if mode.startswith("100") and {"", ".."}.isdisjoint(name.split("/")):
                 self._blobs[repository.root / name] = blob
 

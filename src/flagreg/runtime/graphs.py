@@ -9,15 +9,20 @@ from flagreg.errors import WorkspaceError
 from flagreg.runtime import triton_hooks
 
 
+def capture_test(host: object) -> Callable[[], bool]:
+    """Whether the current stream is capturing. On a device without graphs it never is."""
+    return getattr(host, "is_current_stream_capturing", bool)
+
+
 class Graphs:
     """For a device of which we know only what PyTorch and Triton tell."""
 
     def __init__(self, name: str) -> None:
         self.name, self.host = name, getattr(torch, name)
-        self.capturing: Callable[[], bool] = getattr(self.host, "is_current_stream_capturing", bool)
+        self.capturing = capture_test(self.host)
 
     def stream(self, index: int) -> Hashable:
-        return triton_hooks.current_stream(index)
+        return triton_hooks.stream_getter()(index)
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
         """Bytes that last as long as the tensor does. This may be called under capture."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from flagreg.manifest.conditions import Range, Value, When, expand_dtypes
 from flagreg.ops.signature import Argument, Signature
 from flagreg.runtime.dispatcher import NUMBERS, Args, Kwargs
+from flagreg.runtime.graphs import capture_test
 from flagreg.runtime.operands import finder
 
 Matcher = Callable[[Args, Kwargs], str | None]
@@ -134,8 +135,7 @@ def _clauses(
         slots = [op.getter(argument) for argument in op.signature if argument.is_tensor]
         yield on_call(lambda *call: any(type(get(*call)) in NUMBERS for get in slots), when.scalar)
     if when.capturing is not None:
-        capturing = getattr(host, "is_current_stream_capturing", lambda: False)
-        yield holds(f"{constant(capturing)}()", when.capturing)
+        yield holds(f"{constant(capture_test(host))}()", when.capturing)
     arguments = {argument.name: argument for argument in op.signature}
     for name, choices in when.args.items():
         accepts = _one_of(choices, is_dtype=arguments[name].type == "ScalarType")

@@ -7,6 +7,7 @@ from torch import Tensor
 from flagreg import envelope
 from flagreg.runtime.admission import Admission
 from flagreg.runtime.dispatcher import Args, Kwargs
+from flagreg.runtime.graphs import capture_test
 from flagreg.runtime.vendored import VendoredKernel
 
 _Operands = tuple[Tensor, Tensor, Tensor | None] | None
@@ -41,7 +42,7 @@ def to(kernel: VendoredKernel, key: str) -> Callable[[Args, Kwargs], Tensor | No
     # Autograd is above this route, and differentiates the aten op.
     limits = [x for x in kernel.limits if not isinstance(x.rule, envelope.ForwardOnly)]
     admission = Admission(kernel.interface, [*limits, *envelope.limits(within)], kernel.stack)
-    capturing = getattr(kernel.host, "is_current_stream_capturing", bool)
+    capturing = capture_test(kernel.host)
 
     def attempt(args: Args, kwargs: Kwargs) -> Tensor | None:
         if within.capturing and not capturing():  # the usual answer, at the least cost

@@ -23,12 +23,12 @@ def before_each_launch(hook: Callable[[Any], None]) -> Iterator[bool]:
         chain.remove(hook)
 
 
-def current_stream(index: int) -> Hashable:
-    """The handle of the stream that Triton would launch on."""
+def stream_getter() -> Callable[[int], Hashable]:
+    """From a device's index to the handle of the stream that Triton would launch on."""
     import triton
 
-    stream: Hashable = triton.runtime.driver.active.get_current_stream(index)
-    return stream
+    getter: Callable[[int], Hashable] = triton.runtime.driver.active.get_current_stream
+    return getter
 
 
 def settle_for_first_config() -> None:

@@ -95,11 +95,6 @@ def watching(saw: Callable[[Launch], None]) -> Iterator[None]:
         changes.undo()
 
 
-def stream_getter() -> Callable[[int], Any]:
-    getter: Callable[[int], Any] = triton.runtime.driver.active.get_current_stream
-    return getter
-
-
 def relauncher(launch: Launch) -> Relaunch:
     kernel, grid, knobs = launch.kernel, launch.grid, triton.knobs.runtime
     (x, y, z), run, function, packed = grid, kernel.run, kernel.function, kernel.packed_metadata

@@ -29,7 +29,7 @@ class VendoredKernel:
     def __init__(self, table: Table[Kernel], stack: Stack) -> None:
         self.label, self.spec, self.stack = table.label, table.spec, stack
         self.interface = INTERFACES[table.path[1]]
-        self.limits = envelope.of_kernel(self.interface, table.spec.envelope)
+        self.limits = envelope.of_table(table)
         self.host = getattr(torch, stack.device.name)
         self._located = locate(table)
         self._options = [a.name for a in self.interface.signature if not a.is_tensor]

@@ -34,9 +34,9 @@ def junit(results: Results) -> bytes:
     def add(
         parent: ElementTree.Element, tag: str, text: str = "", **attributes: str
     ) -> ElementTree.Element:
-        clean = {name: _xml(value) for name, value in attributes.items()}
+        clean = {name: printable(value) for name, value in attributes.items()}
         element = ElementTree.SubElement(parent, tag, clean)
-        element.text = _xml(text) or None
+        element.text = printable(text) or None
         return element
 
     root = ElementTree.Element("testsuites")
@@ -87,7 +87,3 @@ def junit(results: Results) -> bytes:
         suite.set(attribute, str(len(suite.findall(path))))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
-
-
-def _xml(text: str) -> str:
-    return re.sub("[\ud800-\udfff\ufffe\uffff]", "?", printable(text))

@@ -17,6 +17,7 @@ from flagreg.manifest import loading, source
 from flagreg.manifest.entries import Evidence, Symptom
 from flagreg.manifest.models import SCHEMA_VERSION
 from flagreg.ops.names import family
+from flagreg.text import unused
 from flagreg.verify.rules import Clauses
 
 
@@ -65,8 +66,7 @@ def write(
         if isinstance(proposal, RouteOff):
             text = _without_route(text, proposal)
             continue
-        ids = (proposal.id + f"-{n}" * (n > 1) for n in range(1, len(taken) + 2))
-        entries.append(replace(proposal, id=next(name for name in ids if name not in taken)))
+        entries.append(replace(proposal, id=unused(proposal.id, taken)))
         taken.add(entries[-1].id)
 
     with files.staged(path) as draft:

@@ -106,7 +106,9 @@ class Results(BaseModel):
 
 
 def load(path: Path) -> Results:
-    """Raises `ValueError`, with the cause."""
+    """Read a run's results.json, or the folder of one. Raises `ValueError`, with the cause."""
+    if path.is_dir():
+        path /= "results.json"
     try:
         data = json.loads(path.read_bytes())
         version = data.get("format") if isinstance(data, dict) else None

@@ -1,26 +1,18 @@
 """Results as text for a terminal."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
 from flagreg.text import count, inert, one_line
+from flagreg.text import wrap as wrap_text
 from flagreg.verify.results import Finding, Results
 
 _FINDINGS_PER_OP = 4
 
 
 def wrap(line: str, indent: int = 0) -> str:
-    first = " " * indent
-    return textwrap.fill(
-        one_line(line),
-        100,
-        initial_indent=first,
-        subsequent_indent=first + "    ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return wrap_text(one_line(line), " " * indent, " " * (indent + 4))
 
 
 def circumstances(finding: Finding) -> str:

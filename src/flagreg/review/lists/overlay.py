@@ -13,7 +13,7 @@ from flagreg.manifest.models import SCHEMA_VERSION
 from flagreg.ops.names import family
 from flagreg.review.lists.listing import Item
 from flagreg.review.lists.translation import Translated, Translation
-from flagreg.text import inert_json, one_line, printable, wrap
+from flagreg.text import inert_json, one_line, printable, unused, wrap
 
 _LINK = re.compile(r"https?://[^\s<>\"'()]*[\w/]")
 
@@ -102,8 +102,7 @@ def render(overlay: Overlay, translation: Translation, folder: Path, inventory: 
     for group in overlay.groups:
         stem = "unexplained" if group.reason.startswith(NO_REASON) else family(min(group.names))
         stem = f"imported-{stem.strip('_').replace('_', '-').lower()}"
-        ids = (stem + f"-{n}" * (n > 1) for n in range(1, len(taken) + 2))
-        taken.add(handle := next(name for name in ids if name not in taken))
+        taken.add(handle := unused(stem, taken))
         blocks.append(f"[[exclude]]\n{_table(handle, group)}")
     if overlay.left_out:
         lines = [_comment(f"{_cited(item)}: {why}.") for item, why in overlay.left_out.items()]

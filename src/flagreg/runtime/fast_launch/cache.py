@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.runtime import dispatcher, triton_launch
+from flagreg.runtime import dispatcher, triton_hooks
 from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op
 from flagreg.runtime.fast_launch import signature, tracing
 from flagreg.runtime.fast_launch.recipe import Recipe
@@ -51,7 +51,7 @@ class Cache:
         name, writes = op.key, op.mutates
         extend, default_dtype = signature.extend, torch.get_default_dtype
         current_device = dispatcher.device_getter(getattr(torch, self._device))
-        current_stream = triton_launch.stream_getter()
+        current_stream = triton_hooks.stream_getter()
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             index = current_device()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.runtime import dispatcher, triton_launch
+from flagreg.runtime import dispatcher, triton_hooks, triton_launch
 from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op, op_of
 from flagreg.runtime.fast_launch.recipe import Recipe, Step, Use
 from flagreg.runtime.fast_launch.signature import Unusual
@@ -33,7 +33,7 @@ class _Trace(dispatcher.QuietMode):
     def __init__(self, operands: list[Tensor], device: torch.device, *, has_out: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._operands, self._tensors = device, len(operands), list(operands)
-        self._stream = triton_launch.stream_getter()(device.index)
+        self._stream = triton_hooks.stream_getter()(device.index)
         self._steps: list[Step] = []
         self._usual = all(t.device == device and not t.is_complex() for t in operands)
         # By `id`, with the tensor, so that its `id` is not reused. A tensor that is given twice

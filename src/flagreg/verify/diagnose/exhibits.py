@@ -50,7 +50,7 @@ def write(exhibits: Sequence[Exhibit], folder: Path, again: Sequence[str]) -> No
 
 
 def _execute(seat: pool.Seat, script: Path, timeout: float) -> None:
-    """A worker that has run a reproducer is not used again: its device may have faulted."""
+    """A worker whose reproducer fails is not used again: its device may have faulted."""
     os.environ.setdefault("FLAGGEMS_CACHE_DIR", str(seat.folder))
     try:
         with pool.deadline(timeout):

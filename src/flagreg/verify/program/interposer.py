@@ -10,6 +10,7 @@ import torch
 
 from flagreg.runtime import triton_hooks
 from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op
+from flagreg.runtime.graphs import capture_test
 from flagreg.runtime.installation import Installation
 from flagreg.runtime.router import Router
 from flagreg.verify import device
@@ -80,7 +81,7 @@ class Interposer(ABC):
             self.logbook.write(Entry(key=key, unchecked=reason))
 
     def capturing(self) -> bool:
-        return bool(getattr(self.host, "is_current_stream_capturing", bool)())
+        return bool(capture_test(self.host)())
 
     def device_of(self, call: Call) -> torch.device:
         name = self.installation.stack.device.name
