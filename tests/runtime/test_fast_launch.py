@@ -4,6 +4,8 @@ import gc
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +13,12 @@ from support import drop, write_overlay
 from targets import BOTH, SIMULATED, on
 
 import flagreg
+from flagreg.verify.calls import Call
+from flagreg.verify.judge.outcome import observe
+from flagreg.verify.worker import relaunching
 
 X = torch.linspace(-4, 4, 96).view(8, 12)
+PATCH = '[[patch]]\nname = "fast-launch"\nreason = "Speed."'
 
 
 def fast(target, capacity=4096):
@@ -35,15 +41,16 @@ def bits(result):
 def follows_stock(cache, call, make):
     """The recipe is made from other tensors than it is then used on."""
     kept = [make() for _ in range(3)]
-    for operands in kept[:2]:
-        call(*operands)
+    with cache.kernels.paused():
+        for operands in kept[:2]:
+            call(*operands)
     state = torch.get_rng_state()
     with cache.paused():
         expected = bits(call(*make()))
     torch.set_rng_state(state)
-    operands, before = make(), cache.followed
+    operands, before = make(), cache.ops.followed
     result = call(*operands)
-    followed = cache.followed > before
+    followed = cache.ops.followed > before
     assert bits(result) == expected
     return followed
 
@@ -105,7 +112,7 @@ def test_calls_that_differ_in_anything_but_values_do_not_share_a_recipe(target):
             expected = [bits(call()) for call in calls]
         for _ in range(4):
             assert [bits(call()) for call in calls] == expected
-        assert cache.followed > len(calls)
+        assert cache.ops.followed > len(calls)
 
         zeros = [torch.zeros(3, device=x.device) for _ in range(3)]
         torch.set_default_dtype(torch.half)
@@ -113,6 +120,93 @@ def test_calls_that_differ_in_anything_but_values_do_not_share_a_recipe(target):
             assert (zeros[2].dtype, torch.zeros(3, device=x.device).dtype) == (X.dtype, torch.half)
         finally:
             torch.set_default_dtype(torch.float32)
+
+
+NUMBERS = (0.5, 2.0, 0.0, -0.0, 1e-42, math.inf, math.nan, 1.0, 3, 1, 0, -7, 32)
+LARGE = (2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**40, 2**40 + 1, 2**63 - 1)
+
+
+@on(*BOTH)
+def test_a_pointwise_kernels_recipe_takes_any_number(target):
+    x, y = target.put(X, X.flip(0))
+    whole = x.long()
+    calls = [
+        *(lambda n=n: x - n for n in NUMBERS),
+        *(lambda n=n: x.t() / n for n in NUMBERS),
+        *(lambda n=n: torch.sub(x, n, alpha=n) for n in NUMBERS),
+        *(lambda n=n: torch.sub(x, n, alpha=0.25) for n in NUMBERS),
+        *(lambda n=n: y.clone().sub_(x, alpha=n) for n in NUMBERS),
+        *(lambda n=n: whole - n for n in (*NUMBERS, *LARGE)),
+    ]
+    activation, cache = fast(target)
+    with activation, cache.ops.paused():
+        with cache.paused():
+            expected = [bits(call()) for call in calls]
+        for _ in range(3):
+            before = cache.kernels.followed
+            assert [bits(call()) for call in calls] == expected
+        assert cache.kernels.followed - before >= len(calls) > 2 * len(cache.kernels.recipes)
+
+
+def test_an_ops_own_python_still_sees_each_number(activate, plant):
+    import flag_gems
+
+    plant("leaky_relu", lambda x, n: flag_gems.ops.add(x, n if n < 4 else -n))
+    cache = activate(PATCH)._installation.launches
+    x = X.to("flagos")
+    for n in range(8):
+        result = torch.nn.functional.leaky_relu(x, float(n))
+        assert torch.equal(result.cpu(), X + (n if n < 4 else -n))
+    assert cache.kernels.followed == 6
+
+
+def test_an_ops_trace_sees_launches_that_have_a_recipe_of_their_own(activate, plant):
+    import flag_gems
+
+    def kernel(x):
+        flag_gems.ops.add_(y := flag_gems.ops.softmax(x, 1), 2.0)
+        return y
+
+    plant("sin", kernel)
+    cache = activate(PATCH)._installation.launches
+    x = X.to("flagos")
+    with cache.ops.paused():
+        x.sin(), x.sin()
+    for _ in range(20):
+        torch.testing.assert_close(x.sin().cpu(), X.softmax(1) + 2)
+    assert cache.kernels.followed >= 16
+    assert any(recipe for key, recipe in cache.ops.recipes.items() if key[0] == "sin.default")
+
+
+@on(*BOTH)
+def test_an_optimisers_changing_numbers_cost_no_further_trace(target):
+    def adam(steps):
+        weights = [w.requires_grad_() for w in target.put(*X.clone()[:3])]
+        for weight, gradient in zip(weights, target.put(*X[3:6]), strict=True):
+            weight.grad = gradient
+        optimiser = torch.optim.Adam(weights, foreach=False)
+        for _ in range(steps):
+            optimiser.step()
+            known.append(len(cache.ops.recipes) + len(cache.kernels.recipes))
+        return bits([weight.detach() for weight in weights])
+
+    (activation, cache), known = fast(target), []
+    with activation:
+        with cache.paused():
+            expected = adam(12)
+        assert adam(12) == expected
+    assert known[-1] == known[-5] > 0
+
+
+@on(*BOTH)
+def test_a_number_that_stays_earns_the_op_a_recipe(target):
+    (x,) = target.put(X)
+    activation, cache = fast(target)
+    with activation:
+        x - 0.1, x - 0.2
+        results = [bits(x - 0.3) for _ in range(20)]
+        assert (cache.kernels.followed, cache.ops.followed) == (16, 3)
+    assert results == [bits(X - 0.3)] * 20
 
 
 @on(*BOTH)
@@ -126,7 +220,9 @@ def test_what_depends_on_values_or_state_takes_the_stock_path(target):
             assert x.fill_(torch.tensor(float(n))).cpu().tolist() == [n] * 4
         if not target.simulated:
             assert len({torch.rand(4, device="cuda")[0].item() for _ in range(5)}) == 5
-        assert not [key for key, recipe in cache._recipes.items() if recipe and "nonzero" in key[0]]
+        assert not [
+            key for key, recipe in cache.ops.recipes.items() if recipe and "nonzero" in key[0]
+        ]
 
 
 @pytest.mark.parametrize("smuggle", ["a module's buffer", "an address", "a value", "another op"])
@@ -143,12 +239,31 @@ def test_a_kernel_that_does_more_than_launch_has_no_recipe(activate, plant, smug
         return flag_gems.ops.add(x, table if smuggle == "a module's buffer" else x.t().t().sinh())
 
     plant("sin", kernel)
-    cache = activate('[[patch]]\nname = "fast-launch"\nreason = "Speed."')._installation.launches
+    cache = activate(PATCH)._installation.launches
     x = X.to("flagos")
     for _ in range(3):
         x.sin(), x.cos()
-    recipes = {key[0]: recipe for key, recipe in cache._recipes.items()}
+    recipes = {key[0]: recipe for key, recipe in cache.ops.recipes.items()}
     assert (recipes["sin.default"], bool(recipes["cos.default"])) == (None, True)
+
+
+@pytest.mark.parametrize("spoilt", ["ops", "kernels"])
+def test_verify_holds_each_kind_of_recipe_to_the_stock_path(activate, plant, spoilt):
+    import flag_gems
+
+    plant("sin", lambda x: flag_gems.ops.add(x, 2.0))
+    cache = activate(PATCH)._installation.launches
+    attempt = partial(observe, Call("sin.default", {"self": X}), torch.device("flagos", 0))
+    with cache.paused():
+        stock = attempt()
+    assert relaunching.check(cache, attempt, stock) == relaunching.Relaunch(identical=True)
+
+    recipes = getattr(cache, spoilt).recipes
+    (key,) = (k for k in recipes if "sin" in str(k[0]) or "float" in k)
+    (step,) = recipes[key].steps
+    step = replace(step, numbers=(), arguments=[None, 2.5, *step.arguments[2:]])
+    recipes[key] = replace(recipes[key], steps=(step,))
+    assert "differs under fast-launch" in relaunching.check(cache, attempt, stock).mismatch.text
 
 
 @on(*BOTH)
@@ -156,7 +271,7 @@ def test_nothing_is_traced_where_a_trace_would_be_blind(target):
     activation, cache = fast(target)
     with activation:
         made = [torch.tensor([n], device=target.device) for n in range(3)]
-        assert cache._recipes == {}
+        assert cache.ops.recipes == {}
     assert [tensor.item() for tensor in made] == [0, 1, 2]
 
 
@@ -173,7 +288,7 @@ def test_a_recipe_keeps_no_tensor_alive_and_autograd_intact(target):
             del x, y
             gc.collect()
             assert [storage() for storage in remains] == [None, None]
-        assert cache.followed
+        assert cache.ops.followed
 
 
 @on(*BOTH)
@@ -186,7 +301,7 @@ def test_streams_capture_and_profilers_are_respected(target):
             x.neg()
         with host.graph(graph):  # which is on another stream
             y = x.neg()
-        assert (cache.followed, len(launched)) == (2, 1)
+        assert (cache.ops.followed, len(launched)) == (2, 1)
     for n in (2, 3):
         x.copy_(X * n)
         graph.replay()
@@ -200,7 +315,7 @@ def test_each_device_has_its_own_recipes(target):
         for index in (0, 0, 0, 1, 1, 1):
             with target.host.device(index):
                 assert X.to(f"flagos:{index}").neg().device.index == index
-        assert cache.followed == 2
+        assert cache.ops.followed == 2
 
 
 @on(*BOTH)
@@ -213,13 +328,14 @@ def test_threads_share_a_small_cache(target):
     activation, cache = fast(target, capacity=4)
     with activation, ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-        assert cache.followed
+        assert cache.ops.followed
 
 
 @on(*BOTH)
 def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
     activation, cache = fast(target, capacity=8)
     from flag_gems.utils.libentry import LibEntry
+    from flag_gems.utils.pointwise_dynamic import PointwiseDynamicFunction
 
     with activation:
         patched, (x,) = LibEntry.run, target.put(torch.zeros(100))
@@ -227,5 +343,8 @@ def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
             x[:n].tan(), x[:n].tan()
         entries = [e for e in gc.get_objects() if type(e) is LibEntry]
         sizes = [len(e.kernel_cache[0]) for e in entries if "tan_" in e.jit_function.__name__]
-        assert 0 < max(*sizes, len(cache._seen), len(cache._recipes)) <= 9
-    assert (LibEntry.run is patched.__wrapped__, cache._recipes) == (True, {})
+        tables = [d for t in (cache.ops, cache.kernels) for d in (t._losses, t.recipes)]
+        assert 0 < max(*sizes, *map(len, tables)) <= 9
+        generated = PointwiseDynamicFunction.__call__
+    assert (LibEntry.run is patched.__wrapped__, any(tables)) == (True, False)
+    assert PointwiseDynamicFunction.__call__ is generated.__wrapped__

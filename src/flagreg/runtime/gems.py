@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -176,6 +176,15 @@ def bound_launch_caches(changes: Changes, most: int) -> None:
         return run(self, *args, **kwargs)
 
     changes.set(entry, "run", bounded, f"remembers at most {most} launches of each kernel")
+
+
+def wrap_pointwise(changes: Changes, wrap: Callable[[Kernel], Kernel]) -> None:
+    """Go around each call of a generated kernel. A vendor's own generator is left alone."""
+    module = sys.modules.get("flag_gems.utils.pointwise_dynamic")
+    if (function := getattr(module, "PointwiseDynamicFunction", None)) is None:
+        raise LookupError("flag_gems.utils.pointwise_dynamic.PointwiseDynamicFunction")
+    how = "repeats a known launch with other numbers"
+    changes.set(function, "__call__", wrap(function.__call__), how)
 
 
 def overridden() -> dict[Kernel, Kernel]:

@@ -3,7 +3,7 @@
 Tensors are known by their number: the call's operands in order, and then each that it allocates.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ class Step:
     """With None for each pointer, so that no tensor is kept alive."""
     pointers: tuple[tuple[int, Use], ...]
     """By position among the arguments."""
+    numbers: tuple[int, ...]
+    """The positions that take what the call has at the same position."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +34,15 @@ class Recipe:
     container: type | None
     """What holds the results, if there may be several."""
 
-    def follow(self, tensors: list[Tensor], stream: Any) -> Any:
+    def follow(self, tensors: list[Tensor], stream: Any, given: Sequence[Any] = ()) -> Any:
         for allocate in self.allocations:
             tensors.append(allocate())
         for step in self.steps:
             arguments = step.arguments.copy()
             for position, (number, view) in step.pointers:
                 arguments[position] = tensors[number] if view is None else view(tensors[number])
+            for position in step.numbers:
+                arguments[position] = given[position]
             step.relaunch(stream, arguments)
         if self.container is None:
             return _take(self.results[0], tensors)

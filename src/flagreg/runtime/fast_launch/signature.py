@@ -49,6 +49,18 @@ def extend(key: list[Any], values: Iterable[Any], tensors: list[Tensor], seen: l
             raise Unusual
 
 
+def blur(value: Any) -> Any:
+    """In place of a number, all that Triton can specialise on. Anything else stands as it is."""
+    kind = type(value)
+    if kind is float:
+        return "float"
+    if kind is int and value != 1 and -(2**63) <= value < 2**63:
+        if -(2**31) <= value < 2**31:
+            return "int32" if value % 16 else "int32, a multiple of 16"
+        return "int64" if value % 16 else "int64, a multiple of 16"
+    return value
+
+
 def sharing(tensors: list[Tensor]) -> list[int]:
     """For each tensor, the first with the same storage. A kernel that writes may look at that."""
     storages = [tensor.untyped_storage() for tensor in tensors]

@@ -3,7 +3,7 @@
 Anything else, such as another op or a look at a tensor's values, means that there is no recipe.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import methodcaller
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flagreg.runtime import dispatcher, triton_hooks, triton_launch
-from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op, op_of
+from flagreg.runtime.dispatcher import Args, Kwargs, Op, op_of
 from flagreg.runtime.fast_launch.recipe import Recipe, Step, Use
 from flagreg.runtime.fast_launch.signature import Unusual
 from flagreg.runtime.operands import finder
@@ -30,10 +30,13 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class _Trace(dispatcher.QuietMode):
-    def __init__(self, operands: list[Tensor], device: torch.device, *, has_out: bool) -> None:
+    def __init__(
+        self, operands: list[Tensor], passed: Mapping[int, Any], device: torch.device, has_out: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._operands, self._tensors = device, len(operands), list(operands)
         self._stream = triton_hooks.stream_getter()(device.index)
+        self._passed = passed
         self._steps: list[Step] = []
         self._usual = all(t.device == device and not t.is_complex() for t in operands)
         # By `id`, with the tensor, so that its `id` is not reused. A tensor that is given twice
@@ -94,6 +97,8 @@ class _Trace(dispatcher.QuietMode):
         if launch.stream != self._stream or launch.needs_scratch:
             raise Unusual
         arguments, pointers = list(launch.arguments), list[tuple[int, Use]]()
+        if any(at >= len(arguments) or arguments[at] is not n for at, n in self._passed.items()):
+            raise Unusual
         for position, argument in enumerate(arguments):
             if triton_launch.is_descriptor(argument):
                 number, view = self._pointer(argument.base)
@@ -102,11 +107,11 @@ class _Trace(dispatcher.QuietMode):
                 pointers.append((position, (number, triton_launch.rebaser(argument))))
             elif hasattr(argument, "data_ptr"):
                 pointers.append((position, self._pointer(argument)))
-            else:
+            elif position not in self._passed:
                 self._require_constant(argument)
         for position, _ in pointers:
             arguments[position] = None
-        return Step(triton_launch.relauncher(launch), arguments, tuple(pointers))
+        return Step(triton_launch.relauncher(launch), arguments, tuple(pointers), (*self._passed,))
 
     def _pointer(self, argument: Any) -> Use:
         number = self._number(triton_launch.tensor_behind(argument))
@@ -152,12 +157,21 @@ class _Trace(dispatcher.QuietMode):
 
 
 def trace(
-    op: Op, kernel: Kernel, args: Args, kwargs: Kwargs, operands: list[Tensor], device: torch.device
+    call: Callable[[], Any],
+    operands: list[Tensor],
+    passed: Mapping[int, Any],
+    device: torch.device,
+    *,
+    has_out: bool,
 ) -> tuple[Any, Recipe | None]:
-    """Run the stock kernel. Returns its result, and a recipe if it has one."""
-    watcher = _Trace(operands, device, has_out=any(a.is_out for a in op.signature))
+    """Make a call on the stock path. Returns its result, and a recipe if it has one.
+
+    `passed` has the numbers that the recipe leaves open. Each must reach the launch untouched, at
+    the position that it has in the call.
+    """
+    watcher = _Trace(operands, passed, device, has_out)
     with triton_launch.watching(watcher.launched), watcher:
-        result = kernel(*args, **kwargs)
+        result = call()
     with suppress(Unusual):
         return result, watcher.recipe(result)
     return result, None

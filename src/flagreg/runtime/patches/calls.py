@@ -49,11 +49,12 @@ def fast_launch(spec: FastLaunch, context: Context) -> None:
 
     if target := triton_launch.missing():
         raise missing(target)
+    context.launches = cache = Cache(context.device.name, spec.capacity)
     try:
         gems.bound_launch_caches(context.changes, spec.capacity)
+        gems.wrap_pointwise(context.changes, cache.wrap_pointwise)
     except LookupError as error:
         raise missing(error.args[0]) from None
-    context.launches = cache = Cache(context.device.name, spec.capacity)
     # A row with further dispatch keys may build its own autograd graph.
     keys = {key for key, row in gems.rows().items() if not row.extra_keys}
     context.wrappers.append(lambda op, kernel: cache.wrap(op, kernel) if op.key in keys else kernel)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from flagreg.runtime.fast_launch import Cache
+from flagreg.runtime.fast_launch.table import Table
 from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import Outcome, same_bits
 
@@ -40,16 +41,24 @@ def _difference(ours: Outcome, stock: Outcome) -> str | None:
     return None
 
 
-def check(cache: Cache, attempt: Callable[[], Outcome], stock: Outcome) -> Relaunch:
+def _served(table: Table, attempt: Callable[[], Outcome]) -> list[Outcome]:
+    """The outcome from one of the table's recipes, if the call can have one."""
     for _ in range(_SIGHTINGS):
-        before, outcome = cache.followed, attempt()
-        if cache.followed > before:
-            break
-    else:
-        return Relaunch()
-    if (name := _difference(outcome, stock)) is None:
-        return Relaunch(identical=True)
+        before, outcome = table.followed, attempt()
+        if table.followed > before:
+            return [outcome]
+    return []
+
+
+def check(cache: Cache, attempt: Callable[[], Outcome], stock: Outcome) -> Relaunch:
+    with cache.kernels.paused():
+        outcomes = _served(cache.ops, attempt)
+    with cache.ops.paused():
+        outcomes += _served(cache.kernels, attempt)
+    names = [name for outcome in outcomes if (name := _difference(outcome, stock))]
+    if not names:
+        return Relaunch(identical=bool(outcomes))
     with cache.paused():
         if any(_difference(attempt(), stock) for _ in range(_STOCK_RUNS)):
-            return Relaunch(unlike_stock=[outcome])
-    return Relaunch(mismatch=Mismatch("values", name, f"{name} differs under fast-launch"))
+            return Relaunch(unlike_stock=outcomes)
+    return Relaunch(mismatch=Mismatch("values", names[0], f"{names[0]} differs under fast-launch"))
