@@ -1,5 +1,6 @@
 """What the benchmarks of diagnose, fast-launch and tune share."""
 
+import gc
 import statistics
 import sys
 import time
@@ -44,6 +45,7 @@ def side_by_side(
                 for name, (work, calls) in works.items():
                     for _ in range(3):
                         work()
+                    gc.collect()  # or the garbage of activating would be charged to the work
                     torch.cuda.synchronize()
                     began = time.perf_counter()
                     for _ in range(calls):

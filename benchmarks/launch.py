@@ -10,6 +10,7 @@ give the stock path's bits before anything is timed. `--memory` feeds it 100,000
 import argparse
 import json
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -34,6 +35,7 @@ def speed(folder: Path) -> dict[str, dict[str, dict[str, float]]]:
     x, y = torch.randn(2, 32, 32, device="cuda")
     works = {
         "add": (lambda: x + y, 500),
+        "add, a new number": (lambda: x + random.random(), 500),
         "gelu": (lambda: torch.nn.functional.gelu(x), 500),
         "softmax": (lambda: x.softmax(1), 500),
         "sum": (x.sum, 500),
@@ -46,6 +48,7 @@ def speed(folder: Path) -> dict[str, dict[str, dict[str, float]]]:
         for label, text in zip(("stock", "fast-launch"), texts, strict=True):
             manifests[label] = folder / f"{label}.toml"
             manifests[label].write_text(text)
+            random.seed(0)
             with flagreg.activate(manifests[label], strict=True):
                 outputs.append([[work() for _ in range(3)][-1] for work, _ in works.values()])
             with flagreg.activate(manifests[label], strict=True, record=True) as act:

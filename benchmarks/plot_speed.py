@@ -30,7 +30,7 @@ def main(launch: str, tune: str, target: str) -> None:
     calls, models = (json.loads(Path(path).read_text()) for path in (launch, tune))
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "flagreg", "font.size": 9})
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 4.2), layout="constrained")
-    small = {op: times for op, times in calls["seconds"]["sm90"].items() if " " not in op}
+    small = {op: times for op, times in calls["seconds"]["sm90"].items() if "Llama" not in op}
     bars(left, {op: {k: v * 1e6 for k, v in times.items()} for op, times in small.items()}, 0)
     left.set(title="One small call, under sm90", xlabel="microseconds")
     ratios = {
