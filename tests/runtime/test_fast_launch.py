@@ -13,8 +13,9 @@ from support import drop, write_overlay
 from targets import BOTH, SIMULATED, on
 
 import flagreg
+from flagreg.runtime.fast_launch import Cache
 from flagreg.verify.calls import Call
-from flagreg.verify.judge.outcome import observe
+from flagreg.verify.judge.outcome import Outcome, observe
 from flagreg.verify.worker import relaunching
 
 X = torch.linspace(-4, 4, 96).view(8, 12)
@@ -253,17 +254,36 @@ def test_verify_holds_each_kind_of_recipe_to_the_stock_path(activate, plant, spo
 
     plant("sin", lambda x: flag_gems.ops.add(x, 2.0))
     cache = activate(PATCH)._installation.launches
-    attempt = partial(observe, Call("sin.default", {"self": X}), torch.device("flagos", 0))
+    call = Call("sin.default", {"self": X})
+    attempt = partial(observe, call, torch.device("flagos", 0))
     with cache.paused():
         stock = attempt()
-    assert relaunching.check(cache, attempt, stock) == relaunching.Relaunch(identical=True)
+    assert relaunching.check(cache, call, attempt, stock) == relaunching.Relaunch(identical=True)
 
     recipes = getattr(cache, spoilt).recipes
     (key,) = (k for k in recipes if "sin" in str(k[0]) or "float" in k)
     (step,) = recipes[key].steps
     step = replace(step, numbers=(), arguments=[None, 2.5, *step.arguments[2:]])
     recipes[key] = replace(recipes[key], steps=(step,))
-    assert "differs under fast-launch" in relaunching.check(cache, attempt, stock).mismatch.text
+    assert (
+        "differs under fast-launch" in relaunching.check(cache, call, attempt, stock).mismatch.text
+    )
+
+
+@pytest.mark.parametrize(("reduction", "blamed"), [(1, "result[1]"), (2, None)])
+def test_verify_ignores_the_bits_of_an_undefined_result(reduction, blamed):
+    """Only a mean uses the total weight. For a sum, FlagGems returns uninitialised memory."""
+    cache, call = Cache("cpu", 8), Call("nll_loss2d_forward.default", {"reduction": reduction})
+
+    def outcome(weight):
+        return Outcome.of(call, (torch.tensor(1.0), torch.tensor(weight)))
+
+    def attempt():
+        cache.ops.followed += 1
+        return outcome(5.0 if cache.ops.followed == 1 else 77.0)
+
+    result = relaunching.check(cache, call, attempt, outcome(77.0))
+    assert (result.identical, result.mismatch and result.mismatch.subject) == (not blamed, blamed)
 
 
 @on(*BOTH)

@@ -115,7 +115,7 @@ class Bench:
                 with rig.launches.paused() if rig.launches else nullcontext():
                     outcomes = [attempt() for _ in range(1 + is_random(call))]
                 if rig.launches and call.key in watch.ran and not is_random(call):
-                    relaunch = relaunching.check(rig.launches, attempt, outcomes[0])
+                    relaunch = relaunching.check(rig.launches, call, attempt, outcomes[0])
                     outcomes += relaunch.unlike_stock
         except Exception as error:
             self._leave_if_broken(error)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from flagreg.runtime.fast_launch import Cache
 from flagreg.runtime.fast_launch.table import Table
+from flagreg.verify.calls import Call
+from flagreg.verify.judge import equivalence
 from flagreg.verify.judge.mismatch import Mismatch
 from flagreg.verify.judge.outcome import Outcome, same_bits
 
@@ -23,12 +25,13 @@ class Relaunch:
     """From a kernel whose own bits vary, as with atomics. They are held to the reference."""
 
 
-def _difference(ours: Outcome, stock: Outcome) -> str | None:
-    """The first value that differs."""
+def _difference(call: Call, ours: Outcome, stock: Outcome) -> str | None:
+    """The first value that differs. One that is undefined may hold whatever its memory held."""
     if (ours.aliases, ours.spoilt, ours.devices) != (stock.aliases, stock.spoilt, stock.devices):
         return "result"
-    for name, expected in stock.values.items():
-        value = ours.values.get(name)
+    values = equivalence.defined(call, ours.values)
+    for name, expected in equivalence.defined(call, stock.values).items():
+        value = values.get(name)
         if not (isinstance(value, Tensor) and isinstance(expected, Tensor)):
             if repr(value) != repr(expected):
                 return name
@@ -50,15 +53,15 @@ def _served(table: Table, attempt: Callable[[], Outcome]) -> list[Outcome]:
     return []
 
 
-def check(cache: Cache, attempt: Callable[[], Outcome], stock: Outcome) -> Relaunch:
+def check(cache: Cache, call: Call, attempt: Callable[[], Outcome], stock: Outcome) -> Relaunch:
     with cache.kernels.paused():
         outcomes = _served(cache.ops, attempt)
     with cache.ops.paused():
         outcomes += _served(cache.kernels, attempt)
-    names = [name for outcome in outcomes if (name := _difference(outcome, stock))]
+    names = [name for outcome in outcomes if (name := _difference(call, outcome, stock))]
     if not names:
         return Relaunch(identical=bool(outcomes))
     with cache.paused():
-        if any(_difference(attempt(), stock) for _ in range(_STOCK_RUNS)):
+        if any(_difference(call, attempt(), stock) for _ in range(_STOCK_RUNS)):
             return Relaunch(unlike_stock=outcomes)
     return Relaunch(mismatch=Mismatch("values", names[0], f"{names[0]} differs under fast-launch"))
