@@ -19,6 +19,9 @@ nox.options.reuse_existing_virtualenvs = True
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 HARDWARE_TESTS = ("-m", "hardware", "--numprocesses=auto", "--maxprocesses=8")
+# These have no hardware test, and import packages that hw-tests does not install.
+HARDWARE_TESTS += ("--ignore=tests/manifests", "--ignore=tests/review")
+HARDWARE_TESTS_NEED = ("expecttest", "hypothesis", "pytest", "pytest-xdist")
 NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
 SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
 # The tests start some 200 processes, and a third of each one's time would go on garbage collection
@@ -131,13 +134,7 @@ def beside_vendors_torch(session: nox.Session) -> dict[str, str]:
     """Make flagreg importable by this interpreter, and leave the vendor's packages untouched."""
     extras = ROOT / ".nox" / f"hw-tests-{sys.implementation.cache_tag}"
     sys.path.append(str(extras))
-    wanted = [
-        *PROJECT["project"]["dependencies"],
-        "expecttest",
-        "hypothesis",
-        "pytest",
-        "pytest-xdist",
-    ]
+    wanted = [*PROJECT["project"]["dependencies"], *HARDWARE_TESTS_NEED]
     if missing := [text for text in wanted if not is_installed(Requirement(text))]:
         pip = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", str(extras)]
         session.run(*pip, *missing, silent=True)

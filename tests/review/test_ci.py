@@ -1,12 +1,15 @@
 """The parts that run in CI: annotations, the workflow and the pre-commit hook."""
 
 import os
+import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 from support import ROOT, exclude, execute, python
 
 WORKFLOW = ROOT / ".github" / "workflows" / "review.yml"
@@ -132,3 +135,18 @@ def test_the_hook_stops_a_commit_that_breaks_a_manifest(git, manifest, tmp_path,
     (tmp_path / "base.toml").unlink()
     with pytest.raises(AssertionError, match=r"there is no manifest `base\.toml`"):
         git.commit(env=env)
+
+
+def test_hw_tests_collects_every_hardware_test_with_only_what_it_installs():
+    noxfile, tests = runpy.run_path(ROOT / "noxfile.py"), ROOT / "tests"
+    ignored = [option.partition("--ignore=")[2] for option in noxfile["HARDWARE_TESTS"]]
+    declared = [*noxfile["PROJECT"]["project"]["dependencies"], *noxfile["HARDWARE_TESTS_NEED"]]
+    present = {Requirement(text).name.partition(".")[0] for text in declared}
+    present |= {"flagreg", "numpy", "torch", "triton", *sys.stdlib_module_names}
+    present |= {helper.stem for helper in tests.glob("*.py")}
+    for path in tests.rglob("*.py"):
+        text = path.read_text("utf-8")
+        if path.parent.relative_to(ROOT).as_posix() in ignored:
+            assert not re.search(r"mark\.hardware|^from targets", text, re.MULTILINE), path
+        else:
+            assert set(re.findall(r"^(?:from|import) (\w+)", text, re.MULTILINE)) <= present, path
