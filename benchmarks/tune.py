@@ -25,8 +25,10 @@ ROUNDS = 9
 
 
 def calls(step: Callable[[], object], manifest: Path | str, *kinds: str) -> int:
-    with flagreg.activate(manifest, strict=True, record=True) as act:
-        step()
+    """In a second step, since the first has the autotuners' calls as well."""
+    for _ in range(2):
+        with flagreg.activate(manifest, strict=True, record=True) as act:
+            step()
     return sum(counts[kind] for counts in act.stats().values() for kind in kinds)
 
 
