@@ -19,8 +19,8 @@ SMALL = timed(100, 1000, (25, 2), (12, 2))
 LARGE = timed(10**6, 100, (25, 100), (12, 200))
 
 
-def advice(*signatures, diverted=0, untimed=0, toll=4):
-    cost = advise("add.Tensor", signatures, diverted=diverted, untimed=untimed, toll=toll)
+def advice(*signatures, diverted=0, untimed=0, toll=4, **more):
+    cost = advise("add.Tensor", signatures, diverted=diverted, untimed=untimed, toll=toll, **more)
     return cost.when or cost.advice, cost.kept
 
 
@@ -40,6 +40,15 @@ def test_the_whole_op_goes_when_diverting_costs_more_than_it_saves():
     assert advice(SMALL, LARGE, toll=11) == ("exclude", 0)
     assert advice(LARGE, diverted=5000) == ("exclude", 0)
     assert advice(diverted=10) == ("exclude", 0)
+
+
+def test_an_op_with_every_call_diverted_goes_even_if_noise_hides_the_toll():
+    assert advice(diverted=10, toll=0) == ("exclude", 0)
+
+
+def test_an_op_that_stays_registered_saves_no_toll():
+    assert advice(diverted=10, stays_registered=True) == ("keep", 0)
+    assert advice(LARGE, diverted=5000, stays_registered=True) == ("keep", 100)
 
 
 def test_an_op_with_calls_that_could_not_be_timed_is_left_alone():

@@ -24,9 +24,19 @@ def _thresholds(signatures: Sequence[Signature]) -> Iterator[tuple[str, Callable
 
 
 def advise(
-    key: str, signatures: Sequence[Signature], *, diverted: int, untimed: int, toll: float
+    key: str,
+    signatures: Sequence[Signature],
+    *,
+    diverted: int,
+    untimed: int,
+    toll: float,
+    stays_registered: bool = False,
 ) -> OpCost:
-    """Both kernels were timed from inside a route, whose `toll` only an exclusion saves."""
+    """Both kernels were timed from inside a route, whose `toll` only an exclusion saves.
+
+    Not even that saves it if the op `stays_registered`, for a vendored kernel that is in use.
+    """
+    toll = 0 if stays_registered else toll
 
     def with_route(divert: Callable[[int], bool]) -> tuple[float, int]:
         chosen = [s.numel is not None and divert(s.numel) for s in signatures]
@@ -48,7 +58,8 @@ def advise(
     if untimed:  # the op may have no other kernel, or may be worth keeping for those calls
         return result
     best = now
-    if excluded < best * (1 - _MARGIN):
+    # A route that takes no call to FlagGems only costs, even when noise hides how much.
+    if excluded < best * (1 - _MARGIN) or not (signatures or stays_registered):
         best, result.advice, result.kept = excluded, "exclude", 0
     splits = [(*with_route(divert), clause) for clause, divert in _thresholds(signatures)]
     if splits and min(splits)[0] < best * (1 - _MARGIN):

@@ -78,7 +78,7 @@ class Timer:
         return _CYCLES / min(self._between_events(lambda: busy(_CYCLES), 1) for _ in range(2))
 
     def toll(self, dispatch_key: str) -> float:
-        """What a route adds to a call that it diverts, timed on an op that FlagGems lacks."""
+        """What a route adds to a call that it diverts: a small op, with one more and without."""
         op, x = dispatcher.op("signbit.default"), torch.zeros(8).to(self._device)
         always = as_when(("rank = 1",))
         assert always is not None

@@ -55,9 +55,9 @@ def survey(program: Program, plan: Plan, tuning: Tuning) -> None:
         ]
         untimed = run.calls[key] - sum(each.calls for each in signatures)
         counts = {"diverted": run.diverted[key], "untimed": untimed}
-        # A route that is in use keeps its ops registered, so that an exclusion saves no toll.
-        toll = tuning.toll if busy.isdisjoint(routes.get(key, ())) else 0
-        tuning.ops.append(advise(key, signatures, toll=toll, **counts))
+        stays = not busy.isdisjoint(routes.get(key, ()))
+        cost = advise(key, signatures, toll=tuning.toll, stays_registered=stays, **counts)
+        tuning.ops.append(cost)
     leaving = (routes.get(cost.op, ()) for cost in tuning.ops if cost.advice == "exclude")
     tuning.idle_routes = sorted({label for labels in leaving for label in labels} - busy)
     tuning.ops.sort(key=lambda cost: (cost.excluded - cost.now, cost.op))
