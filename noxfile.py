@@ -47,7 +47,9 @@ def tests(session: nox.Session) -> None:
     own = session.venv_backend != "none"
     for folder in Path(session.bin).parent.glob("lib/python*/site-packages") if own else ():
         (folder / "lazy-collector.pth").write_text(LAZY_COLLECTOR)
-    session.run("pytest", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+    session.run(
+        "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", *session.posargs
+    )
 
 
 @nox.session

@@ -72,8 +72,12 @@ def test_each_patch_is_needed(overlay, name):
     without = call_in_new_process(work, path=overlay(RAISE + drop(name)), name=name)
     assert without.returncode == 1
     assert NEEDS[name][1] in without.stderr.strip().split("\n")[-1]
-    with_it = call_in_new_process(work, path=overlay(RAISE), name=name)
-    assert with_it.returncode == 0, with_it.stderr
+
+
+@isolated
+def test_with_every_patch_the_same_work_succeeds(tmp_path):
+    for name in NEEDS:
+        work(write_overlay(tmp_path, RAISE), name)
 
 
 def model_and_input():
