@@ -24,9 +24,6 @@ HARDWARE_TESTS += ("--ignore=tests/manifests", "--ignore=tests/review")
 HARDWARE_TESTS_NEED = ("expecttest", "hypothesis", "pytest", "pytest-xdist")
 NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
 SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
-# The tests start some 200 processes, and a third of each one's time would go on garbage collection
-# while it imports torch and FlagGems, and as it exits.
-LAZY_COLLECTOR = "import atexit, gc; gc.set_threshold(500_000); atexit.register(gc.freeze)\n"
 
 
 def install(session: nox.Session, group: str, *options: str) -> None:
@@ -46,7 +43,8 @@ def tests(session: nox.Session) -> None:
     install(session, "test")
     own = session.venv_backend != "none"
     for folder in Path(session.bin).parent.glob("lib/python*/site-packages") if own else ():
-        (folder / "lazy-collector.pth").write_text(LAZY_COLLECTOR)
+        shutil.copy(ROOT / "tests" / "quick_start.py", folder)
+        (folder / "quick-start.pth").write_text("import quick_start\n")
     session.run(
         "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", *session.posargs
     )
