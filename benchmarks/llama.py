@@ -18,15 +18,9 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from workloads import LLAMA
 
-CONFIG = LlamaConfig(
-    num_hidden_layers=8,
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_attention_heads=16,
-    num_key_value_heads=4,
-    vocab_size=32000,
-)
+CONFIG = LlamaConfig(**LLAMA)
 
 
 class Census(TorchDispatchMode):

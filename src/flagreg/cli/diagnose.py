@@ -10,7 +10,13 @@ import typer
 
 from flagreg import files
 from flagreg.cli import investigating
-from flagreg.cli.investigating import INTERRUPTED, CommandArgument, OpsOption, ProposeOption
+from flagreg.cli.investigating import (
+    INTERRUPTED,
+    CommandArgument,
+    OpsOption,
+    ProposeOption,
+    TimeoutOption,
+)
 from flagreg.cli.options import (
     DefectOption,
     JsonOption,
@@ -43,9 +49,7 @@ def diagnose(
     every_call: Annotated[
         bool, typer.Option("--every-call", help="Compare every call, and not a sample of repeats.")
     ] = False,
-    timeout: Annotated[
-        float, typer.Option(min=0.1, max=86400, help="Seconds until a call counts as hung.")
-    ] = 60,
+    timeout: TimeoutOption = 60,
     repeats: Annotated[
         int, typer.Option(min=1, max=100, help="Runs that must agree on a verdict, in bisection.")
     ] = 3,

@@ -30,6 +30,9 @@ ProposeOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Write exclusions for the findings to this manifest."),
 ]
+TimeoutOption = Annotated[
+    float, typer.Option(min=0.1, max=86400, help="Seconds until a call counts as hung.")
+]
 
 
 def portable_name(manifest: str, checked: Checked) -> str:

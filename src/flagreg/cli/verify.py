@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from flagreg.cli import investigating
-from flagreg.cli.investigating import INTERRUPTED, OpsOption, ProposeOption
+from flagreg.cli.investigating import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
 from flagreg.cli.options import (
     DefectOption,
     JsonOption,
@@ -53,9 +53,7 @@ def verify(
     autotune: Annotated[
         bool, typer.Option("--autotune", help="Tune kernels in full, as a program would.")
     ] = False,
-    timeout: Annotated[
-        float, typer.Option(min=0.1, max=86400, help="Seconds until a call counts as hung.")
-    ] = 60,
+    timeout: TimeoutOption = 60,
     workers: Annotated[
         int | None, typer.Option(min=1, help="By default, one per core, up to 16.")
     ] = None,

@@ -12,6 +12,7 @@ from flagreg.ops.signature import Argument
 from flagreg.runtime import dispatcher
 from flagreg.runtime.dispatcher import Args, Kwargs, Op
 from flagreg.runtime.operands import span
+from flagreg.text import one_line
 
 ALIGNMENT = 16
 
@@ -148,6 +149,11 @@ class Call:
 
     def run_on_copies(self) -> Any:
         return self.mapped(torch.clone).bound_for("cpu").run()
+
+    @property
+    def brief(self) -> str:
+        """As one line of bounded length. A program may pass thousands of operands."""
+        return one_line(str(self), 2000)
 
     def __str__(self) -> str:
         def show(place: str, tensor: Tensor) -> str:

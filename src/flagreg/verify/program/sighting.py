@@ -38,7 +38,7 @@ def of(call: Call) -> Sighting:
         )
         for place, tensor in call.operands.items()
     ]
-    return Sighting(call=one_line(str(call), 2000), operands=operands, source=_source())
+    return Sighting(call=call.brief, operands=operands, source=_source())
 
 
 @cache

@@ -14,7 +14,6 @@ import torch
 from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op
 from flagreg.runtime.installation import Installation
 from flagreg.runtime.router import Router
-from flagreg.text import one_line
 from flagreg.verify.program import reference, sighting, signatures
 from flagreg.verify.program.interposer import Interposer
 from flagreg.verify.program.logbook import Entry, Logbook, Timing
@@ -141,7 +140,7 @@ class Stopwatch(Interposer):
                 timing.kernel = False
             timed = Timing(
                 id=name,
-                call=one_line(str(call), 2000),
+                call=call.brief,
                 numel=max((tensor.numel() for tensor in call.inputs.values()), default=None),
                 kernel=ours,
                 previous=before,

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from flagreg.runtime.installation import Installation
 from flagreg.runtime.operands import span
-from flagreg.text import one_line
 from flagreg.verify import reproducer
 from flagreg.verify.calls import Call, cells, dtype_name
 from flagreg.verify.facts import facts
@@ -27,7 +26,7 @@ def nbytes(call: Call) -> int:
 
 def _trial(call: Call) -> Trial:
     dtype = next((dtype_name(tensor.dtype) for tensor in call.data.values()), "float32")
-    text = one_line(str(call), 2000)
+    text = call.brief
     return Trial(id=text, key=call.key, call=text, dtype=dtype, facts=facts(call))
 
 

@@ -9,7 +9,6 @@ import torch
 
 from flagreg.runtime.dispatcher import Args, Kernel, Kwargs, Op
 from flagreg.runtime.installation import Installation
-from flagreg.text import one_line
 from flagreg.verify import device
 from flagreg.verify.calls import Call
 from flagreg.verify.diagnose.shadow import judging, sampling
@@ -89,7 +88,7 @@ class Shadow(Interposer):
     ) -> dict[str, Any] | None:
         """How the kernel fails, as the fields of a trial."""
         stack, (args, kwargs) = self.installation.stack, stand_ins.call.split()
-        flight = Flight(key=call.key, call=one_line(str(call), 2000))
+        flight = Flight(key=call.key, call=call.brief)
         if call.key in self.orders.suspects:
             flight.failure = self._evidence.in_advance(call)
         outer = self.logbook.pulse.flight
