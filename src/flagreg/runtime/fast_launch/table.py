@@ -10,8 +10,8 @@ from flagreg.runtime.fast_launch.recipe import Recipe
 
 Key = tuple[Any, ...]
 PRICE = 16
-"""What a trace costs, in calls that only a pointwise kernel's recipe speeds up. One call on the
-stock path loses as much."""
+"""An estimate of what a trace costs, in calls that only a pointwise kernel's recipe speeds up. One
+call on the stock path is taken to lose as much."""
 
 _tracing = threading.Lock()
 
