@@ -1,0 +1,117 @@
+"""What commit 87fd441 offered still works. That commit wrote the files under stored/.
+
+A release may add to these. It may not remove or change anything in them, so never edit them.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import support
+import surface
+
+import flagreg
+from flagreg.check import check
+from flagreg.verify import results
+from flagreg.verify.diagnose.results import Diagnosis
+from flagreg.verify.tune.results import Tuning
+
+STORED = Path(__file__).with_name("stored")
+
+
+def stored(name):
+    return json.loads((STORED / f"{name}.json").read_text())
+
+
+def lost(old, new, path=""):
+    """The places in `old` that `new` lacks or has changed. An object may gain fields."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        pairs = [(key, value, new.get(key, KeyError)) for key, value in old.items()]
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        pairs = list(zip(range(len(old)), old, new, strict=True))
+    else:
+        return [] if old == new else [f"{path}: {old!r} became {new!r}"]
+    return [place for key, a, b in pairs for place in lost(a, b, f"{path}/{key}")]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The manifests are stored as .txt, so that `check --all` does not take them for ours."""
+    copy = shutil.copytree(STORED, tmp_path / "stored")
+    for path in copy.glob("*.txt"):
+        path.rename(path.with_suffix(""))
+    return copy
+
+
+def test_the_comparison_allows_additions_and_nothing_else():
+    old = {"a": [{"b": None}], "c": 1}
+    assert lost(old, {"a": [{"b": None, "new": 2}], "c": 1, "new": 3}) == []
+    assert [place.split(":")[0] for place in lost(old, {"a": [{}], "c": 2})] == ["/a/0/b", "/c"]
+
+
+@pytest.mark.parametrize("name", stored("python"))
+def test_python_names_and_signatures(name):
+    def without_new_options(parameters, released):
+        return [p for p in parameters if p in released or p[2] is None]
+
+    assert name in flagreg.__all__
+    old, new = stored("python")[name], surface.python_name(name)
+    if "parameters" in old:
+        assert without_new_options(new["parameters"], old["parameters"]) == old["parameters"]
+    else:
+        assert set(old["bases"]) <= set(new["bases"])
+        assert lost(old["members"], new["members"]) == []
+
+
+@pytest.mark.parametrize("name", stored("commands"))
+def test_commands_and_flags(name):
+    old, new = stored("commands")[name], dict(surface.commands())[name]
+    assert [key for key in new if key not in old and new[key]["required"]] == []
+    for key, parameter in old.items():
+        choices = [choice for choice in new[key]["choices"] if choice in parameter["choices"]]
+        assert new[key] | {"choices": choices} == parameter
+
+
+@pytest.mark.parametrize("name", stored("ids"))
+def test_an_overlay_can_drop_each_bundled_entry(tmp_path, name):
+    old, path = stored("ids")[name], tmp_path / "overlay.toml"
+    path.write_text(f'schema = 1\nextends = "{name}"\n{"".join(map(support.drop, old["entries"]))}')
+    manifest = check(path).manifest
+    assert {entry.label for entry, _ in manifest.dropped} == set(old["entries"])
+    assert {kernel.label for kernel in manifest.kernels} >= set(old["kernels"])
+    assert {workspace.name for workspace in manifest.workspaces} >= set(old["workspaces"])
+
+
+def test_a_manifest_an_inventory_and_a_provenance_record_open(folder):
+    assert support.flagreg("check", "overlay.toml", cwd=folder).stdout == "overlay.toml: ok\n"
+    (folder / "vendor" / "acme" / "linear.py").write_text("def forward(): ...")
+    assert support.flagreg("check", "overlay.toml", cwd=folder).returncode == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["plan manifest.toml --json", "diff manifest.toml overlay.toml --json"]
+)
+def test_the_same_files_give_the_same_json(folder, command):
+    printed = json.loads(support.flagreg(*command.split(), cwd=folder).stdout)
+    assert lost(stored(command.split()[0]), printed) == []
+
+
+def test_an_inventory_is_written_back_whole():
+    from flagreg.ops import inventory
+
+    written = inventory.load(STORED / "inventory.json").dumps()
+    assert lost(stored("inventory"), json.loads(written)) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("results", results.Results), ("diagnosis", Diagnosis), ("tuning", Tuning)]
+)
+def test_each_tools_results_open_and_keep_their_fields(name, model):
+    written = model.model_validate(stored(name)).model_dump_json()
+    assert lost(stored(name), json.loads(written)) == []
+
+
+def test_commands_read_stored_results():
+    merged = support.flagreg("merge", STORED / "results.json", "--json")
+    assert lost(stored("results"), json.loads(merged.stdout)) == []
