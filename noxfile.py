@@ -41,10 +41,6 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Those that need a GPU skip without one."""
     install(session, "test")
-    own = session.venv_backend != "none"
-    for folder in Path(session.bin).parent.glob("lib/python*/site-packages") if own else ():
-        shutil.copy(ROOT / "tests" / "quick_start.py", folder)
-        (folder / "quick-start.pth").write_text("import quick_start\n")
     session.run(
         "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", *session.posargs
     )
@@ -98,7 +94,7 @@ def hw_tests(session: nox.Session) -> None:
     if importlib.util.find_spec("torch"):
         env = beside_vendors_torch(session)
     if env and "--simulate" not in options:
-        detect = [sys.executable, "-m", "flagreg.verify.detect", *manifest]
+        detect = [sys.executable, "-m", "flagreg.tools.verify.detect", *manifest]
         found = subprocess.run(
             detect,
             env=os.environ | env,

@@ -31,11 +31,10 @@ SECONDS = 240
 def gpu():
     """The bundled manifest for this machine's GPU, or None and the reason."""
     source = """
-        from flagreg.check import check
-        from flagreg.runtime.stack import Stack
+        from flagreg.rules.check import check
+        from flagreg.device.accelerator import Accelerator
         for name in ("sm90", "gfx950"):
-            stack = Stack(check(name).manifest.device)
-            print(stack.missing() or stack.connect() or "")
+            print(Accelerator(check(name).manifest).start() or "")
     """
     result = python(source)
     assert result.returncode == 0, result.stderr
@@ -78,7 +77,7 @@ class Target:
     @contextmanager
     def launches(self):
         """The names of the Triton kernels that a block launches."""
-        from flagreg.runtime.triton_hooks import before_each_launch
+        from flagreg.compat.triton_hooks import before_each_launch
 
         names = []
         with before_each_launch(lambda launch: names.append(launch.get()["name"])) as hooked:

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, execute, flagreg, python
 
-from flagreg import envelope
-from flagreg.check import check
-from flagreg.ops.interfaces import INTERFACES
+from flagreg.rules import envelope
+from flagreg.rules.check import check
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -86,7 +85,7 @@ def test_the_envelope_tables_are_the_limits_that_dispatch_tests(name):
     limits = [
         str(limit)
         for kernel in check(name).manifest.kernels
-        for limit in envelope.of_kernel(INTERFACES[kernel.path[1]], kernel.spec.envelope)
+        for limit in envelope.of_kernel(kernel)
     ]
     assert sorted(rows) == sorted(limits)
 

@@ -16,7 +16,9 @@ from flagreg.errors import (
 
 if TYPE_CHECKING:
     from flagreg.api import Activation, activate
-    from flagreg.kernels import Workspace, attention, linear, workspace
+    from flagreg.kernels.attention import attention
+    from flagreg.kernels.linear import linear
+    from flagreg.kernels.workspace import Workspace, workspace
 
 __all__ = [
     "Activation",
@@ -35,7 +37,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        module = "api" if name in ("Activation", "activate") else "kernels"
+        module = "api" if name in ("Activation", "activate") else f"kernels.{name.lower()}"
         globals()[name] = getattr(import_module(f"flagreg.{module}"), name)
         return globals()[name]
     raise AttributeError(f"module 'flagreg' has no attribute {name!r}")

@@ -1,14 +1,13 @@
-"""`flagreg.activate`: where a manifest meets a stack."""
+"""`flagreg.activate`: checks a manifest, and applies it to a device or to the simulator."""
 
 import os
 import warnings
 from collections.abc import Collection
 
-from flagreg.check import check
+from flagreg.dispatch.activation import Activation, start
 from flagreg.errors import FlagregWarning
-from flagreg.runtime.activation import Activation, start
-from flagreg.runtime.stack import Stack
-from flagreg.sim import Simulator
+from flagreg.rules.check import check
+from flagreg.sim import accelerator_for
 
 __all__ = ["Activation", "activate"]
 
@@ -43,5 +42,4 @@ def activate(
         if problem.severity in ("warning", "unrecorded"):
             warnings.warn(str(problem), FlagregWarning, stacklevel=2)
     policy = checked.manifest if exclusions else checked.manifest.without_exclusions()
-    stack = Simulator(policy, defects) if simulate else Stack(policy.device)
-    return start(policy, stack, record=record, strict=strict)
+    return start(policy, accelerator_for(policy, simulate, defects), record=record, strict=strict)

@@ -47,6 +47,11 @@ class ActivationError(RuntimeError):
     """A valid manifest could not be activated."""
 
 
+def cause_of(error: Exception) -> str:
+    """An error's text, after its type unless it is an `ActivationError`, which speaks for itself."""
+    return str(error) if isinstance(error, ActivationError) else f"{type(error).__name__}: {error}"
+
+
 class EnvelopeError(ValueError):
     """A backend does not take a call, and nothing was launched. `broken` holds every reason."""
 

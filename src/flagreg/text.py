@@ -57,6 +57,11 @@ def wrap(text: str, first: str = "", rest: str = "") -> str:
     return inert("\n".join(lines).replace("\0", " "))
 
 
+def paragraph(text: str, indent: int = 0) -> str:
+    """`text` wrapped as one paragraph, with a hanging indent."""
+    return wrap(one_line(text), " " * indent, " " * (indent + 4))
+
+
 def closest(word: str, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of."""
     word = word[:100].lower()
@@ -80,6 +85,10 @@ def unused(name: str, taken: Collection[str | None]) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def possessive(name: str) -> str:
+    return name + ("'" if name.endswith("s") else "'s")
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

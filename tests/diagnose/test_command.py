@@ -12,7 +12,7 @@ import time
 import pytest
 from support import execute, flagreg, interruptible, planting
 
-from flagreg.verify.program.processes import is_alive
+from flagreg.testing.processes import is_alive
 
 HEAD = 'import torch\nx = torch.linspace(1, 4, 24).view(4, 6).to("flagos")\n'
 

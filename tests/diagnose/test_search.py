@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flagreg.verify.diagnose.search import Flaky, Oracle, minimal
+from flagreg.tools.diagnose.search import Flaky, Oracle, minimal
 
 OPS = [f"op{n}" for n in range(200)]
 

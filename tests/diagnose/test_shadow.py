@@ -6,39 +6,39 @@ import threading
 import pytest
 import torch
 
-from flagreg.runtime.installation import Installation
-from flagreg.verify.diagnose.case import Case
-from flagreg.verify.diagnose.shadow import judging, sampling
-from flagreg.verify.diagnose.shadow.shadow import Shadow
-from flagreg.verify.program import signatures
-from flagreg.verify.program.logbook import Logbook, Reader
-from flagreg.verify.program.orders import Orders
+from flagreg.dispatch import signature
+from flagreg.dispatch.installation import Installation
+from flagreg.testing.program.options import RunOptions
+from flagreg.testing.program.records import Reader, Recorder
+from flagreg.tools.diagnose.findings import Findings
+from flagreg.tools.diagnose.shadow import checking, sampling
+from flagreg.tools.diagnose.shadow.observer import ShadowObserver
 
 X = torch.linspace(-4, 4, 24).view(4, 6)
 
 
 class Watch:
     def __init__(self, folder):
-        self.logbook, self._reader, self._case = Logbook(folder), Reader(folder), Case()
+        self.recorder, self._reader, self._findings = Recorder(folder), Reader(folder), Findings()
 
     @property
-    def case(self):
-        for entry in self._reader.entries():
-            self._case.hear(entry)
-        self._case.learn()
-        return self._case
+    def findings(self):
+        for record in self._reader.records():
+            self._findings.on_record(record)
+        self._findings.learn()
+        return self._findings
 
     @property
     def culprits(self):
-        return {exhibit.culprit.op: exhibit.culprit for exhibit in self.case.with_conditions()}
+        return {finding.culprit.op: finding.culprit for finding in self.findings.with_conditions()}
 
 
 @pytest.fixture
 def shadowed(activate, tmp_path, monkeypatch):
     def shadowed(**options):
-        watch, orders = Watch(tmp_path), Orders(manifest="gcu300", **options)
-        shadow = functools.cache(lambda installation: Shadow(installation, orders, watch.logbook))
-        monkeypatch.setattr(Installation, "interposer", lambda i, router: shadow(i).wrap(router))
+        watch, chosen = Watch(tmp_path), RunOptions(manifest="gcu300", **options)
+        shadow = functools.partial(ShadowObserver, options=chosen, recorder=watch.recorder)
+        monkeypatch.setattr(Installation, "find_observer", functools.cache(shadow))
         activate(exclusions=False)
         return watch
 
@@ -61,7 +61,7 @@ def test_one_fault_does_not_hide_the_next(shadowed, plant):
     assert cos.error == pytest.approx(0.25)
     assert [(x.dtype, x.shape, x.strides) for x in cos.operands] == [("float32", (4, 6), (6, 1))]
     assert (cos.source.line.file, cos.source.line.text[:8]) == (__file__, "result =")
-    assert watch.logbook.pulse.checked["exp.default"] == 1
+    assert watch.recorder.counts.checked["exp.default"] == 1
 
 
 def overruns(x):
@@ -112,8 +112,8 @@ def test_right_kernels_pass_in_every_form(shadowed):
     watch = shadowed()
     results = [result.cpu() for result in work(X.to("flagos"))]
     torch.testing.assert_close(results, work(X.clone()), rtol=0, atol=0)
-    assert {"add_.Tensor", "argmax.default", "cat.default"} <= watch.logbook.pulse.checked.keys()
-    assert (watch.culprits, watch.case.unchecked) == ({}, {})
+    assert {"add_.Tensor", "argmax.default", "cat.default"} <= watch.recorder.counts.checked.keys()
+    assert (watch.culprits, watch.findings.unchecked) == ({}, {})
 
 
 def test_the_innermost_op_is_blamed(shadowed, plant):
@@ -143,7 +143,7 @@ def test_random_ops_are_judged_by_distribution_and_keep_the_programs_draws(shado
     plant("uniform_", lambda x: x.copy_(torch.rand(x.shape) * widest))
     watch = shadowed()
     torch.testing.assert_close(draws(), expected, rtol=0, atol=0)
-    assert watch.logbook.pulse.checked["uniform_.default"]
+    assert watch.recorder.counts.checked["uniform_.default"]
     assert ["distribution is off" in c.detail for c in watch.culprits.values()] == [True] * (
         widest < 1
     )
@@ -163,18 +163,18 @@ def test_it_steps_aside_under_capture_and_says_so(shadowed, plant, simulator):
         y = x.sin()
     graph.replay()
     assert torch.equal(y.cpu(), X.sin())
-    ((reason, keys),) = watch.case.unchecked.items()
+    ((reason, keys),) = watch.findings.unchecked.items()
     assert ("being captured" in reason, list(keys), watch.culprits) == (True, ["sin.default"], {})
 
 
 def test_with_no_previous_kernel_the_cpu_is_the_reference(shadowed, plant, monkeypatch):
-    from flagreg.runtime import dispatcher
+    from flagreg.compat import ops
 
-    def previous(op, key, stock=dispatcher.Op.previous):
-        missing = functools.partial(dispatcher._no_kernel, op.key, key)
+    def previous(op, key, stock=ops.Op.previous):
+        missing = functools.partial(ops._no_kernel, op.key, key)
         return missing if op.key == "sinh.default" else stock(op, key)
 
-    monkeypatch.setattr(dispatcher.Op, "previous", previous)
+    monkeypatch.setattr(ops.Op, "previous", previous)
     plant("sinh", on_cpu(torch.cos))
     watch = shadowed()
     assert torch.equal(X.to("flagos").sinh().cpu(), X.sinh())
@@ -205,15 +205,14 @@ def test_repeats_are_sampled(shadowed, plant, every_call, checked):
     watch, x = shadowed(every_call=every_call), X.to("flagos")
     for _ in range(100):
         x.sin()
-    pulse = watch.logbook.pulse
-    assert (pulse.calls["sin.default"], pulse.checked["sin.default"]) == (100, checked)
+    counts = watch.recorder.counts
+    assert (counts.calls["sin.default"], counts.checked["sin.default"]) == (100, checked)
 
 
 def test_sampling_is_bounded_when_no_signature_repeats():
     sampler, due = sampling.Sampler(), 0
     for n in range(1, 50_000):
-        call = "add.Tensor", (torch.empty(n, device="meta"), 1 / n), {}
-        due += sampler.is_due(signatures.exact(*call), *call)
+        due += sampler.is_due(signature.of((torch.empty(n, device="meta"), 1 / n), {}))
     assert 16 <= due < 500
     assert len(sampler._same._counts) <= sampling._REMEMBERED
 
@@ -225,11 +224,11 @@ def test_sampling_is_bounded_when_no_signature_repeats():
 def test_an_ill_conditioned_call_gets_the_benefit_of_float64(
     shadowed, plant, monkeypatch, small, factor, verdict
 ):
-    monkeypatch.setattr(judging, "SMALL", 8 if small else 1)
+    monkeypatch.setattr(checking, "SMALL", 8 if small else 1)
     plant("dot", on_cpu(lambda x, y: x.dot(y) + 1e-3 * factor))
     watch = shadowed()
     torch.tensor([1e4, 0.1, -1e4]).to("flagos").dot(torch.ones(3).to("flagos"))
-    found = "wrong" if watch.culprits else "unchecked" if watch.case.unchecked else None
+    found = "wrong" if watch.culprits else "unchecked" if watch.findings.unchecked else None
     assert found == verdict
 
 
@@ -261,7 +260,7 @@ def test_a_layout_is_not_blamed_when_other_values_pass_in_it(shadowed, plant):
     watch = shadowed()
     X.to("flagos").t().neg()
     assert watch.culprits["neg.default"].when == ["{ contiguous = false }"]
-    watch.case.depends_on_values("neg.default")
+    watch.findings.depends_on_values("neg.default")
     assert watch.culprits["neg.default"].when == ['{ dtypes = ["floating"] }']
 
 
@@ -270,8 +269,8 @@ def test_values_are_saved_only_on_request_and_within_the_limit(shadowed, plant, 
     plant("neg_", lambda x: x.copy_(torch.zeros(4, 6)))
     watch = shadowed(most_saved=most_saved)
     X.to("flagos").neg_()
-    ((failure,),) = [[exhibit.failure for exhibit in watch.case.exhibits]]
+    ((failure,),) = [[finding.failure for finding in watch.findings.found]]
     assert f"{X[1, 1]:.4f}"[:-1] not in failure.reproducer
-    assert len(list(watch.logbook.folder.glob("*.pt"))) == saved
+    assert len(list(watch.recorder.folder.glob("*.pt"))) == saved
     if saved:
         assert torch.equal(torch.load(failure.values)["self"], X.flatten())

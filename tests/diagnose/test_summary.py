@@ -1,8 +1,7 @@
 from pathlib import Path
 
-from flagreg.verify.diagnose import summary
-from flagreg.verify.diagnose.results import Culprit, Diagnosis
-from flagreg.verify.program.logbook import Line, Source
+from flagreg.review.results.diagnose import Culprit, Diagnosis, Line, Source
+from flagreg.tools.diagnose import summary
 
 
 def test_a_programs_text_stays_text():

@@ -12,7 +12,8 @@ from support import ROOT, execute
 from targets import BOTH, HARDWARE, SIMULATED, decibels, on
 
 import flagreg
-from flagreg.runtime import triton_ir, vendored
+from flagreg.compat import triton_ir
+from flagreg.dispatch import vendored
 
 KERNEL = "[kernel.attention.gluon]\n"
 ENVELOPE = "[kernel.attention.gluon.envelope]\n"
@@ -377,7 +378,7 @@ def untouched(target, B=1, Sq=1, Skv=2, Hq=1, D=8):
 @on(*BOTH)
 def test_both_sides_of_the_vast_limits(target):
     with target.activate():
-        admission = vendored.active.kernels["attention"]["gluon"].admission
+        admission = vendored.active.kernels["attention"]["gluon"].check
         vast = sorted(limits() & VAST.keys())
         for limit in vast:
             inside, outside = VAST[limit]

@@ -10,7 +10,8 @@ from targets import BOTH, HARDWARE, SIMULATED, decibels, on
 from torch.nn.functional import linear
 
 import flagreg
-from flagreg.runtime import triton_ir, vendored
+from flagreg.compat import triton_ir
+from flagreg.dispatch import vendored
 
 OURS = {"split_k", "dot_products"}
 ROUTE = """
@@ -149,7 +150,7 @@ def test_both_sides_of_every_limit(target):
         for limit, (inside, outside) in sides.items():
             tensors, refused = inside(), outside()
             if target.simulated and "1,048,576" in limit:  # too long to interpret
-                assert kernel.admission.objections(tuple(tensors)) == ()
+                assert kernel.check.objections(tuple(tensors)) == ()
             else:
                 assert (
                     decibels(split_k(*tensors), linear(*(t.cpu().double() for t in tensors))) > 50

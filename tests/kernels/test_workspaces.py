@@ -5,13 +5,14 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from targets import BOTH, HARDWARE, SIMULATED, on
 
 import flagreg
-from flagreg.runtime import workspaces
+from flagreg.device import workspaces
 
 # The tests' own arithmetic stays off FlagGems.
 NATIVE = '[provider]\nexisting-kernels = "keep"\n'
@@ -262,6 +263,24 @@ def test_memory_is_flat_as_graphs_come_and_go(target):
         assert captured_bytes(0) == 0
 
 
+@on(SIMULATED)
+def test_other_threads_go_on_while_a_full_workspace_waits(target):
+    first, second, seen = Job(target, 1), Job(target, 1), []
+
+    def sleep(seconds):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(flagreg.workspace("split-k").nbytes).result(20)["captured"])
+        first.graph.reset()
+
+    forget_what_was_kept()
+    with target.activate(policy("per-graph", 3 * 2**19)), pytest.MonkeyPatch.context() as patch:
+        first.capture()
+        patch.setattr(workspaces, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0))
+        assert second.capture().replays_right()
+    assert len(seen) == 1
+    assert seen[0] >= LAUNCH
+
+
 @on(*BOTH)
 @pytest.mark.parametrize("name", POLICIES)
 def test_running_out_is_an_error_at_capture(target, name):
@@ -338,12 +357,13 @@ def test_a_workspace_of_ones_own(target):
 
 
 @on(SIMULATED)
-def test_a_stack_that_cannot_follow_graphs_says_which_policy_it_can_serve(target):
-    from flagreg.runtime.graphs import Graphs
+def test_a_device_that_cannot_follow_graphs_says_which_policy_it_can_serve(target):
+    from flagreg.device.graphs import Graphs
 
     for name in POLICIES:
         with target.activate(policy(name)):
-            flagreg.workspace("split-k")._graphs = Graphs("flagos")
+            workspace = flagreg.workspace("split-k")
+            workspace._graphs = Graphs(workspace._accelerator)
             if name == "keep-alive":
                 assert Job(target).capture().replays_right()
             else:

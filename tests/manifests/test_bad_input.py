@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import flagreg
 
 from flagreg import ManifestError
-from flagreg.check import check
 from flagreg.manifest.loading import bundled
 from flagreg.manifest.source import MAX_BYTES, MAX_DEPTH
+from flagreg.rules.check import check
 
 REASON = "输入小于 -10 时返回 NaN, ошибка"
 CLEAN = f'schema = 1\nextends = "gfx950"\n\n[[exclude]]\nops = ["gelu"]\nreason = "{REASON}"\n'
@@ -24,6 +24,10 @@ ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
         ("bom.toml", CLEAN.encode("utf-8-sig")),
         ("crlf.toml", CLEAN.replace("\n", "\r\n").encode()),
         ("utf16.toml", CLEAN.encode("utf-16")),
+        ("utf16-no-bom.toml", CLEAN.encode("utf-16-le")),
+        ("utf16-two-boms.toml", f"\ufeff{CLEAN}".encode("utf-16")),
+        ("utf32.toml", f"\ufeff{CLEAN}".encode("utf-32-be")),
+        ("cr.toml", CLEAN.replace("\n", "\r").encode()),
         ("UPPER.TOML", CLEAN.encode()),
         ("a folder/with spaces.toml", CLEAN.encode()),
     ],
@@ -50,7 +54,7 @@ REFUSED = {
     "Markdown code fence": f"```toml\n{CLEAN}```\n".encode(),
     "YAML": b"exclude:\n  - gelu\n",
     "single table": (CLEAN + '[exclude]\nops = ["abs"]\n').encode(),
-    "UTF-16": CLEAN.encode("utf-16-le"),
+    "not valid UTF-16": CLEAN.encode("utf-16")[:-1],
     "not valid UTF-8": CLEAN.encode("gb18030"),
     "the file is empty": b"",
     "file is empty": b"# nothing yet\n",

@@ -4,8 +4,8 @@ import pytest
 from support import REASON, drop, exclude
 
 from flagreg import ManifestError
-from flagreg.check import check
 from flagreg.manifest.loading import MAX_CHAIN, bundled
+from flagreg.rules.check import check
 
 
 def problems(path):

@@ -8,7 +8,7 @@ import tomli
 from support import ROOT, drop, exclude, flagreg, python
 
 from flagreg.manifest.loading import bundled
-from flagreg.ops import inventory
+from flagreg.rules import inventory
 
 
 @pytest.mark.parametrize("args", ["check", "plan sm90", "explain gcu300 sort", "schema"])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import ROOT, flagreg, write_overlay
 
 from flagreg import ManifestError
-from flagreg.check import check
+from flagreg.rules.check import check
 
 ENVELOPE = "[kernel.attention.gluon.envelope]\n"
 ROUTE = '[kernel.linear.split-k.route]\nreason = "These are faster."\n'

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from support import REASON, drop, exclude, write_overlay
 
 from flagreg import ManifestError
-from flagreg.check import check
+from flagreg.aten import names
 from flagreg.manifest.base import Versions
-from flagreg.ops import inventory, names
-from flagreg.plan import build
+from flagreg.rules import inventory
+from flagreg.rules.check import check
+from flagreg.rules.table import build_table
 
 INVENTORY = inventory.load()
 KEYS = sorted(INVENTORY.aten)
@@ -20,7 +21,7 @@ AMD = sorted(INVENTORY.table("amd").keys() & INVENTORY.aten.keys())
 
 def plan(reference, host_kernels=()):
     checked = check(reference)
-    return build(checked.manifest, checked.inventory, host_kernels)
+    return build_table(checked.manifest, checked.inventory, host_kernels)
 
 
 def having(status, built):
@@ -103,7 +104,7 @@ def test_versions(overlay, package):
 def test_a_patch_lapses_too(overlay):
     body = f'[[patch]]\nname = "device-guard"\n{REASON}\nversions = {{ torch = "<2" }}'
     built = plan(overlay(body, extends="gfx950"))
-    assert (built.patches, built.lapsed[0][0].label) == ((), "device-guard")
+    assert (built.patches, next(iter(built.lapsed)).label) == ((), "device-guard")
 
 
 @pytest.mark.parametrize("installed", ["5.3.4+vendor.1", "5.3.0rc1", "5.3.4.dev2026", "unknown"])

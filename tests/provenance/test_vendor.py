@@ -7,10 +7,10 @@ import tomli
 from support import ROOT, execute
 from typer.testing import CliRunner
 
-from flagreg.check import check
 from flagreg.cli import app
 from flagreg.provenance import audit
 from flagreg.provenance import record as records
+from flagreg.rules.check import check
 
 LINES = "".join(f"line_{n} = {n}\n" for n in range(12))
 IDENTITY = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")

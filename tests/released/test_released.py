@@ -12,10 +12,11 @@ import support
 import surface
 
 import flagreg
-from flagreg.check import check
-from flagreg.verify import results
-from flagreg.verify.diagnose.results import Diagnosis
-from flagreg.verify.tune.results import Tuning
+from flagreg.review.results import verify as results
+from flagreg.review.results.diagnose import Diagnosis
+from flagreg.review.results.tune import Tuning
+from flagreg.rules import inventory
+from flagreg.rules.check import check
 
 STORED = Path(__file__).with_name("stored")
 
@@ -78,7 +79,7 @@ def test_an_overlay_can_drop_each_bundled_entry(tmp_path, name):
     old, path = stored("ids")[name], tmp_path / "overlay.toml"
     path.write_text(f'schema = 1\nextends = "{name}"\n{"".join(map(support.drop, old["entries"]))}')
     manifest = check(path).manifest
-    assert {entry.label for entry, _ in manifest.dropped} == set(old["entries"])
+    assert {entry.label for entry in manifest.dropped} == set(old["entries"])
     assert {kernel.label for kernel in manifest.kernels} >= set(old["kernels"])
     assert {workspace.name for workspace in manifest.workspaces} >= set(old["workspaces"])
 
@@ -98,8 +99,6 @@ def test_the_same_files_give_the_same_json(folder, command):
 
 
 def test_an_inventory_is_written_back_whole():
-    from flagreg.ops import inventory
-
     written = inventory.load(STORED / "inventory.json").dumps()
     assert lost(stored("inventory"), json.loads(written)) == []
 

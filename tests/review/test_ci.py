@@ -73,7 +73,7 @@ def test_all_finds_every_manifest_and_nothing_else(git, cli, manifest, tmp_path)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     manifest(name="loop.toml", extends="loop.toml")
-    (tmp_path / "wide.toml").write_text(base, encoding="utf-16-le")
+    (tmp_path / "wide.toml").write_bytes(base.encode("utf-16")[:-1])
     lines = cli("check", "--all").out.splitlines()
     assert [line for line in lines if line.endswith(("ok", "1 problem"))] == [
         "base.toml: ok",

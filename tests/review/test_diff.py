@@ -9,7 +9,7 @@ import tomli
 import tomlkit
 from support import REASON, ROOT, drop, exclude
 
-from flagreg.ops import inventory
+from flagreg.rules import inventory
 
 EVIDENCE = 'evidence = { status = "reported", url = "https://example.com/7" }'
 GELU = ["gelu.default", "gelu_.default"]

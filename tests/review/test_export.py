@@ -6,11 +6,11 @@ import pytest
 import yaml
 from support import exclude, isolated
 
-from flagreg import activate, plan
-from flagreg.check import check
+from flagreg import activate
+from flagreg.aten.names import to_key
 from flagreg.cli import app
-from flagreg.ops.names import to_key
 from flagreg.review.lists.writing import Target
+from flagreg.rules.check import check
 
 BODY = (
     exclude("_log_softmax", "sort.stable", "msort")
@@ -23,7 +23,7 @@ FUNCTIONS = ["abs", "log_softmax", "neg", "sort_stable", "true_divide"]
 
 def routes(reference):
     checked = check(reference)
-    return plan.build(checked.manifest, checked.inventory).routes
+    return checked.table.routes
 
 
 def test_each_format_is_what_its_runtime_reads(cli, manifest):

@@ -10,9 +10,8 @@ from collections import namedtuple
 import pytest
 from support import exclude
 
-from flagreg import plan
-from flagreg.check import NO_REASON, check
-from flagreg.ops import inventory
+from flagreg.rules import inventory
+from flagreg.rules.check import NO_REASON, check
 
 Imported = namedtuple("Imported", "reasons audit text problems")
 
@@ -34,8 +33,8 @@ def imported(cli, tmp_path):
         assert {problem.severity for problem in checked.problems} <= {"warning"}
         reasons = {
             key: entry.spec.reason
-            for key, route in plan.build(checked.manifest, checked.inventory).routes.items()
-            for entry in route.exclusions
+            for key, route in checked.table.routes.items()
+            for entry in (rule.entry for rule in route.exclusions)
             if entry.source.path == path
         }
         return Imported(reasons, " ".join(result.err.split()), result.out, checked.problems)
@@ -223,7 +222,7 @@ def test_any_list_passes_check_and_loses_no_entry(imported, parent, seed):
         n for n in range(2, len(names) + 2) if not any(f"line {n}{end}" in text for end in ",) ")
     ] == []
     checked = check("out.toml")
-    routes = plan.build(checked.manifest, checked.inventory).routes
+    routes = checked.table.routes
     meant = {key for key, row in table.items() if row.function in names or key in names}
     assert {routes[key].status for key in meant} == {"excluded"}
 

@@ -8,7 +8,14 @@ from playwright.sync_api import expect, sync_playwright
 from support import exclude
 
 from flagreg.review.report.ages import Age
-from flagreg.verify.results import ExclusionResult, Finding, OpResult, Platform, Results, Retest
+from flagreg.review.results.verify import (
+    ExclusionResult,
+    Finding,
+    OpResult,
+    Platform,
+    Results,
+    Retest,
+)
 
 REASON = "<img src=x onerror=alert(1)> </script> & @you\n::error::wobbles"
 LINK = 'https://example.com/"><b>1'

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import exclude
 
-from flagreg.ops import inventory
+from flagreg.rules import inventory
 
 BODY = exclude("gelu", more='id = "gelu"') + exclude("abs", more='id = "abs"')
 KERNEL = '[kernel.attention.mine]\nentry = "mine.attention:forward"\n'

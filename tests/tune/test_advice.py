@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flagreg.verify.program.logbook import Cost
-from flagreg.verify.tune.advice import advise
-from flagreg.verify.tune.results import Signature, Trial
-from flagreg.verify.vocabulary import as_when
+from flagreg.review.results.tune import Cost, Signature, Speedup
+from flagreg.rules.conditions import Condition
+from flagreg.tools.tune.advice import advise
 
 
 def timed(numel, calls, kernel, previous):
@@ -19,8 +18,10 @@ SMALL = timed(100, 1000, (25, 2), (12, 2))
 LARGE = timed(10**6, 100, (25, 100), (12, 200))
 
 
-def advice(*signatures, diverted=0, untimed=0, toll=4, **more):
-    cost = advise("add.Tensor", signatures, diverted=diverted, untimed=untimed, toll=toll, **more)
+def advice(*signatures, diverted=0, untimed=0, overhead=4, **more):
+    cost = advise(
+        "add.Tensor", signatures, diverted=diverted, untimed=untimed, overhead=overhead, **more
+    )
     return cost.when or cost.advice, cost.kept
 
 
@@ -37,16 +38,16 @@ def test_a_crossover_gives_a_threshold_between_the_sizes():
 
 
 def test_the_whole_op_goes_when_diverting_costs_more_than_it_saves():
-    assert advice(SMALL, LARGE, toll=11) == ("exclude", 0)
+    assert advice(SMALL, LARGE, overhead=11) == ("exclude", 0)
     assert advice(LARGE, diverted=5000) == ("exclude", 0)
     assert advice(diverted=10) == ("exclude", 0)
 
 
-def test_an_op_with_every_call_diverted_goes_even_if_noise_hides_the_toll():
-    assert advice(diverted=10, toll=0) == ("exclude", 0)
+def test_an_op_with_every_call_diverted_goes_even_if_noise_hides_the_overhead():
+    assert advice(diverted=10, overhead=0) == ("exclude", 0)
 
 
-def test_an_op_that_stays_registered_saves_no_toll():
+def test_an_op_that_stays_registered_saves_no_overhead():
     assert advice(diverted=10, stays_registered=True) == ("keep", 0)
     assert advice(LARGE, diverted=5000, stays_registered=True) == ("keep", 100)
 
@@ -61,10 +62,10 @@ SIGNATURES = st.builds(timed, st.none() | st.integers(0, 9), st.integers(1, 50),
 
 @given(st.lists(SIGNATURES, min_size=1, max_size=5))
 def test_the_saving_is_what_the_clause_really_diverts(signatures):
-    cost = advise("add.Tensor", signatures, diverted=0, untimed=0, toll=3)
+    cost = advise("add.Tensor", signatures, diverted=0, untimed=0, overhead=3)
     assert (cost.saving > 0) == (cost.advice != "keep")
     if cost.when:
-        low, high = as_when((cost.when,)).numel.bounds
+        low, high = Condition.parse(cost.when).get("numel").bounds
         off = [s for s in signatures if s.numel is not None and low <= s.numel <= high]
         assert cost.saving == sum(s.calls * (s.kernel.total - s.previous.total) for s in off)
 
@@ -79,4 +80,4 @@ def test_the_saving_is_what_the_clause_really_diverts(signatures):
     ],
 )
 def test_a_gain_must_be_beyond_noise(after, faster):
-    assert Trial(before=[10, 10.1, 10.3], after=after).faster is faster
+    assert Speedup(before=[10, 10.1, 10.3], after=after).faster is faster

@@ -6,13 +6,12 @@ import sys
 import pytest
 from support import ROOT, exclude, flagreg, planting
 
-from flagreg import plan
-from flagreg.check import check
 from flagreg.launch.settings import for_manifest
-from flagreg.verify import proposal
-from flagreg.verify.program.supervisor import Program
-from flagreg.verify.tune import summary, tuning
-from flagreg.verify.tune.results import Tuning
+from flagreg.review.results.tune import Tuning
+from flagreg.rules.check import check
+from flagreg.testing.program.supervisor import Program
+from flagreg.testing.proposals import writing
+from flagreg.tools.tune import run, summary
 
 PROGRAM = """
 import sys, torch
@@ -33,18 +32,18 @@ def test_survey_propose_and_trial(bare, tmp_path, monkeypatch):
     command = [sys.executable, "-c", PROGRAM, "flagos", "50"]
     program = Program(command, for_manifest(checked.manifest, simulate=True), tmp_path, tmp_path)
 
-    tuning.survey(program, plan.build(checked.manifest, checked.inventory), result)
+    run.profile(program, checked.table, result)
     worst, costs = result.ops[0], {cost.op: cost for cost in result.ops}
     assert (worst.op, worst.calls, worst.advice) == ("neg_.default", 50, "exclude")
     assert worst.signatures[0].kernel.host > 50_000 > worst.signatures[0].previous.host
     assert (costs["abs.default"].diverted, costs["abs.default"].signatures) == (50, [])
 
     overlay = tmp_path / "fast.toml"
-    proposal.write(overlay, checked, tuning.proposals(result))
+    writing.write(overlay, checked, run.proposals(result))
     entry = next(e.spec for e in check(overlay).manifest.exclusions if "neg_" in e.spec.ops[0])
     assert (entry.symptom, "us on the host" in entry.reason) == ("slow", True)
 
-    result.trial = tuning.trial(program, overlay, repeats=1)
+    result.trial = run.time_proposal(program, overlay, repeats=1)
     assert result.trial.before[0] > result.trial.after[0] + 1
     assert summary.text(result).splitlines()[1].startswith("neg_.default")
 
@@ -66,11 +65,11 @@ def test_a_route_that_takes_no_call_is_turned_off(overlay, tmp_path, rows, idle)
     settings = for_manifest(checked.manifest, simulate=True)
     program = Program([sys.executable, "-c", source], settings, tmp_path, tmp_path)
     result = Tuning(manifest="overlay", command=[])
-    tuning.survey(program, plan.build(checked.manifest, checked.inventory), result)
+    run.profile(program, checked.table, result)
     assert result.idle_routes == idle
-    proposal.write(tmp_path / "fast.toml", checked, tuning.proposals(result))
+    writing.write(tmp_path / "fast.toml", checked, run.proposals(result))
     tuned = check(tmp_path / "fast.toml")
-    assert list(plan.build(tuned.manifest, tuned.inventory).vendored) == ["mm.default"] * (not idle)
+    assert list(tuned.table.vendored) == ["mm.default"] * (not idle)
 
 
 def test_what_cannot_be_timed_is_refused(bare, tmp_path):

@@ -1,18 +1,20 @@
 """The comparison, with kernels planted on the CPU."""
 
 import contextlib
+import functools
 import math
 
 import pytest
 import torch
 
-from flagreg.runtime import dispatcher
-from flagreg.verify.calls import Call
-from flagreg.verify.judge import distributions
-from flagreg.verify.judge.compare import compare
-from flagreg.verify.judge.exact import exact
-from flagreg.verify.judge.outcome import observe, same_bits
-from flagreg.verify.worker import huge
+from flagreg.compat import ops
+from flagreg.compat.registration import Registrations
+from flagreg.testing.calls import Call
+from flagreg.testing.comparison import distributions
+from flagreg.testing.comparison.compare import compare
+from flagreg.testing.comparison.exact import exact
+from flagreg.testing.comparison.outcome import observe, same_bits
+from flagreg.testing.samples import tiling
 
 CPU = torch.device("cpu")
 X = torch.linspace(-4, 4, 24).view(4, 6)
@@ -24,11 +26,11 @@ def planted(key, kernel):
 
     @contextlib.contextmanager
     def during():
-        op, registrations = dispatcher.op(key), dispatcher.Registrations()
+        op, registrations = ops.op(key), Registrations()
         previous = op.previous("CPU")
 
         def route(keyset, *args, **kwargs):
-            return kernel(lambda *a, **k: previous(keyset, a, k), *args, **kwargs)
+            return kernel(functools.partial(previous, keyset), *args, **kwargs)
 
         registrations.add(op, "CPU", route, with_keyset=True)
         with contextlib.closing(registrations):
@@ -156,14 +158,14 @@ def test_one_impossible_draw_is_enough():
 
 
 def test_offsets_past_the_limit_are_tested_by_tiling(monkeypatch):
-    monkeypatch.setattr(huge, "ELEMENTS", 1000)
-    assert huge.tiling(Call("cumsum.default", {"self": X, "dim": 0})) is None
+    monkeypatch.setattr(tiling, "ELEMENTS", 1000)
+    assert tiling.find_tiling(Call("cumsum.default", {"self": X, "dim": 0})) is None
     call = Call("cumsum.default", {"self": X, "dim": 1})
-    tiling, native = huge.tiling(call), observe(call, CPU)
+    tiled, native = tiling.find_tiling(call), observe(call, CPU)
 
     def overflows(native, x, dim):
         return native(x, dim).flatten().index_fill(0, torch.arange(1000, x.numel()), 0).view_as(x)
 
-    first, last = huge.observe(call, tiling, native, CPU, planted(call.key, overflows))
+    first, last = tiling.observe(call, tiled, native, CPU, planted(call.key, overflows))
     assert compare(call, first, native, exact(call)) is None
     assert "result is wrong" in compare(call, last, native, exact(call)).text

@@ -6,12 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import exclude
 
-from flagreg.check import check
 from flagreg.manifest.entries import Evidence
-from flagreg.verify import proposal, proposing, rules
-from flagreg.verify.journal import Trial
-from flagreg.verify.results import Platform
-from flagreg.verify.vocabulary import COSTS, as_when
+from flagreg.review.results.verify import Platform
+from flagreg.rules.check import check
+from flagreg.rules.conditions import Condition
+from flagreg.testing.proposals import learning, writing
+from flagreg.testing.proposals.vocabulary import COSTS
+from flagreg.testing.trial import Trial
+from flagreg.tools.verify import proposing
 
 FLOAT, STRIDED, EMPTY = 'dtypes = ["floating"]', "contiguous = false", "empty = true"
 HALF = 'dtypes = ["float16", "bfloat16"]'
@@ -21,6 +23,10 @@ _ids = count()
 def trial(verdict, *facts, **more):
     more = {"key": "neg.default", "dtype": "float32", "symptom": "raises"} | more
     return Trial(id=str(next(_ids)), verdict=verdict, facts=frozenset(facts), **more)
+
+
+def as_toml(conditions):
+    return sorted(tuple(clause.toml() for clause in condition) for condition in conditions)
 
 
 ORDINARY = trial("passed", FLOAT, "rank = 2", ordinary=True)
@@ -45,7 +51,7 @@ ORDINARY = trial("passed", FLOAT, "rank = 2", ordinary=True)
     ],
 )
 def test_the_narrowest_condition(trials, expected):
-    assert sorted(rules.learn([ORDINARY, *trials])) == expected
+    assert as_toml(learning.learn([ORDINARY, *trials])) == expected
 
 
 _facts = st.lists(st.sampled_from(list(COSTS)), max_size=5)
@@ -54,9 +60,9 @@ _facts = st.lists(st.sampled_from(list(COSTS)), max_size=5)
 @given(st.lists(_facts, min_size=1, max_size=6), st.lists(_facts, max_size=6))
 def test_every_failure_is_covered_by_a_valid_condition(failing, passing):
     failures = [trial("failed", *facts) for facts in failing]
-    learnt = rules.learn([*failures, *(trial("passed", *facts) for facts in passing)])
-    assert all(any(rules.covers(rule, failure) for rule in learnt) for failure in failures)
-    assert all(as_when(rule) or not rule for rule in learnt)
+    learnt = learning.learn([*failures, *(trial("passed", *facts) for facts in passing)])
+    assert all(any(failure.meets(rule) for rule in learnt) for failure in failures)
+    assert all(Condition.parse(rule.toml) == rule for rule in learnt)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_every_failure_is_covered_by_a_valid_condition(failing, passing):
 )
 def test_a_route_is_turned_off_however_the_file_is_written(tmp_path, own):
     (path := tmp_path / "my.toml").write_text(f'schema = 1\nextends = "sm90"\n{own}\n')
-    proposal.write(path, check("sm90"), [proposal.RouteOff("linear.split-k", "It is idle.")])
+    writing.write(path, check("sm90"), [writing.RouteOff("linear.split-k", "It is idle.")])
     routes = [kernel.spec.route for kernel in check(path).manifest.kernels if kernel.spec.route]
     assert ([route.ops for route in routes], "# mine" in path.read_text()) == (
         [()],
@@ -86,7 +92,7 @@ def test_fresh_samples_widen_a_condition_and_in_the_end_overrule_it():
         first = [ORDINARY, trial("failed", STRIDED)]
         proposals = proposing.propose(first, lambda *asked: next(found, []), platform)
         assert str(proposals[0].evidence).startswith("reproduced on a GPU, torch 2.11.0, 20")
-        return sorted(each.when for each in proposals)
+        return as_toml(each.when for each in proposals)
 
     assert conditions() == [(STRIDED,)]
     assert conditions([trial("failed", EMPTY)]) == [(STRIDED,), (EMPTY,)]
@@ -94,9 +100,11 @@ def test_fresh_samples_widen_a_condition_and_in_the_end_overrule_it():
     assert conditions(*leaks) == [()]
 
 
-def entry(*keys, when=(STRIDED,), reason='Gives "0" for C:\\x\n[[exclude]] é.'):
+def entry(*keys, when=STRIDED, reason='Gives "0" for C:\\x\n[[exclude]] é.'):
     evidence = Evidence(status="reproduced", where='a "GPU"')
-    return proposal.Proposal("strided", keys, when, "wrong-result", reason, evidence)
+    return writing.Proposal(
+        "strided", keys, Condition.parse(when), "wrong-result", reason, evidence
+    )
 
 
 def test_a_new_overlay_extends_its_base_and_keeps_text_as_text(tmp_path):
@@ -104,7 +112,7 @@ def test_a_new_overlay_extends_its_base_and_keeps_text_as_text(tmp_path):
         tmp_path / "new.toml",
         [entry("neg.default", "neg_.default"), entry("abs.default")],
     )
-    assert proposal.write(path, check("sm90"), entries) == (2, [])
+    assert writing.write(path, check("sm90"), entries) == (2, [])
     checked = check(path)
     first, second = (e.spec for e in checked.manifest.exclusions[-2:])
     assert (first.ops, second.ops, second.id) == (("neg",), ("abs.default",), "strided-2")
@@ -126,7 +134,7 @@ def test_an_existing_manifest_keeps_its_comments_and_its_form(overlay, body):
     before = path.read_text().splitlines()
     path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     path.chmod(0o640)
-    assert proposal.write(path, check(path), [entry("neg.default")]) == (1, [])
+    assert writing.write(path, check(path), [entry("neg.default")]) == (1, [])
     content = path.read_bytes()
     assert content.startswith(codecs.BOM_UTF8)
     assert content.count(b"\n") == content.count(b"\r\n")
@@ -139,7 +147,7 @@ def test_an_existing_manifest_keeps_its_comments_and_its_form(overlay, body):
 
 def test_what_is_covered_already_is_left_out(overlay):
     path = overlay(exclude("neg"), "sm90")
-    assert proposal.write(
+    assert writing.write(
         path, check(path), [entry("neg.default", "abs.default"), entry("neg_.default")]
     ) == (1, [])
     assert check(path).manifest.exclusions[-1].spec.ops == ("abs.default",)
@@ -149,7 +157,7 @@ def test_a_failed_write_changes_nothing(overlay):
     path = overlay(exclude("sin"), "sm90")
     before = path.read_bytes()
     with pytest.raises(ValueError, match="placeholder"):
-        proposal.write(path, check(path), [entry("neg.default", reason="TODO")])
+        writing.write(path, check(path), [entry("neg.default", reason="TODO")])
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
     with pytest.raises(ValueError, match="another vendor"):
-        proposal.vet(path, check("gcu300"))
+        writing.check_target(path, check("gcu300"))

@@ -4,8 +4,9 @@ from xml.etree import ElementTree
 import pytest
 from support import flagreg
 
-from flagreg.verify import output, results, summary
-from flagreg.verify.results import ExclusionResult, Retest
+from flagreg.review.results import verify as results
+from flagreg.review.results.verify import ExclusionResult, Retest
+from flagreg.tools.verify import output, summary
 
 FORMAT_1 = Path(__file__).with_name("results-format-1.json")
 

@@ -3,17 +3,21 @@ import math
 import torch
 from support import isolated
 
-from flagreg.verify.facts import facts
-from flagreg.verify.samples import bases, recipes
+from flagreg.testing.proposals import facts as finding
+from flagreg.testing.samples import bases, generator
+
+
+def facts(call):
+    return {clause.toml() for clause in finding.facts(call)}
 
 
 def calls(key, seed=0):
-    """The op's samples that can be built, by recipe."""
-    cookbook = recipes.Cookbook(key, bases.collect(key, seed), seed, recipes.SIMULATOR)
+    """The op's samples that can be built, by spec."""
+    samples = generator.SampleGenerator(key, bases.collect(key, seed), seed, generator.SIMULATOR)
     built = {}
-    for recipe in cookbook.recipes(1):
+    for spec in samples.specs(1):
         try:
-            built[recipe] = cookbook.build(recipe)
+            built[spec] = samples.build(spec)
         except Exception:
             continue
     return built
@@ -21,7 +25,7 @@ def calls(key, seed=0):
 
 def every_kind_is_what_it_says():
     built = calls("add.out")
-    assert {recipe.dtype for recipe in built if not recipe.steps} == set(recipes.DTYPES)
+    assert {spec.dtype for spec in built if not spec.steps} == set(generator.DTYPES)
     promises = {
         "transposed": "contiguous = false",
         "sliced": "contiguous = false",
@@ -38,7 +42,7 @@ def every_kind_is_what_it_says():
     single = {
         r: call for r, call in built.items() if (r.dtype, r.base, len(r.steps)) == ("float32", 0, 1)
     }
-    ordinary = facts(built[recipes.Recipe("float32")])
+    ordinary = facts(built[generator.SampleSpec("float32")])
     for kind, fact in promises.items():
         assert fact not in ordinary
         assert any(fact in facts(call) for r, call in single.items() if r.kinds == (kind,)), kind
@@ -58,7 +62,7 @@ def ops_with_no_entry_get_samples():
 
 def the_seed_decides_the_samples():
     def first(seed):
-        return calls("mul.Tensor", seed)[recipes.Recipe("float32")].arguments["self"]
+        return calls("mul.Tensor", seed)[generator.SampleSpec("float32")].arguments["self"]
 
     assert torch.equal(first(0), first(0))
     assert not torch.equal(first(0), first(1))

@@ -1,8 +1,8 @@
 import pytest
 from support import exclude, execute, write_overlay
 
-from flagreg.check import check
-from flagreg.verify import selection
+from flagreg.rules.check import check
+from flagreg.tools.verify import selection
 
 
 @pytest.fixture

@@ -9,14 +9,7 @@ from typing import Annotated
 import typer
 
 from flagreg import files
-from flagreg.cli import investigating
-from flagreg.cli.investigating import (
-    INTERRUPTED,
-    CommandArgument,
-    OpsOption,
-    ProposeOption,
-    TimeoutOption,
-)
+from flagreg.cli import tools
 from flagreg.cli.options import (
     DefectOption,
     JsonOption,
@@ -27,6 +20,7 @@ from flagreg.cli.options import (
     fail,
     load,
 )
+from flagreg.cli.tools import INTERRUPTED, CommandArgument, OpsOption, ProposeOption, TimeoutOption
 from flagreg.text import say
 
 
@@ -70,22 +64,23 @@ def diagnose(
 ) -> None:
     """Find the ops that break an unmodified program."""
     from flagreg.launch.settings import for_manifest
-    from flagreg.verify.diagnose import exhibits, summary
-    from flagreg.verify.diagnose.investigation import Investigation
-    from flagreg.verify.diagnose.results import Diagnosis
-    from flagreg.verify.program.orders import Orders
-    from flagreg.verify.program.supervisor import CannotStart, Program
+    from flagreg.review.results.diagnose import Diagnosis
+    from flagreg.testing import reproducer_files
+    from flagreg.testing.program.options import RunOptions
+    from flagreg.testing.program.supervisor import CannotStart, Program
+    from flagreg.tools.diagnose import summary
+    from flagreg.tools.diagnose.run import Diagnoser
 
     defects = checked_defects(defect, simulate=simulate)
     checked = load(manifest, None)
-    policy, name = checked.manifest, investigating.portable_name(manifest, checked)
-    _, keys = investigating.chosen_ops(ops, checked)
+    policy, name = checked.manifest, tools.portable_name(manifest, checked)
+    _, keys = tools.chosen_ops(ops, checked)
     flags = ["--simulate"] * simulate + ["--no-exclusions"] * no_exclusions
     flags += [f"--defect={each}" for each in defects]
     again = ["flagreg", "diagnose", name, *flags, "--", *command]
     scope = repr((again, method.value, sorted(keys or ())))
-    folder = output or investigating.default_folder(f"{policy.name}-diagnose", scope)
-    orders = Orders(
+    folder = output or tools.default_folder(f"{policy.name}-diagnose", scope)
+    options = RunOptions(
         manifest=name,
         only=None if keys is None else frozenset(keys),
         every_call=every_call,
@@ -97,19 +92,19 @@ def diagnose(
     )
     diagnosis = Diagnosis(
         manifest=policy.name,
-        command=investigating.as_text(command),
+        command=tools.as_text(command),
         with_exclusions=not no_exclusions,
     )
 
     with ExitStack() as stack:
-        investigating.claim(stack, folder, propose, checked)
-        exhibits.clear(folder)
+        tools.claim(stack, folder, propose, checked)
+        reproducer_files.clear(folder, ".py", ".pt", ".sh")
         scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
         program = Program(command, settings, folder, Path(stack.enter_context(scratch)))
-        investigation = Investigation(program, orders, diagnosis, folder, again)
+        diagnoser = Diagnoser(program, options, diagnosis, policy.provider, folder, again)
         say(f"the program's output goes to {folder}")
         try:
-            investigation.run(
+            diagnoser.run(
                 shadow=method != Method.bisect, bisect=method != Method.shadow, repeats=repeats
             )
         except CannotStart as error:
@@ -122,5 +117,5 @@ def diagnose(
         finally:
             files.replace(folder / "diagnosis.json", f"{text}\n".encode())
             if propose and (diagnosis.culprits or diagnosis.clean):
-                investigating.propose(propose, checked, investigation.proposals())
+                tools.propose(propose, checked, diagnoser.proposals())
     raise typer.Exit(not diagnosis.clean if diagnosis.complete else INTERRUPTED)

@@ -9,8 +9,8 @@ import typer
 
 from flagreg.cli.options import InventoryOption, JsonOption, OutputOption, emit, fail
 from flagreg.errors import ManifestError
-from flagreg.ops import inventory as inventories
 from flagreg.provenance.git import GitError
+from flagreg.rules import inventory as inventories
 
 if TYPE_CHECKING:
     from flagreg.review.diff.model import Diff

@@ -8,35 +8,33 @@ from typing import Annotated
 import typer
 
 from flagreg.cli.options import ManifestsArgument, OutputOption, emit, fail
-from flagreg.errors import ActivationError
+from flagreg.errors import ActivationError, cause_of
 from flagreg.manifest import loading
-from flagreg.ops import inventory as inventories
-from flagreg.ops.inventory import Inventory
+from flagreg.rules import inventory as inventories
+from flagreg.rules.inventory import Inventory
 from flagreg.text import one_line
 
 
 def _take(reference: str) -> str:
-    """One vendor's inventory, as JSON. FlagGems needs some device to be imported."""
-    from flagreg.runtime.stack import Stack
+    """Takes one vendor's inventory, as JSON. The provider needs some device to be imported."""
+    from flagreg.device.accelerator import Accelerator
     from flagreg.sim import Simulator
 
     manifest = loading.draft(reference).manifest()
     try:
-        stack = Stack(manifest.device)
-        if stack.missing() or stack.connect():
-            stack = Simulator(manifest)
-            if absent := stack.missing():
-                raise ActivationError(absent)
-            stack.connect()
-        from flagreg.runtime import callgraph, gems, installation, snapshot
+        accelerator = Accelerator(manifest)
+        if accelerator.start() and (absent := (accelerator := Simulator(manifest)).start()):
+            raise ActivationError(absent)
+        from flagreg.dispatch.installation import Installation
+        from flagreg.providers import snapshot
 
-        print(f"reading {one_line(manifest.name)}'s table on {stack.describe()}", file=sys.stderr)
-        steps = installation.Installation(manifest, stack, record=False)
-        steps.import_gems()
-        return snapshot.take(manifest.provider.backend, gems.rows(), callgraph.CallGraph()).dumps()
+        where = accelerator.describe()
+        print(f"reading {one_line(manifest.name)}'s table on {where}", file=sys.stderr)
+        Installation(manifest, accelerator).load_provider()
+        return snapshot.complete(accelerator.provider).dumps()
     except Exception as error:
-        cause = error if isinstance(error, ActivationError) else f"{type(error).__name__}: {error}"
-        raise ActivationError(f"cannot take an inventory for {manifest.name}: {cause}") from None
+        message = f"cannot take an inventory for {manifest.name}: {cause_of(error)}"
+        raise ActivationError(message) from None
 
 
 def inventory(
@@ -63,7 +61,7 @@ def inventory(
             except BrokenExecutor:
                 fail(f"the process died while it imported FlagGems for {reference}", 1)
     tables = {backend: table for part in parts for backend, table in part.tables.items()}
-    live = Inventory(versions=parts[0].versions, aten=parts[0].aten, tables=tables)
+    live = parts[0].model_copy(update={"tables": tables})
     if stored is None:
         emit(live.dumps(), output)
     else:
@@ -74,6 +72,8 @@ def _compare(stored: Inventory, live: Inventory, path: Path, *, whole: bool) -> 
     if not whole:
         tables = {name: table for name, table in stored.tables.items() if name in live.tables}
         stored = stored.model_copy(update={"tables": tables})
+    if not stored.arguments:  # they follow from the schemas, and older files lack them
+        live = live.model_copy(update={"arguments": {}})
     old, new = (each.dumps().splitlines(keepends=True) for each in (stored, live))
     if old != new:
         sys.stdout.writelines(difflib.unified_diff(old, new, str(path), "installed", n=0))

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from flagreg.check import Checked
 from flagreg.cli.options import InventoryOption, ManifestArgument, OutputOption, emit, fail, load
 from flagreg.manifest import source
 from flagreg.review.lists import widening, writing
 from flagreg.review.lists.conf import VENDOR_BACKENDS
 from flagreg.review.lists.listing import Listing
+from flagreg.rules.check import Checked
 from flagreg.text import choose_from
 
 

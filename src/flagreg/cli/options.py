@@ -7,8 +7,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from flagreg.check import Checked, check
 from flagreg.manifest.loading import bundled
+from flagreg.rules.check import Checked, check
 from flagreg.sim import DEFECTS
 from flagreg.text import choose_from, say
 

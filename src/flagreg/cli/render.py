@@ -1,14 +1,14 @@
-"""A plan as text and as JSON."""
+"""Prints a rule table, as text and as JSON."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from flagreg.cli import render_kernels
-from flagreg.manifest.entries import Exclusion, Justified
+from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry
-from flagreg.manifest.patches import CpuArithmetic
-from flagreg.plan import Plan, Route, covered_keys
-from flagreg.text import inert, one_line, table, wrap
+from flagreg.rules.rule import ExclusionRule
+from flagreg.rules.table import Route, RuleTable
+from flagreg.text import inert, one_line, paragraph, possessive, table
 
 PLAN_FORMAT = 1
 
@@ -23,10 +23,10 @@ def _rationale(entry: Entry[Justified]) -> dict[str, Any]:
     }
 
 
-def plan_data(plan: Plan) -> dict[str, Any]:
-    def exclusion(entry: Entry[Exclusion]) -> dict[str, Any]:
-        spec = entry.spec
-        return _rationale(entry) | {"symptom": spec.symptom, "when": spec.when and str(spec.when)}
+def plan_data(plan: RuleTable) -> dict[str, Any]:
+    def exclusion(rule: ExclusionRule) -> dict[str, Any]:
+        when = str(rule.condition) or None
+        return _rationale(rule.entry) | {"symptom": rule.entry.spec.symptom, "when": when}
 
     routes = {
         key: {
@@ -36,7 +36,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
             "exclusions": list(map(exclusion, route.exclusions)),
             "skipped": route.skipped,
             "reaches": [leak.reaches for leak in route.leaks],
-            "vendored": [kernel.label for kernel in plan.vendored.get(key, ())],
+            "vendored": [kernel.label for kernel in route.vendored],
         }
         for key, route in plan.routes.items()
     }
@@ -48,7 +48,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "patches": [
             {"name": e.spec.name, "phase": e.spec.phase} | _rationale(e) for e in plan.patches
         ],
-        "dormant": list(plan.dormant),
+        "dormant": plan.dormant,
         **render_kernels.data(plan.manifest),
         "routes": routes,
     }
@@ -64,18 +64,20 @@ def _leaks(route: Route) -> Iterator[str]:
 
 def _detail(route: Route) -> str:
     if route.status == "excluded":
-        return ", ".join(entry.label for entry in route.exclusions)
-    unless = [f"unless {entry.spec.when} ({entry.label})" for entry in route.exclusions]
+        return ", ".join(rule.entry.label for rule in route.exclusions)
+    unless = [f"unless {rule.condition} ({rule.entry.label})" for rule in route.exclusions]
     return route.skipped or "; ".join(["vendor" if route.row.vendor else "generic", *unless])
 
 
-def plan_text(plan: Plan) -> str:
+def plan_text(plan: RuleTable) -> str:
     manifest, counts = plan.manifest, plan.counts()
     rows = [(key, route.status, _detail(route)) for key, route in plan.routes.items()]
     lines = [table([("op", "status", "kernel, or why not"), *rows]), ""]
     notes = [f"patch {e.label} ({e.spec.phase}): {e.spec.reason}" for e in plan.patches]
-    notes += [f"lapsed {entry.label}: {why}" for entry, why in plan.lapsed]
-    notes += [f"dropped {entry.label}: {drop.spec.reason}" for entry, drop in manifest.dropped]
+    notes += [f"lapsed {entry.label}: {why}" for entry, why in plan.lapsed.items()]
+    notes += [
+        f"dropped {entry.label}: {drop.spec.reason}" for entry, drop in manifest.dropped.items()
+    ]
     notes += render_kernels.summary(manifest)
     if plan.dormant:
         notes.append(f"dormant, since this FlagGems has no kernel: {', '.join(plan.dormant)}")
@@ -92,10 +94,10 @@ def plan_text(plan: Plan) -> str:
     return inert("\n".join([*lines, *map(one_line, notes)]))
 
 
-def _entry(entry: Entry[Exclusion], verb: str) -> Iterator[str]:
-    spec = entry.spec
+def _exclusion(rule: ExclusionRule, verb: str) -> Iterator[str]:
+    entry, spec = rule.entry, rule.entry.spec
     name = f"`{spec.id}` at {entry.origin}" if spec.id else entry.origin
-    yield f"{verb} {name}" + (f" when {spec.when}" if spec.when else "")
+    yield f"{verb} {name}" + (f" when {rule.condition}" if rule.condition else "")
     yield f"  reason: {spec.reason}"
     if spec.symptom:
         yield f"  symptom: {spec.symptom}"
@@ -104,55 +106,47 @@ def _entry(entry: Entry[Exclusion], verb: str) -> Iterator[str]:
     yield f"  evidence: {spec.evidence or 'none'}"
 
 
-def _route(plan: Plan, route: Route) -> Iterator[str]:
-    def covers(entry: Entry[Justified]) -> bool:
-        spec = entry.spec
-        if not isinstance(spec, Exclusion):
-            return False
-        return any(route.key in covered_keys(name, spec, plan.inventory) for name in spec.ops)
-
-    for kernel in plan.vendored.get(route.key, ()):
+def _route(plan: RuleTable, route: Route) -> Iterator[str]:
+    provider, kind = plan.manifest.provider.title, "vendor" if route.row.vendor else "generic"
+    for kernel in route.vendored:
         yield from render_kernels.route(kernel)
     if route.routed:
-        yield f"runs FlagGems' {'vendor' if route.row.vendor else 'generic'} {route.row.kernel}"
+        yield f"runs {possessive(provider)} {kind} {route.row.kernel}"
     else:
-        yield "keeps the kernel that it had before FlagGems"
+        yield f"keeps the kernel that it had before {provider}"
     if route.skipped:
         yield route.skipped
-    for entry in route.exclusions:
-        yield from _entry(entry, "diverted by" if route.routed else "excluded by")
-    for patch in plan.patches if route.routed else ():
-        if isinstance(patch.spec, CpuArithmetic):
-            yield f"patch `{patch.label}` sends {' or '.join(patch.spec.dtypes)} data to the CPU"
-    for lapsed, why in plan.lapsed:
-        if covers(lapsed):
-            yield f"`{lapsed.label}` does not apply: it {why}"
-    for dropped, drop in plan.manifest.dropped:
-        if covers(dropped):
-            yield f"`{dropped.label}` is dropped at {drop.origin}: {drop.spec.reason}"
+    for rule in route.diversions:
+        if isinstance(rule, ExclusionRule) and rule in route.exclusions:
+            yield from _exclusion(rule, "diverted by" if route.routed else "excluded by")
+        elif isinstance(rule.entry, Entry) and route.routed:
+            yield rule.why
+    for rule in plan.exclusions:
+        if (why := plan.lapsed.get(rule.entry)) and route.key in rule.keys:
+            yield f"`{rule.entry.label}` does not apply: it {why}"
+    for rule in plan.dropped:
+        if route.key in rule.keys:
+            drop = plan.manifest.dropped[rule.entry]
+            yield f"`{rule.entry.label}` is dropped at {drop.origin}: {drop.spec.reason}"
     yield from _leaks(route)
 
 
-def _wrap(line: str, indent: str) -> str:
-    return wrap(one_line(line), indent, indent + "    ")
-
-
 def _block(lines: list[str]) -> str:
-    body = [_wrap(line, "    " if line.startswith(" ") else "  ") for line in lines[1:]]
-    return "\n".join([_wrap(lines[0], ""), *body])
+    body = [paragraph(line, 4 if line.startswith(" ") else 2) for line in lines[1:]]
+    return "\n".join([paragraph(lines[0]), *body])
 
 
-def explanation(plan: Plan, name: str, keys: list[str]) -> str:
-    """Overloads that have the same explanation share it. It is empty for an unknown name."""
+def explanation(plan: RuleTable, name: str, keys: list[str]) -> str:
+    """Explains each overload, and groups those that are alike. Empty for an unknown name."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for key in keys:
         if route := plan.routes.get(key):
             groups.setdefault((route.status, *_route(plan, route)), []).append(key)
     if rest := [key for key in keys if key not in plan.routes]:
         body = ["no FlagGems kernel", "keeps the kernel that it has, which may call other ops"]
-        for entry in () if groups else plan.manifest.exclusions:
-            if any(set(plan.inventory.resolve(op)) & set(keys) for op in entry.spec.ops):
-                body += _entry(entry, "dormant: a future kernel would be excluded by")
+        for rule in () if groups else plan.exclusions:
+            if not set(rule.keys).isdisjoint(keys):
+                body += _exclusion(rule, "dormant: a future kernel would be excluded by")
         others = set(plan.inventory.implemented_by(name, plan.manifest.provider.backend))
         if others := others.difference(keys):
             body.append(f"FlagGems' function `{name}` serves {', '.join(sorted(others))}")

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flagreg import envelope
+from flagreg.aten.interfaces import INTERFACES
 from flagreg.errors import ManifestError
 from flagreg.manifest.kernels import Kernel, Workspace
-from flagreg.manifest.models import Manifest, Table
-from flagreg.ops.interfaces import INTERFACES
+from flagreg.manifest.models import Declaration, Manifest
 from flagreg.provenance import location, record
+from flagreg.rules import envelope
 
 _SCOPES = {
     "stream": "eager launches share one set of buffers for each device and stream",
@@ -20,12 +20,12 @@ _POLICIES = {
 }
 
 
-def _limits(kernel: Table[Kernel]) -> list[str]:
-    return list(map(str, envelope.of_table(kernel)))
+def _limits(kernel: Declaration[Kernel]) -> list[str]:
+    return list(map(str, envelope.of_kernel(kernel)))
 
 
 def data(manifest: Manifest) -> dict[str, Any]:
-    def kernel(table: Table[Kernel]) -> dict[str, Any]:
+    def kernel(table: Declaration[Kernel]) -> dict[str, Any]:
         spec, route = table.spec, table.spec.route
         return {
             "entry": spec.entry,
@@ -55,7 +55,7 @@ def summary(manifest: Manifest) -> Iterator[str]:
         yield f"workspace {workspace.name}: {', '.join(workspace.spec.buffers)}"
 
 
-def route(kernel: Table[Kernel]) -> Iterator[str]:
+def route(kernel: Declaration[Kernel]) -> Iterator[str]:
     if (spec := kernel.spec.route) and spec.ops:
         origin = kernel.origin(("route",))
         yield f"{' and '.join(spec.ops)} calls inside its envelope go to {kernel.label} ({origin})"
@@ -74,11 +74,11 @@ def explanations(manifest: Manifest, name: str) -> Iterator[list[str]]:
     yield from ([*_workspace(table)] for table in manifest.workspaces if table.name in wanted)
 
 
-def _status(kernel: Table[Kernel]) -> str:
+def _status(kernel: Declaration[Kernel]) -> str:
     return f'opt-in, with backend="{kernel.name}"' if kernel.spec.opt_in else "chosen by default"
 
 
-def _kernel(kernel: Table[Kernel]) -> Iterator[str]:
+def _kernel(kernel: Declaration[Kernel]) -> Iterator[str]:
     yield f"{kernel.label}: {_status(kernel)}"
     yield f"runs {kernel.spec.entry}, declared at {kernel.origin(('entry',))}"
     if kernel.spec.reason:
@@ -96,7 +96,7 @@ def _kernel(kernel: Table[Kernel]) -> Iterator[str]:
     yield from route(kernel)
 
 
-def _workspace(workspace: Table[Workspace]) -> Iterator[str]:
+def _workspace(workspace: Declaration[Workspace]) -> Iterator[str]:
     spec = workspace.spec
     yield f"workspace {workspace.name}, declared at {workspace.origin()}"
     for name, buffer in spec.buffers.items():

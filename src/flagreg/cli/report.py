@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagreg import plan as planning
 from flagreg.cli.options import (
     AllOption,
     InventoryOption,
@@ -20,7 +19,7 @@ from flagreg.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from flagreg.verify.results import Results
+    from flagreg.review.results.verify import Results
 
 
 class Format(str, Enum):
@@ -49,7 +48,7 @@ def report(
     plans = {}
     for reference in chosen_manifests(manifests, everything=everything):
         checked = load(reference, inventory)
-        plans[reference] = planning.build(checked.manifest, checked.inventory)
+        plans[reference] = checked.table
     names = [plan.manifest.name for plan in plans.values()]
     found = _results(results or [], names)
     columns = [
@@ -64,12 +63,12 @@ def report(
 
 def _results(files: list[Path], names: list[str]) -> "dict[str, Results]":
     """Each file belongs to the manifest whose name it carries."""
-    from flagreg.verify import results
+    from flagreg.review.results.verify import load as load_results
 
     found: dict[str, Results] = {}
     for file in files:
         try:
-            loaded = results.load(file)
+            loaded = load_results(file)
         except ValueError as error:
             fail(str(error), 2)
         name = loaded.manifest

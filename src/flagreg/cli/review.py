@@ -8,8 +8,6 @@ from typing import Annotated
 
 import typer
 
-from flagreg import check as checking
-from flagreg import plan as planning
 from flagreg.cli import render
 from flagreg.cli.options import (
     AllOption,
@@ -28,6 +26,7 @@ from flagreg.manifest.loading import shipped
 from flagreg.manifest.models import json_schema
 from flagreg.provenance import audit, location
 from flagreg.review.annotations import annotation
+from flagreg.rules import check as checking
 from flagreg.text import count, inert, inert_json, one_line
 
 
@@ -73,18 +72,13 @@ def check(
     raise typer.Exit(failed)
 
 
-def _plan(manifest: str, inventory: Path | None) -> planning.Plan:
-    checked = load(manifest, inventory)
-    return planning.build(checked.manifest, checked.inventory)
-
-
 def plan(
     manifest: ManifestArgument,
     as_json: JsonOption = False,
     inventory: InventoryOption = None,
 ) -> None:
     """Show what a manifest would register, exclude and patch."""
-    built = _plan(manifest, inventory)
+    built = load(manifest, inventory).table
     print(inert_json(render.plan_data(built), indent=2) if as_json else render.plan_text(built))
 
 
@@ -100,7 +94,7 @@ def explain(
     inventory: InventoryOption = None,
 ) -> None:
     """Say which kernel an op gets, and why."""
-    built = _plan(manifest, inventory)
+    built = load(manifest, inventory).table
     if not (text := render.explanation(built, op, built.inventory.resolve(op))):
         fail("{}; {}".format(*built.inventory.diagnose(op, built.manifest.provider.backend)), 2)
     print(text)

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from flagreg.cli.investigating import CommandArgument
 from flagreg.cli.options import (
     DefectOption,
     ManifestArgument,
@@ -13,6 +12,7 @@ from flagreg.cli.options import (
     checked_defects,
     load,
 )
+from flagreg.cli.tools import CommandArgument
 
 
 def run(

@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 from flagreg import files
-from flagreg import plan as planning
-from flagreg.cli import investigating
-from flagreg.cli.investigating import INTERRUPTED, CommandArgument, ProposeOption
+from flagreg.cli import tools
 from flagreg.cli.options import JsonOption, ManifestArgument, fail, load
+from flagreg.cli.tools import INTERRUPTED, CommandArgument, ProposeOption
 from flagreg.manifest import loading, source
+from flagreg.rules.table import build_table
 from flagreg.text import say
 
 
@@ -32,10 +32,10 @@ def tune(
 ) -> None:
     """Rank ops by the time that they cost an unmodified program."""
     from flagreg.launch.settings import for_manifest
-    from flagreg.verify import proposal
-    from flagreg.verify.program.supervisor import CannotStart, Inconclusive, Program
-    from flagreg.verify.tune import summary, tuning
-    from flagreg.verify.tune.results import Tuning
+    from flagreg.review.results.tune import Tuning
+    from flagreg.testing.program.supervisor import CannotStart, Inconclusive, Program
+    from flagreg.testing.proposals import writing
+    from flagreg.tools.tune import run, summary
 
     if simulate:
         fail("the simulator's times say nothing about a device, so tune needs real hardware", 2)
@@ -44,20 +44,20 @@ def tune(
         fail(f"exclusions for speed suit one program, so give them an overlay and not {propose}", 2)
     policy = checked.manifest
     scope = repr((str(policy.path.resolve()), command))
-    folder = output or investigating.default_folder(f"{policy.name}-tune", scope)
-    result = Tuning(manifest=policy.name, command=investigating.as_text(command))
+    folder = output or tools.default_folder(f"{policy.name}-tune", scope)
+    result = Tuning(manifest=policy.name, command=tools.as_text(command))
 
     with ExitStack() as stack:
-        investigating.claim(stack, folder, propose, checked)
+        tools.claim(stack, folder, propose, checked)
         scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
         draft = Path(stack.enter_context(scratch), "proposed.toml")
         program = Program(command, for_manifest(policy, simulate=False), folder, draft.parent)
         say(f"the program's output goes to {folder}")
         try:
-            tuning.survey(program, planning.build(policy, checked.inventory), result)
-            if (proposals := tuning.proposals(result)) and propose:
-                proposal.write(draft, checked, proposals)
-                result.trial = tuning.trial(program, draft, repeats)
+            run.profile(program, build_table(policy, checked.inventory), result)
+            if (proposals := run.proposals(result)) and propose:
+                writing.write(draft, checked, proposals)
+                result.trial = run.time_proposal(program, draft, repeats)
         except CannotStart as error:
             fail(str(error), 2)
         except Inconclusive as problem:
@@ -70,7 +70,7 @@ def tune(
                 files.replace(folder / "tuning.json", f"{text}\n".encode())
                 print(text if as_json else summary.text(result), flush=True)
         if propose and result.trial and result.trial.faster:
-            investigating.propose(propose, checked, proposals)
+            tools.propose(propose, checked, proposals)
         elif propose:
             why = "the proposal made no clear difference" if proposals else "every op can stay"
             say(f"{why}, so nothing is written to {propose}")

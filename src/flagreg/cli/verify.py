@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagreg.cli import investigating
-from flagreg.cli.investigating import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
+from flagreg.cli import tools
 from flagreg.cli.options import (
     DefectOption,
     JsonOption,
@@ -19,11 +18,12 @@ from flagreg.cli.options import (
     fail,
     load,
 )
+from flagreg.cli.tools import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
 from flagreg.errors import ManifestError
 from flagreg.text import say
 
 if TYPE_CHECKING:
-    from flagreg.verify.results import Results
+    from flagreg.review.results.verify import Results
 
 FolderOption = Annotated[
     Path | None,
@@ -65,9 +65,9 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
-    from flagreg.verify import run, selection
-    from flagreg.verify.pool import Pool
-    from flagreg.verify.settings import Settings
+    from flagreg.testing.pool import Pool, default_workers
+    from flagreg.tools.verify import run, selection
+    from flagreg.tools.verify.settings import Settings
 
     part = _shard(shard)
     defects = checked_defects(defect, simulate=simulate)
@@ -75,7 +75,7 @@ def verify(
     policy, inventory = checked.manifest, checked.inventory
     settings = Settings(
         manifest=policy.path.resolve(),
-        reference=investigating.portable_name(manifest, checked),
+        reference=tools.portable_name(manifest, checked),
         simulate=simulate,
         defects=defects,
         exclusions=not no_exclusions,
@@ -84,9 +84,9 @@ def verify(
         autotune=autotune,
         timeout=timeout,
     )
-    names, wanted = investigating.chosen_ops(ops, checked)
+    names, wanted = tools.chosen_ops(ops, checked)
     scope = repr((run.fingerprint(policy, settings), names, since, part))
-    folder = output or investigating.default_folder(policy.name, scope)
+    folder = output or tools.default_folder(policy.name, scope)
 
     with ExitStack() as stack:
         try:
@@ -96,10 +96,10 @@ def verify(
             raise
         except ValueError as error:
             fail(str(error), 2)
-        investigating.claim(stack, folder, propose, checked)
+        tools.claim(stack, folder, propose, checked)
         table = inventory.table(policy.provider.backend)
         expected = len(table if wanted is None else wanted & table.keys()) // part[1]
-        pool = stack.enter_context(Pool(max(min(workers or run.default_workers(), expected), 1)))
+        pool = stack.enter_context(Pool(max(min(workers or default_workers(), expected), 1)))
         current = run.Run(policy, settings, pool, folder)
 
         idle = [name for name in names if set(inventory.resolve(name)).isdisjoint(current.keys)]
@@ -114,7 +114,7 @@ def verify(
         if not (resume and current.resumable):
             current.forget()
         try:
-            current.examine(keys)
+            current.test_ops(keys)
         except KeyboardInterrupt:
             say("interrupted; add --resume to go on from here")
         results = current.results(keys, part, whole=wanted is None)
@@ -122,7 +122,7 @@ def verify(
         if not results.complete:
             raise typer.Exit(INTERRUPTED)
         if propose:
-            investigating.propose(propose, checked, current.proposals())
+            tools.propose(propose, checked, current.proposals())
     raise typer.Exit(not results.clean)
 
 
@@ -134,7 +134,7 @@ def merge(
     as_json: JsonOption = False,
 ) -> None:
     """Join the results of `verify --shard`."""
-    from flagreg.verify import results
+    from flagreg.review.results import verify as results
 
     try:
         merged = results.merge([results.load(file) for file in files])
@@ -152,7 +152,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:
-    from flagreg.verify import output, summary
+    from flagreg.tools.verify import output, summary
 
     try:
         if folder:

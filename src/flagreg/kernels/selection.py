@@ -6,24 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flagreg.aten.interfaces import Interface
+from flagreg.compat.ops import Args
+from flagreg.dispatch import vendored
+from flagreg.dispatch.vendored import LoadedKernel
 from flagreg.errors import EnvelopeError
 from flagreg.manifest.kernels import BUILT_IN
-from flagreg.ops.interfaces import Interface
-from flagreg.runtime import vendored
-from flagreg.runtime.dispatcher import Args
-from flagreg.runtime.vendored import VendoredKernel
 from flagreg.text import choose_from
 
 _library = torch.library.Library("flagreg", "DEF")
 
 
-def choose(op: str, backend: str | None, args: Args) -> VendoredKernel | None:
+def choose(op: str, backend: str | None, args: Args) -> LoadedKernel | None:
     """The kernel for a call, or None for PyTorch's own. A pinned kernel is never replaced."""
     registry = vendored.active
     kernels = registry.kernels.get(op, {})
     if backend is None:
-        willing = (kernel for kernel in kernels.values() if not kernel.spec.opt_in)
-        return next((kernel for kernel in willing if not kernel.admission.objections(args)), None)
+        defaults = (kernel for kernel in kernels.values() if not kernel.spec.opt_in)
+        return next((kernel for kernel in defaults if not kernel.check.objections(args)), None)
     if backend == BUILT_IN:
         return None
     if (kernel := kernels.get(backend)) is None:
@@ -32,7 +32,7 @@ def choose(op: str, backend: str | None, args: Args) -> VendoredKernel | None:
         if registry.manifest is None:
             reason = "no manifest is active; call flagreg.activate, and see that it is `active`"
         raise EnvelopeError(f"{op}.{backend}", [reason])
-    if objections := kernel.admission.objections(args):
+    if objections := kernel.check.objections(args):
         raise EnvelopeError(kernel.label, objections)
     return kernel
 
@@ -44,14 +44,14 @@ class Operation:
         self,
         interface: Interface,
         built_in: Callable[..., Tensor],
-        shape: Callable[..., tuple[int, ...]],
         complete: Callable[[Args], Args] = tuple,
     ) -> None:
         """`complete` fills in the defaults that depend on a call, before a kernel sees it."""
         self.name, self._built_in = interface.key, built_in
-        self._shape, self._complete = shape, complete
+        self._shape, self._complete = interface.result_shape, complete
+        parameters = [f"{a.type}{'?' * a.is_optional} {a.name}" for a in interface.arguments]
         _library.define(
-            f"{self.name}({interface.parameters}, str? backend) -> Tensor",
+            f"{self.name}({', '.join(parameters)}, str? backend) -> Tensor",
             tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
         )
         # Gradient mode stays on in `_run`, where an envelope refuses it or a kernel supports it.
@@ -78,7 +78,7 @@ class Operation:
         args = self._complete(given[:-1])
         if (kernel := choose(self.name, given[-1], args)) is None:
             return self._built_in(*args).contiguous()
-        return kernel.launch(args, self._shape(*args))
+        return kernel.launch(args)
 
     def _fake(self, *given: Any) -> Tensor:
         first: Tensor = given[0]

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import torch
 
+from flagreg import providers
 from flagreg.api import Activation, activate
+from flagreg.compat import torch_runtime
+from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError, FlagregWarning, ManifestError
 from flagreg.launch import exits
 from flagreg.launch.settings import FOLDER_VARIABLE, NOT_ACTIVATED, Settings
-from flagreg.runtime import dispatcher
+from flagreg.manifest.models import Provider
 from flagreg.text import printable
 
 _started = _waiting = False
@@ -28,7 +31,7 @@ def start(settings: Settings, *, now: bool) -> bool:
         _waiting = True
         # Importing FlagGems initialises CUDA. The program may still mean to fork, or to set
         # CUDA_VISIBLE_DEVICES, so that has to be its own doing.
-        dispatcher.after_cuda_starts(lambda: _activate(settings))
+        torch_runtime.after_cuda_starts(lambda: _activate(settings))
     else:
         _activate(settings)
     return _started
@@ -40,13 +43,10 @@ def _activate(settings: Settings) -> None:
         return
     _started = True
     if (rank := os.environ.get("LOCAL_RANK")) and not settings["simulate"]:
-        # Ranks that share FlagGems' tuning database are reported to crash on its lock.
-        shared = os.environ.get("FLAGGEMS_CACHE_DIR") or Path.home() / ".flaggems"
-        if Path(shared).name != f"rank-{rank}":
-            os.environ["FLAGGEMS_CACHE_DIR"] = str(Path(shared, f"rank-{rank}"))
-    _leave("ended before it could report")
-    if prelude := settings.get("prelude"):
-        pkgutil.resolve_name(prelude)()
+        providers.create(Provider(**settings["provider"])).use_rank_cache(Changes(), rank)
+    _write_report("ended before it could report")
+    if setup := settings.get("setup"):
+        pkgutil.resolve_name(setup)()
     try:
         with warnings.catch_warnings():
             # The parent has shown the manifest's warnings, and a failure is announced below.
@@ -60,7 +60,7 @@ def _activate(settings: Settings) -> None:
                 defects=settings["defects"],
             )
     except (ActivationError, ManifestError) as error:
-        _leave(f"{NOT_ACTIVATED}: {error}")
+        _write_report(f"{NOT_ACTIVATED}: {error}")
         sys.exit(printable(f"flagreg: {error}"))
     if not activation.active:
         print(f"flagreg: {activation.report()}", file=sys.stderr)
@@ -68,7 +68,7 @@ def _activate(settings: Settings) -> None:
         _report_at_exit(activation)
 
 
-def _leave(text: str) -> None:
+def _write_report(text: str) -> None:
     rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
     with contextlib.suppress(OSError, KeyError):  # this process may outlive the parent
         file = Path(os.environ[FOLDER_VARIABLE], f"{os.getpid()}.txt")
@@ -81,7 +81,7 @@ def _report_at_exit(activation: Activation) -> None:
     def report() -> None:
         # A forked worker that ran no op, such as a data loader, has nothing to say.
         if os.getpid() == owner or activation.stats():
-            _leave(activation.report())
+            _write_report(activation.report())
 
     os.register_at_fork(after_in_child=activation._restart_counts)
     exits.before_leaving(report)

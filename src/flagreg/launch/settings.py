@@ -1,7 +1,7 @@
 """What `flagreg run` tells its descendants, through the environment."""
 
 from collections.abc import Iterable
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from flagreg.manifest.models import Manifest
 
@@ -13,6 +13,7 @@ NOT_ACTIVATED = "could not activate"
 
 class Settings(TypedDict):
     manifest: str
+    provider: dict[str, Any]
     host: str | None
     wait_for_cuda: bool
     simulate: bool
@@ -20,7 +21,7 @@ class Settings(TypedDict):
     strict: bool
     exclusions: bool
     defects: list[str]
-    prelude: str | None
+    setup: str | None
     """`module:function`, for each process to call before it activates."""
 
 
@@ -29,6 +30,7 @@ def for_manifest(
 ) -> Settings:
     return Settings(
         manifest=str(manifest.path.resolve()),
+        provider=manifest.provider.model_dump(by_alias=True),
         host=None if simulate else manifest.device.host,
         wait_for_cuda=manifest.device.dispatch_key == "CUDA" and not simulate,
         simulate=simulate,
@@ -36,5 +38,5 @@ def for_manifest(
         strict=True,
         exclusions=exclusions,
         defects=list(defects),
-        prelude=None,
+        setup=None,
     )

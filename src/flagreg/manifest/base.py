@@ -1,6 +1,6 @@
 """What all manifest models share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -29,12 +29,12 @@ def invalid(message: str, suggestion: str) -> PydanticCustomError:
     )
 
 
-def one_of(noun: str, choices: Sequence[str]) -> tuple[AfterValidator, WithJsonSchema]:
+def one_of(noun: str, choices: Collection[str]) -> tuple[AfterValidator, WithJsonSchema]:
     """Annotations for a string that must be among `choices`."""
 
     def validate(value: str) -> str:
         if value not in choices:
-            raise invalid(f"unknown {noun} `{value}`", choose_from(value, choices))
+            raise invalid(f"unknown {noun} `{value}`", choose_from(value, list(choices)))
         return value
 
     return AfterValidator(validate), WithJsonSchema({"enum": list(choices)})

@@ -1,4 +1,4 @@
-"""`when`: typed conditions on a call. `flagreg.runtime.predicates` evaluates them."""
+"""The keys of a `when` table. `flagreg.rules.conditions` gives them their meaning."""
 
 import json
 from typing import Annotated, Any, TypeAlias
@@ -110,10 +110,10 @@ Choices = Annotated[
 ]
 
 # How each true-or-false condition reads when it is true, and when it is false.
-_PHRASES = {
-    "mixed_dtypes": ("the operands' dtypes differ", "the operands share one dtype"),
-    "mixed_devices": ("the operands' devices differ", "the operands share one device"),
-    "mixed_shapes": ("the operands' shapes differ", "the operands share one shape"),
+FLAGS = {
+    "mixed-dtypes": ("the operands' dtypes differ", "the operands share one dtype"),
+    "mixed-devices": ("the operands' devices differ", "the operands share one device"),
+    "mixed-shapes": ("the operands' shapes differ", "the operands share one shape"),
     "contiguous": ("every operand is contiguous", "an operand is not contiguous"),
     "expanded": ("an operand is expanded (stride 0)", "no operand is expanded"),
     "aligned": ("every operand is 16-byte aligned", "an operand is not 16-byte aligned"),
@@ -125,7 +125,7 @@ _PHRASES = {
 
 
 def _flag(name: str) -> Any:
-    return Field(None, description="True when {}. False when {}.".format(*_PHRASES[name]))
+    return Field(None, description="True when {}. False when {}.".format(*FLAGS[name]))
 
 
 class Conditions(Model):
@@ -133,9 +133,9 @@ class Conditions(Model):
 
     dtypes: DTypes | None = Field(None, description="Some operand has one of these dtypes.")
     all_dtypes: DTypes | None = Field(None, description="Every input has one of these dtypes.")
-    mixed_dtypes: StrictBool | None = _flag("mixed_dtypes")
-    mixed_devices: StrictBool | None = _flag("mixed_devices")
-    mixed_shapes: StrictBool | None = _flag("mixed_shapes")
+    mixed_dtypes: StrictBool | None = _flag("mixed-dtypes")
+    mixed_devices: StrictBool | None = _flag("mixed-devices")
+    mixed_shapes: StrictBool | None = _flag("mixed-shapes")
     contiguous: StrictBool | None = _flag("contiguous")
     expanded: StrictBool | None = _flag("expanded")
     aligned: StrictBool | None = _flag("aligned")
@@ -157,68 +157,10 @@ class When(Conditions):
 
     @model_validator(mode="after")
     def _not_empty(self) -> "When":
-        if not self.clauses():
+        if all(value in (None, (), {}) for _, value in self):
             raise invalid("`when` holds no condition", "leave it out to exclude every call")
         return self
-
-    def clauses(self) -> dict[str, Any]:
-        """The conditions that are set, in a form that is equal for equal meanings."""
-        clauses = {name: value for name, value in self if value not in (None, (), {})}
-        for name in clauses.keys() & {"dtypes", "all_dtypes"}:
-            clauses[name] = expand_dtypes(clauses[name])
-        clauses |= {f"args.{k}": frozenset(v) for k, v in clauses.pop("args", {}).items()}
-        return clauses | {f"absent.{name}": True for name in clauses.pop("absent", ())}
-
-    def contradiction(self) -> str | None:
-        """Why no call to any op can meet these conditions, or None."""
-        ranges = {"rank": self.rank, "numel": self.numel}
-        for name, bounds in ranges.items():
-            if bounds and bounds.bounds[1] < max(bounds.bounds[0], 0):
-                return f"no tensor has a {name} of {bounds}"
-        for name, choices in self.args.items():
-            if all(isinstance(c, Range) and c.bounds[0] > c.bounds[1] for c in choices):
-                return f"the range for `{name}` is empty"
-            if name in self.absent:
-                return f"`{name}` cannot both have a value and be absent"
-        if self.contiguous and self.expanded:
-            return "an expanded operand is not contiguous"
-        if self.broadcasting and self.mixed_shapes is False:
-            return "inputs that broadcast have different shapes"
-        if self.empty is False and self.numel and self.numel.bounds[1] < 1:
-            return "an input with no elements is empty"
-        return None
-
-    def __str__(self) -> str:
-        parts = []
-        if self.dtypes:
-            parts.append(f"an operand is {' or '.join(self.dtypes)}")
-        if self.all_dtypes:
-            parts.append(f"every input is {' or '.join(self.all_dtypes)}")
-        for name, phrases in _PHRASES.items():
-            if (wanted := getattr(self, name)) is not None:
-                parts.append(phrases[not wanted])
-        if self.rank:
-            parts.append(f"an input's rank is {self.rank}")
-        if self.numel:
-            parts.append(f"the largest input has {self.numel} elements")
-        for name, choices in self.args.items():
-            parts.append(f"{name} is {' or '.join(map(show_value, choices))}")
-        parts += [f"{name} is None" for name in self.absent]
-        return " and ".join(parts)
 
 
 def show_value(value: Value) -> str:
     return str(value) if isinstance(value, Range) else json.dumps(value, ensure_ascii=False)
-
-
-def covers(wide: dict[str, Any], narrow: dict[str, Any]) -> bool:
-    """Whether every call that meets the clauses `narrow` also meets the clauses `wide`."""
-    for name, outer in wide.items():
-        if (inner := narrow.get(name)) is None:
-            return False
-        if isinstance(outer, Range):
-            if inner.bounds[0] < outer.bounds[0] or inner.bounds[1] > outer.bounds[1]:
-                return False
-        elif not (inner <= outer if isinstance(outer, frozenset) else inner == outer):
-            return False
-    return True

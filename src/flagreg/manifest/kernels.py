@@ -1,5 +1,6 @@
-"""[kernel.OP.NAME] and [workspace.NAME]. `flagreg.envelope` says what an envelope's keys mean."""
+"""[kernel.OP.NAME] and [workspace.NAME]. `flagreg.rules.envelope` says what an envelope's keys mean."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -17,7 +18,6 @@ from pydantic import (
 from flagreg.manifest.base import Id, Model, Name, Reason, invalid, one_of, optional_in_overlays
 from flagreg.manifest.conditions import Conditions, DTypes, Range, When, bare_integer, or_integer
 
-KernelOp = Literal["attention", "linear"]
 BUILT_IN = "torch"
 """The backend that is PyTorch's own."""
 ITEM_BYTES = {
@@ -158,8 +158,8 @@ class Buffer(Model):
 
     @property
     def nbytes(self) -> int:
-        """With padding, so that the next buffer starts as aligned as an allocation does."""
-        return -(-self.size * ITEM_BYTES[self.dtype] // 256) * 256
+        """Its size with padding, so that the next buffer starts as aligned as an allocation does."""
+        return math.ceil(self.size * ITEM_BYTES[self.dtype] / 256) * 256
 
 
 class CapturePolicy(Model):

@@ -10,7 +10,7 @@ from flagreg.errors import ManifestError, Problem
 from flagreg.manifest import tables
 from flagreg.manifest.entries import Drop, Exclusion, Justified
 from flagreg.manifest.kernels import Kernel, Workspace
-from flagreg.manifest.models import SCHEMA_VERSION, Device, Entry, Manifest, Provider, Table
+from flagreg.manifest.models import SCHEMA_VERSION, Declaration, Device, Entry, Manifest, Provider
 from flagreg.manifest.patches import PatchEntry
 from flagreg.manifest.source import Source, read
 from flagreg.manifest.validation import salvage, validate, validate_section
@@ -60,8 +60,8 @@ class Draft:
     partial: set[Entry[Any]] = field(default_factory=set)
     """The entries that had invalid keys left out."""
     dropped: dict[Entry[Justified], Entry[Drop]] = field(default_factory=dict)
-    kernels: list[Table[Kernel]] = field(default_factory=list)
-    workspaces: list[Table[Workspace]] = field(default_factory=list)
+    kernels: list[Declaration[Kernel]] = field(default_factory=list)
+    workspaces: list[Declaration[Workspace]] = field(default_factory=list)
 
     def kept(self, kind: type[Justified]) -> tuple[Entry[Any], ...]:
         return tuple(e for e in self.entries if isinstance(e.spec, kind) and e not in self.dropped)
@@ -85,7 +85,7 @@ class Draft:
             provider=self.provider,
             exclusions=self.kept(Exclusion),
             patches=self.kept(PatchEntry),
-            dropped=tuple(self.dropped.items()),
+            dropped=self.dropped,
             kernels=tuple(self.kernels),
             workspaces=tuple(self.workspaces),
         )

@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, StrictInt
+from pydantic import ConfigDict, Field, StrictInt, StrictStr
 
+from flagreg.aten.interfaces import INTERFACES, Interface
 from flagreg.errors import Problem, Severity
-from flagreg.manifest.base import Dotted, Id, Model, Name, NonEmpty, optional_in_overlays
+from flagreg.manifest.base import Dotted, Id, Model, Name, NonEmpty, one_of, optional_in_overlays
 from flagreg.manifest.entries import Drop, Exclusion, Justified
-from flagreg.manifest.kernels import Kernel, KernelOp, Workspace
-from flagreg.manifest.patches import CpuArithmetic, FastLaunch, Patch
+from flagreg.manifest.kernels import Kernel, Workspace
+from flagreg.manifest.patches import Patch
 from flagreg.manifest.source import Location, Source
 
 SCHEMA_VERSION = 1
 
-Limit = Literal["int64-widening", "float-modulo"]
+PROVIDERS = {"flag_gems": "FlagGems"}
+"""The name of each provider's folder in `flagreg.providers`, and its name in messages."""
+
+CompilerLimit = Literal["int64-widening", "float-modulo"]
 
 
 class Toolchain(Model):
@@ -41,9 +45,12 @@ class Device(Model):
     fault_messages: tuple[NonEmpty, ...] = Field(
         (), description="Text that marks an exception as a device fault, which never falls back."
     )
-    compiler_cannot: tuple[Limit, ...] = Field(
+    compiler_cannot: tuple[CompilerLimit, ...] = Field(
         (), description="What its compiler gets wrong. `verify` lists the kernels that do it."
     )
+
+
+_known_provider, _provider_schema = one_of("provider", PROVIDERS)
 
 
 class Provider(Model):
@@ -51,7 +58,7 @@ class Provider(Model):
 
     model_config = ConfigDict(json_schema_extra=optional_in_overlays)
 
-    name: Literal["flag_gems"] = "flag_gems"
+    name: Annotated[StrictStr, _known_provider, _provider_schema] = "flag_gems"
     vendor: Name = Field(description="FlagGems' name for the vendor, as in GEMS_VENDOR.")
     arch: Name | None = Field(None, description="FlagGems' folder of overrides, as in `hopper`.")
     existing_kernels: Literal["keep", "override"] = Field(
@@ -63,6 +70,10 @@ class Provider(Model):
     inventory: NonEmpty | None = Field(
         None, description="A file from `flagreg inventory`, to use in place of the bundled one."
     )
+
+    @property
+    def title(self) -> str:
+        return PROVIDERS[self.name]
 
     @property
     def backend(self) -> str:
@@ -85,7 +96,11 @@ class Document(Model):
     exclude: tuple[Exclusion, ...] = ()
     patch: tuple[Patch, ...] = ()
     drop: tuple[Drop, ...] = ()
-    kernel: dict[KernelOp, dict[Id, Kernel]] = Field({}, description="By operation and name.")
+    kernel: dict[str, dict[Id, Kernel]] = Field(
+        {},
+        description="By operation and name.",
+        json_schema_extra={"propertyNames": {"enum": [*INTERFACES]}},
+    )
     workspace: dict[Id, Workspace] = Field({}, description="By name.")
 
 
@@ -138,7 +153,7 @@ class Entry(Generic[Spec]):
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Generic[Spec]):
+class Declaration(Generic[Spec]):
     """A kernel or a workspace, merged from the files that have its table."""
 
     spec: Spec
@@ -153,6 +168,11 @@ class Table(Generic[Spec]):
     def label(self) -> str:
         """As in `attention.gluon`."""
         return ".".join(self.path[1:])
+
+    @property
+    def interface(self) -> Interface:
+        """The operation that a kernel implements."""
+        return INTERFACES[self.path[1]]
 
     def setter(self, at: Location = ()) -> Source:
         """The last file that sets a key, or else the table around it."""
@@ -179,9 +199,9 @@ class Manifest:
     provider: Provider
     exclusions: tuple[Entry[Exclusion], ...]
     patches: tuple[Entry[Patch], ...]
-    dropped: tuple[tuple[Entry[Justified], Entry[Drop]], ...]
-    kernels: tuple[Table[Kernel], ...] = ()
-    workspaces: tuple[Table[Workspace], ...] = ()
+    dropped: dict[Entry[Any], Entry[Drop]]
+    kernels: tuple[Declaration[Kernel], ...] = ()
+    workspaces: tuple[Declaration[Workspace], ...] = ()
 
     @property
     def path(self) -> Path:
@@ -192,19 +212,19 @@ class Manifest:
         return self.path.stem
 
     def without_routes(self) -> "Manifest":
-        """With no aten call sent to a vendored kernel."""
+        """A copy that sends no aten call to a vendored kernel."""
         unrouted = (
             replace(k, spec=k.spec.model_copy(update={"route": None})) for k in self.kernels
         )
         return replace(self, kernels=tuple(unrouted))
 
+    def without_fall_back(self) -> "Manifest":
+        return replace(self, provider=self.provider.model_copy(update={"on_error": "raise"}))
+
     def without_exclusions(self) -> "Manifest":
-        """Stock FlagGems, with only the patches that it needs to run: nothing is diverted."""
+        """A copy that diverts nothing, and has only the patches that the provider needs to run."""
         return replace(
-            self.without_routes(),
+            self.without_routes().without_fall_back(),
             exclusions=(),
-            patches=tuple(
-                e for e in self.patches if not isinstance(e.spec, CpuArithmetic | FastLaunch)
-            ),
-            provider=self.provider.model_copy(update={"on_error": "raise"}),
+            patches=tuple(entry for entry in self.patches if entry.spec.is_stock),
         )

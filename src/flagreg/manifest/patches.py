@@ -1,6 +1,7 @@
-"""The patches that a manifest can select. `flagreg.runtime.patches` implements them."""
+"""The patches that a manifest can select, and their parameters."""
 
-from typing import Annotated, ClassVar, Literal, TypeAlias
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import Field, StrictInt, StrictStr
 
@@ -9,7 +10,7 @@ from flagreg.manifest.conditions import DTypes
 from flagreg.manifest.entries import Justified
 
 Phase = Literal["before-import", "after-import"]
-"""When a patch runs, relative to the import of FlagGems."""
+"""When a patch runs, relative to the import of the provider."""
 
 Target = Annotated[Dotted, Field(description="`module.attribute`, inside the Triton plugin.")]
 
@@ -17,10 +18,26 @@ Target = Annotated[Dotted, Field(description="`module.attribute`, inside the Tri
 class PatchEntry(Justified):
     name: str
     phase: ClassVar[Phase] = "after-import"
+    is_stock: ClassVar[bool] = True
+    """Whether the provider needs it in order to run, so that `--no-exclusions` keeps it."""
 
     @property
     def handle(self) -> str:
         return self.id or self.name
+
+
+class ActionPatch(PatchEntry):
+    """Adds a rule to every routed op. `flagreg.dispatch.actions` has a module of its name."""
+
+    @property
+    def condition(self) -> dict[str, Any]:
+        """The calls that it takes away from the kernel. With no keys, it wraps the kernel."""
+        return {}
+
+    @property
+    @abstractmethod
+    def effect(self) -> str:
+        """What it does to a call, for reports."""
 
 
 class Environment(PatchEntry):
@@ -52,17 +69,30 @@ class RebindSubOps(PatchEntry):
     name: Literal["rebind-sub-ops"]
 
 
-class DeviceGuard(PatchEntry):
+class DeviceGuard(ActionPatch):
     """Launches each kernel on its operands' device."""
 
     name: Literal["device-guard"]
 
+    @property
+    def effect(self) -> str:
+        return "launches on its operands' device"
 
-class CpuArithmetic(PatchEntry):
+
+class CpuArithmetic(ActionPatch):
     """Computes on the CPU when the data, rather than an index, has one of these dtypes."""
 
     name: Literal["cpu-arithmetic"]
+    is_stock: ClassVar[bool] = False
     dtypes: DTypes
+
+    @property
+    def condition(self) -> dict[str, Any]:
+        return {"data": self.dtypes}
+
+    @property
+    def effect(self) -> str:
+        return f"sends {' or '.join(self.dtypes)} data to the CPU"
 
 
 class FlushBuffer(PatchEntry):
@@ -80,11 +110,16 @@ class UnpinDevice(PatchEntry):
     drivers: tuple[Target, ...] = Field(min_length=1)
 
 
-class FastLaunch(PatchEntry):
+class FastLaunch(ActionPatch):
     """Repeats a kernel's allocations and launches directly, for a call that it has seen before."""
 
     name: Literal["fast-launch"]
+    is_stock: ClassVar[bool] = False
     capacity: StrictInt = Field(4096, gt=0, description="The call signatures that it remembers.")
+
+    @property
+    def effect(self) -> str:
+        return "repeats a known call's launches directly"
 
 
 Patch: TypeAlias = Annotated[

@@ -1,6 +1,7 @@
 """Reads one manifest file, and says what is wrong with one that is not TOML."""
 
-import codecs
+import io
+import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,12 +19,6 @@ MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 16
 """The deepest nesting of arrays and inline tables, and the most parts in a dotted key."""
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _STRING_OR_COMMENT = re.compile(rf"#.*|{STRING}")
 _STRUCTURE = re.compile(rf"#.*|{STRING}|[\[\]{{}}.,=\n]")
 
@@ -122,18 +117,15 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def decode(path: Path, content: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if content.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content:
-        message = "the file has NUL bytes: it is UTF-16 with no byte-order mark, or not text"
-        raise refusal(path, message, "save it as UTF-8")
+    """Decodes UTF-8, UTF-16 or UTF-32, and turns any line ending into a newline."""
     try:
-        text = content.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1 if encoding == "utf-8" else None
-        message = f"the file is not valid {encoding.upper()} (byte 0x{content[error.start]:02x})"
-        text = content.decode(encoding, "replace")
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        message = f"the file is not valid {error.encoding.upper()} (byte {error.object[error.start]:#04x})"
+        text = error.object.decode(error.encoding, "replace")
         raise refusal(path, message, "save it as UTF-8", text, line) from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")  # converting a file to UTF-16 may leave it with two BOMs
 
 
 def _limit_depth(path: Path, text: str) -> None:

@@ -1,12 +1,13 @@
 """Merges the named tables, [kernel.OP.NAME] and [workspace.NAME], along a chain of files."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from typing import Any
 
+from flagreg.aten.interfaces import INTERFACES
 from flagreg.errors import Problem
 from flagreg.manifest.base import Model, is_id
-from flagreg.manifest.kernels import BUILT_IN, Kernel, KernelOp, Workspace
-from flagreg.manifest.models import Table
+from flagreg.manifest.kernels import BUILT_IN, Kernel, Workspace
+from flagreg.manifest.models import Declaration
 from flagreg.manifest.source import Source
 from flagreg.manifest.validation import validate_section
 from flagreg.text import choose_from
@@ -14,15 +15,15 @@ from flagreg.text import choose_from
 _Path = tuple[str, ...]
 
 
-def kernels(sources: Sequence[Source], problems: list[Problem], *, whole: bool) -> list[Table[Any]]:
+def kernels(
+    sources: Sequence[Source], problems: list[Problem], *, whole: bool
+) -> list[Declaration[Any]]:
     declared = []
     for source in sources:
         for op in _children(source, ("kernel",), "[kernel.attention.NAME]", problems):
-            if op[-1] not in get_args(KernelOp):
+            if op[-1] not in INTERFACES:
                 message = f"no kernel can implement `{op[-1]}`"
-                problems.append(
-                    source.problem(op, message, choose_from(op[-1], get_args(KernelOp)))
-                )
+                problems.append(source.problem(op, message, choose_from(op[-1], list(INTERFACES))))
                 continue
             for path in _children(source, op, f"[kernel.{op[-1]}.NAME]", problems):
                 if path[-1] == BUILT_IN:
@@ -35,7 +36,7 @@ def kernels(sources: Sequence[Source], problems: list[Problem], *, whole: bool) 
 
 def workspaces(
     sources: Sequence[Source], problems: list[Problem], *, whole: bool
-) -> list[Table[Any]]:
+) -> list[Declaration[Any]]:
     declared = [
         (path, source)
         for source in sources
@@ -67,7 +68,7 @@ def _merge(
     problems: list[Problem],
     *,
     whole: bool,
-) -> Iterator[Table[Any]]:
+) -> Iterator[Declaration[Any]]:
     chains: dict[_Path, list[Source]] = {}
     for path, source in declared:
         chains.setdefault(path, []).append(source)
@@ -83,7 +84,7 @@ def _merge(
             problems += found
             broken = broken or bool(found)
         if spec is not None:
-            yield Table(spec, path, tuple(chain))
+            yield Declaration(spec, path, tuple(chain))
 
 
 def _overlaid(base: Any, own: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.loading import shipped
-from flagreg.manifest.models import Table
+from flagreg.manifest.models import Declaration
 from flagreg.provenance.record import NAME
 
 
@@ -34,11 +34,11 @@ def has_records(vendor: Path) -> bool:
     return any(vendor.glob(f"*/{NAME}"))
 
 
-def candidates(kernel: Table[Kernel]) -> list[Located]:
+def candidates(kernel: Declaration[Kernel]) -> list[Located]:
     module, _, function = kernel.spec.entry.partition(":")
     roots = dict.fromkeys([*near(kernel.setter(("entry",)).path), shipped("vendor")])
     return [Located(root, module, function) for root in roots]
 
 
-def locate(kernel: Table[Kernel]) -> Located | None:
+def locate(kernel: Declaration[Kernel]) -> Located | None:
     return next((found for found in candidates(kernel) if found.folder.is_dir()), None)

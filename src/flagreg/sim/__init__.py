@@ -1,5 +1,5 @@
 """The simulator: a PyTorch device in host memory, whose Triton kernels are interpreted."""
 
-from flagreg.sim.stack import DEFECTS, Simulator
+from flagreg.sim.simulator import DEFECTS, Simulator, accelerator_for
 
-__all__ = ["DEFECTS", "Simulator"]
+__all__ = ["DEFECTS", "Simulator", "accelerator_for"]

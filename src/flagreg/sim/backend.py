@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from flagreg.runtime import dispatcher
-from flagreg.runtime.cpu import run_on_cpu
-from flagreg.runtime.operands import span
+from flagreg.compat import ops
+from flagreg.dispatch.cpu import run_on_cpu
+from flagreg.dispatch.operands import span
 from flagreg.sim import graphs
 from flagreg.sim.host import Host
 
@@ -130,7 +130,7 @@ def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tenso
 
 
 def _fallback(overload: Any, *args: Any, **kwargs: Any) -> Any:
-    op = dispatcher.op_of(overload)
+    op = ops.op_of(overload)
     fallback_calls[op.key] += 1
     if graph := graphs.recording():
         return graph.record_op(op, args, kwargs)
@@ -189,10 +189,10 @@ def register(host: Host) -> None:
         "convolution_overrideable.default": partial(_fallback, _aten.convolution.default),
         "convolution_backward_overrideable.default": _convolution_backward,
     }
-    kernels |= {key: partial(dispatcher.op(key).overload.redispatch, _CPU) for key in _VIEWS}
+    kernels |= {key: partial(ops.op(key).overload.redispatch, _CPU) for key in _VIEWS}
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for key, kernel in kernels.items():
-        aten.impl(dispatcher.op(key).overload, kernel, "PrivateUse1")
+        aten.impl(ops.op(key).overload, kernel, "PrivateUse1")
     for lazy_bit in ("Conjugate", "Negative"):  # their fallbacks copy, and would never end
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_bit)
     everything.fallback(_fallback, "PrivateUse1")

@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from flagreg.runtime import modules
+from flagreg.compat import modules
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
 

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.runtime.cpu import run_on_cpu
-from flagreg.runtime.dispatcher import Args, Kwargs, Op
-from flagreg.runtime.graphs import Graphs
-from flagreg.runtime.operands import finder, mapped
+from flagreg.compat.ops import Args, Kwargs, Op
+from flagreg.compat.torch_runtime import tree_leaves, tree_map
+from flagreg.device.graphs import Graphs
+from flagreg.dispatch.cpu import run_on_cpu
+from flagreg.dispatch.operands import finder
 from flagreg.sim.faults import DeviceFault
 
 _numbers = itertools.count()
@@ -69,8 +70,7 @@ class Recording:
         self.nodes: list[tuple[Callable[..., object], Args, Kwargs]] = []
 
     def record(self, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-        named = {name: mapped(_weaken, value) for name, value in kwargs.items()}
-        self.nodes.append((work, mapped(_weaken, args), named))
+        self.nodes.append((work, tree_map(_weaken, args), tree_map(_weaken, kwargs)))
 
     def record_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """Record an op that runs on the CPU. One that writes nothing runs once, for its shapes."""
@@ -91,8 +91,7 @@ class Recording:
 
 
 def _tensors(result: Any) -> list[Tensor]:
-    values = result if isinstance(result, list | tuple) else [result]
-    return [value for value in values if isinstance(value, Tensor)]
+    return [value for value in tree_leaves(result) if isinstance(value, Tensor)]
 
 
 class Graph:
@@ -104,7 +103,7 @@ class Graph:
             raise RuntimeError("this graph has not been captured")
         with torch.inference_mode():
             for work, args, kwargs in self.recording.nodes:
-                work(*mapped(_resolve, args), **{k: mapped(_resolve, v) for k, v in kwargs.items()})
+                work(*tree_map(_resolve, args), **tree_map(_resolve, kwargs))
 
     def reset(self) -> None:
         self.recording = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flagreg.runtime.patches.driver import wall_clock
+from flagreg.device.patches.driver import wall_clock
 from flagreg.sim import graphs
 
 DEVICES = 2

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from flagreg.compat import modules, torch_runtime
 from flagreg.errors import ActivationError
 from flagreg.manifest.models import Device
-from flagreg.runtime import dispatcher, gems
+from flagreg.providers import Provider
 from flagreg.sim import backend, drivers
 from flagreg.sim.host import Host
 from flagreg.sim.interpreter import Interpreter
@@ -23,17 +24,17 @@ class Machine:
     host: Host
     interpreter: Interpreter
 
-    def stand_in_for_cuda(self) -> None:
-        """FlagGems asks `torch.cuda` and `is_cuda` in places. Answer, for FlagGems alone."""
+    def pose_as_cuda(self, provider: Provider) -> None:
+        """Answers for `torch.cuda` and `is_cuda`, to the provider's code alone."""
         proxy = _TorchWithCuda(self.host)
-        for module in gems.loaded_modules():
+        for module in provider.loaded_modules():
             if vars(module).get("torch") is torch:
                 vars(module)["torch"] = proxy
-        folder = str(gems.root())
+        folder = str(provider.root)
 
         def is_cuda(tensor: torch.Tensor) -> bool:
-            asked_by_flaggems = sys._getframe(1).f_code.co_filename.startswith(folder)
-            return tensor.device.type in ("cuda", self.host.name if asked_by_flaggems else "cuda")
+            asked_by_provider = sys._getframe(1).f_code.co_filename.startswith(folder)
+            return tensor.device.type in ("cuda", self.host.name if asked_by_provider else "cuda")
 
         torch.Tensor.is_cuda = property(is_cuda)  # type: ignore[assignment]
 
@@ -56,8 +57,9 @@ def current() -> Machine:
     return _machine
 
 
-def start(device: Device, vendor: str) -> None:
+def start(device: Device, provider: Provider) -> None:
     global _machine
+    vendor = provider.spec.vendor
     identity = (vendor, device.name)
     if _machine is not None:
         if _machine.identity != identity:
@@ -66,11 +68,11 @@ def start(device: Device, vendor: str) -> None:
                 "its vendor; use another process".format(*_machine.identity)
             )
         return
-    if (taken := dispatcher.private_use_name()) != "privateuseone":
+    if (taken := torch_runtime.private_use_name()) != "privateuseone":
         raise ActivationError(f"the simulator needs PrivateUse1, which belongs to `{taken}` here")
-    if flag_gems := gems.imported():
+    if provider.imported:
         raise ActivationError(
-            f"flag_gems {flag_gems.__version__} is already imported for `{flag_gems.device}`; "
+            f"{provider.package} {modules.version(provider.package)} is already imported; "
             "start the simulator before anything imports it"
         )
     if os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"):

@@ -27,10 +27,11 @@ class _Watcher:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
         self.names = {"torch", "triton", (settings["host"] or "torch").partition(".")[0]}
+        self.provider: str = settings["provider"]["name"]
         self.depth = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        outermost = not self.depth and (name == "flag_gems" or name.startswith("flagreg."))
+        outermost = not self.depth and (name == self.provider or name.startswith("flagreg."))
         if name not in self.names and not outermost:
             return None
         for finder in sys.meta_path:
@@ -69,7 +70,7 @@ class _Loader:
         return getattr(self._loader, name)
 
     def create_module(self, spec: ModuleSpec) -> Any:
-        if spec.name == "flag_gems":  # the patches must come first, so activation imports it
+        if spec.name == self._watcher.provider:  # patches come first, so activation imports it
             self._watcher.activate(now=True)
             self._done = spec.name in sys.modules
         return sys.modules[spec.name] if self._done else self._loader.create_module(spec)

@@ -4,28 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from flagreg import check as checking
-from flagreg import plan as planning
 from flagreg.manifest import loading
 from flagreg.manifest.models import Manifest
-from flagreg.ops import inventory as inventories
-from flagreg.ops.inventory import Inventory
-from flagreg.plan import Plan
 from flagreg.review.diff import kernels, ops, settings, vendored
 from flagreg.review.diff.model import Comparison
+from flagreg.rules import check as checking
+from flagreg.rules import inventory as inventories
+from flagreg.rules.inventory import Inventory
+from flagreg.rules.table import RuleTable, build_table
 
 
 @dataclass(frozen=True)
 class Side:
-    plan: Plan
+    plan: RuleTable
     folders: vendored.Folders
 
 
 def later(reference: loading.Reference, inventory: Path | None) -> Side:
     """The manifest under review, which has to be valid. Raises `ManifestError`."""
     checked = checking.check(reference, inventory)
-    plan = planning.build(checked.manifest, checked.inventory)
-    return Side(plan, vendored.used(checked.manifest, Path))
+    return Side(checked.table, vendored.used(checked.manifest, Path))
 
 
 def earlier(
@@ -35,12 +33,12 @@ def earlier(
     draft = loading.draft(reference, locate)
     manifest = draft.manifest()
     snapshot = inventories.load(inventory or locate(draft.inventory() or inventories.BUNDLED))
-    return Side(planning.build(manifest, snapshot), vendored.used(manifest, locate))
+    return Side(build_table(manifest, snapshot), vendored.used(manifest, locate))
 
 
 def stock(manifest: Manifest) -> Manifest:
     """FlagGems on the same device, with nothing declared."""
-    return replace(manifest, exclusions=(), patches=(), dropped=(), kernels=(), workspaces=())
+    return replace(manifest, exclusions=(), patches=(), dropped={}, kernels=(), workspaces=())
 
 
 def sides(name: str, old: Side, new: Side, *, is_new: bool = False) -> Comparison:
@@ -78,7 +76,7 @@ def upgrade(old: Inventory, new: Inventory, references: Sequence[str]) -> list[C
             provider = template.provider.model_copy(update={"vendor": backend, "arch": None})
             manifests[f"stock FlagGems for {backend}"] = stock(replace(template, provider=provider))
     return [
-        sides(name, *(Side(planning.build(manifest, each), {}) for each in (old, new)))
+        sides(name, *(Side(build_table(manifest, each), {}) for each in (old, new)))
         for name, manifest in manifests.items()
         if manifest.provider.backend in shared
     ]

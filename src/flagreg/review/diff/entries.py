@@ -1,4 +1,4 @@
-"""What exclusions and patches share in a comparison: their argument, and what became of them."""
+"""What exclusions and patches share in a comparison: their rationale, and what became of them."""
 
 from collections.abc import Hashable, Iterable
 
@@ -6,12 +6,12 @@ from packaging.specifiers import SpecifierSet
 
 from flagreg.manifest.entries import Exclusion, Justified
 from flagreg.manifest.models import Entry
-from flagreg.plan import Plan
 from flagreg.review.diff.model import Rationale
+from flagreg.rules.table import RuleTable
 
 
-def argument(spec: Justified) -> Hashable:
-    """Equal for entries that make the same case, however its lines are broken."""
+def rationale(spec: Justified) -> Hashable:
+    """A key that is equal for entries with the same reason and evidence, line breaks aside."""
     symptom = spec.symptom if isinstance(spec, Exclusion) else None
     return tuple(spec.reason.split()), symptom, spec.evidence
 
@@ -20,27 +20,27 @@ def versions(spec: Justified) -> Hashable:
     return frozenset((name, SpecifierSet(text)) for name, text in spec.versions.ranges().items())
 
 
-def added(entries: Iterable[Entry[Justified]], new: Plan) -> list[Rationale]:
-    lapsed = {entry: f"does not apply: it {why}" for entry, why in new.lapsed}
+def added(entries: Iterable[Entry[Justified]], new: RuleTable) -> list[Rationale]:
+    lapsed = {entry: f"does not apply: it {why}" for entry, why in new.lapsed.items()}
     return [Rationale.of(entry, new.manifest, lapsed.get(entry)) for entry in entries]
 
 
-def removed(entries: Iterable[Entry[Justified]], old: Plan, new: Plan) -> list[Rationale]:
-    return [Rationale.of(entry, old.manifest, _fate(entry, old, new)) for entry in entries]
+def removed(entries: Iterable[Entry[Justified]], old: RuleTable, new: RuleTable) -> list[Rationale]:
+    return [Rationale.of(entry, old.manifest, _outcome(entry, old, new)) for entry in entries]
 
 
-def _fate(entry: Entry[Justified], old: Plan, new: Plan) -> str | None:
-    """None for an entry that is still there, edited."""
+def _outcome(entry: Entry[Justified], old: RuleTable, new: RuleTable) -> str | None:
+    """Says what became of an entry, or returns None if it is still there, edited."""
 
     def is_same(other: Entry[Justified]) -> bool:
         if entry.spec.handle or other.spec.handle:
             return entry.spec.handle == other.spec.handle
         return entry.spec.reason.split() == other.spec.reason.split()
 
-    for other, drop in new.manifest.dropped:
+    for other, drop in new.manifest.dropped.items():
         if is_same(other) and (other.spec, drop.spec) not in _drops(old):
             return f"dropped at {drop.origin}: {drop.spec.reason}"
-    for other, why in new.lapsed:
+    for other, why in new.lapsed.items():
         if is_same(other):
             return f"does not apply: it {why}"
     kept: tuple[Entry[Justified], ...] = (*new.manifest.exclusions, *new.manifest.patches)
@@ -51,5 +51,5 @@ def _fate(entry: Entry[Justified], old: Plan, new: Plan) -> str | None:
     return "deleted" if is_own or entry.source.path.name in parents else "no longer inherited"
 
 
-def _drops(plan: Plan) -> list[tuple[Justified, object]]:
-    return [(entry.spec, drop.spec) for entry, drop in plan.manifest.dropped]
+def _drops(plan: RuleTable) -> list[tuple[Justified, object]]:
+    return [(entry.spec, drop.spec) for entry, drop in plan.manifest.dropped.items()]

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from flagreg import envelope
-from flagreg.envelope import Limit
 from flagreg.manifest.kernels import Kernel
-from flagreg.manifest.models import Manifest, Table
+from flagreg.manifest.models import Declaration, Manifest
 from flagreg.manifest.source import Location
-from flagreg.ops.interfaces import INTERFACES
-from flagreg.plan import Plan
 from flagreg.review.diff import settings
 from flagreg.review.diff.model import Change, Fact
+from flagreg.rules import envelope
+from flagreg.rules.envelope import Limit
+from flagreg.rules.table import RuleTable
 
-_Kernel = Table[Kernel] | None
+_Kernel = Declaration[Kernel] | None
 _VERBS = {
     (True, False): "is widened",
     (False, True): "is narrowed",
@@ -21,7 +20,7 @@ _VERBS = {
 }
 
 
-def changes(old: Plan, new: Plan) -> Iterator[Change]:
+def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
     was, now = ({kernel.path: kernel for kernel in p.manifest.kernels} for p in (old, new))
     for path in sorted(was.keys() | now.keys()):
         before, after = was.get(path), now.get(path)
@@ -47,7 +46,7 @@ def _facts(limits: Sequence[Limit], manifest: Manifest, table: Location) -> list
 
 def _differing(these: Sequence[Limit], those: Sequence[Limit]) -> list[Limit]:
     def is_same(one: Limit, other: Limit) -> bool:
-        return not (envelope.unenforced([one], [other]) or envelope.unenforced([other], [one]))
+        return one.implies(other) and other.implies(one)
 
     return [limit for limit in these if not any(is_same(limit, other) for other in those)]
 
@@ -60,7 +59,7 @@ def _declaration(
         for kernel in (before, after)
     )
     if earlier != later:
-        limits = envelope.of_table(after) if after and not before else []
+        limits = envelope.of_kernel(after) if after and not before else []
         yield Change(
             kind="kernel",
             title=f"Kernel {_label(path)} {settings.verb(before, after)}",
@@ -71,9 +70,9 @@ def _declaration(
 
 
 def _envelope(
-    before: Table[Kernel], after: Table[Kernel], old: Manifest, new: Manifest
+    before: Declaration[Kernel], after: Declaration[Kernel], old: Manifest, new: Manifest
 ) -> Iterator[Change]:
-    was, now = envelope.of_table(before), envelope.of_table(after)
+    was, now = envelope.of_kernel(before), envelope.of_kernel(after)
     wider, narrower = bool(envelope.unenforced(was, now)), bool(envelope.unenforced(now, was))
     if wider or narrower:
         yield Change(
@@ -92,7 +91,7 @@ def _route(
         if not (kernel and kernel.spec.route and kernel.spec.route.ops):
             return set(), [], {}
         route = kernel.spec.route
-        keys = {key for name in route.ops for key in INTERFACES[path[1]].routes[name]}
+        keys = {key for name in route.ops for key in kernel.interface.routes[name]}
         return keys, envelope.limits(route.within), settings.values(route, without=("within",))
 
     (old_keys, was, earlier), (new_keys, now, later) = read(before), read(after)
@@ -113,17 +112,19 @@ def _route(
         )
 
 
-def _order(old: Plan, new: Plan) -> Iterator[Change]:
+def _order(old: RuleTable, new: RuleTable) -> Iterator[Change]:
     """The one order that matters: of kernels that compete for a call, the first declared wins."""
 
-    def queues(plan: Plan) -> dict[str, list[str]]:
-        found = {key: [kernel.label for kernel in queue] for key, queue in plan.vendored.items()}
+    def candidates(plan: RuleTable) -> dict[str, list[str]]:
+        found = {
+            key: [kernel.label for kernel in kernels] for key, kernels in plan.vendored.items()
+        }
         for kernel in plan.manifest.kernels:
             if not kernel.spec.opt_in:
                 found.setdefault(f"flagreg.{kernel.path[1]}", []).append(kernel.label)
         return found
 
-    was, now = queues(old), queues(new)
+    was, now = candidates(old), candidates(new)
     for call in sorted(was.keys() & now.keys()):
         before = [label for label in was[call] if label in now[call]]
         after = [label for label in now[call] if label in was[call]]

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from flagreg.manifest.entries import Evidence, Exclusion, Justified, Symptom
 from flagreg.manifest.models import Entry, Manifest
 from flagreg.manifest.source import Location, Source
+from flagreg.rules.conditions import Condition
 
 FORMAT = 1
 
@@ -89,7 +90,7 @@ class Rationale(BaseModel):
             id=spec.handle,
             origin=entry.origin,
             inherited=_is_inherited(entry.source, manifest),
-            when=str(exclusion.when) if exclusion and exclusion.when else None,
+            when=str(Condition.of(exclusion and exclusion.when)) or None,
             versions=spec.versions.ranges(),
             symptom=exclusion.symptom if exclusion else None,
             reason=spec.reason,

@@ -1,20 +1,18 @@
 """How two plans differ in where each aten op's calls go, and in the exclusions behind that."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any, get_args
+from dataclasses import dataclass, replace
+from typing import get_args
 
-from flagreg.manifest.conditions import covers
-from flagreg.manifest.entries import Exclusion
-from flagreg.manifest.models import Entry
-from flagreg.ops.names import family
-from flagreg.plan import Plan, Route, covered_keys
+from flagreg.aten.names import family
 from flagreg.review.diff import entries
 from flagreg.review.diff.model import Callout, Change, Fact, OpKind
+from flagreg.rules.conditions import Condition
+from flagreg.rules.rule import ExclusionRule
+from flagreg.rules.table import Route, RuleTable
 from flagreg.text import count
 
-_Entries = tuple[Entry[Exclusion], ...]
-_Clauses = dict[str, Any]
+_Rules = tuple[ExclusionRule, ...]
 
 # `{s}` ends a verb whose subject is the ops.
 _TITLES: dict[OpKind, str] = {
@@ -39,12 +37,12 @@ class _Cause:
     """Ops that change in the same way, for the same reason, are shown together."""
 
     kind: OpKind
-    removed: _Entries = ()
-    added: _Entries = ()
+    removed: _Rules = ()
+    added: _Rules = ()
     callouts: tuple[Callout, ...] = ()
 
 
-def changes(old: Plan, new: Plan) -> Iterator[Change]:
+def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
     groups: dict[_Cause, list[str]] = {}
     moved = set()
     for key in sorted(old.routes.keys() | new.routes.keys()):
@@ -60,7 +58,7 @@ def changes(old: Plan, new: Plan) -> Iterator[Change]:
     for key in sorted(((before.keys() | after.keys()) & both) - moved):
         # An excluded family's overloads that have no kernel go without saying.
         is_implied = family(key) in families and not _offered(key, new)
-        if not is_implied and (edit := _on_paper(before.get(key, ()), after.get(key, ()))):
+        if not is_implied and (edit := _without_effect(before.get(key, ()), after.get(key, ()))):
             groups.setdefault(edit, []).append(key)
 
     for cause, keys in sorted(groups.items(), key=lambda g: get_args(OpKind).index(g[0].kind)):
@@ -74,21 +72,21 @@ def changes(old: Plan, new: Plan) -> Iterator[Change]:
             callouts=list(cause.callouts),
             ops=names,
             after=_remarks(cause, keys, old, new),
-            removed=entries.removed(cause.removed, old, new),
-            added=entries.added(cause.added, new),
+            removed=entries.removed([rule.entry for rule in cause.removed], old, new),
+            added=entries.added([rule.entry for rule in cause.added], new),
         )
 
 
-def _offered(key: str, plan: Plan) -> Route | None:
+def _offered(key: str, plan: RuleTable) -> Route | None:
     """The route of an op that FlagGems would register, were it not excluded."""
     route = plan.routes.get(key)
     return route if route and not route.row.unused and key in plan.inventory.aten else None
 
 
-def _effects(key: str, old: Plan, new: Plan) -> Iterator[_Cause]:
+def _effects(key: str, old: RuleTable, new: RuleTable) -> Iterator[_Cause]:
     before, after = _offered(key, old), _offered(key, new)
     if before and after:
-        yield from _rerouting(old.claims.get(key, ()), new.claims.get(key, ()), after)
+        yield from _rerouting(before.all_exclusions, after.all_exclusions, after)
     elif after and after.routed:
         yield _Cause("newly-registered")
     elif after:
@@ -97,7 +95,7 @@ def _effects(key: str, old: Plan, new: Plan) -> Iterator[_Cause]:
         yield _Cause("withdrawn")
 
 
-def _rerouting(was: _Entries, now: _Entries, route: Route) -> Iterator[_Cause]:
+def _rerouting(was: _Rules, now: _Rules, route: Route) -> Iterator[_Cause]:
     lost, gained = _uncovered(was, now), _uncovered(now, was)
     if not (lost or gained):
         return
@@ -110,15 +108,15 @@ def _rerouting(was: _Entries, now: _Entries, route: Route) -> Iterator[_Cause]:
     # Unless some take the place of others, each entry is a cause of its own, and is shown once.
     parts = [(removed, added)]
     if not (removed and added):
-        parts = [((entry,), ()) for entry in lost] + [((), (entry,)) for entry in gained]
+        parts = [((rule,), ()) for rule in lost] + [((), (rule,)) for rule in gained]
     for removed, added in parts:
         callouts: list[Callout] = ["exclusion dropped"] if lost else []
-        if any(entry in gained and entry.spec.evidence is None for entry in added):
+        if any(rule in gained and rule.entry.spec.evidence is None for rule in added):
             callouts.append("new exclusion with no evidence")
         yield _Cause(kind, removed, added, tuple(callouts))
 
 
-def _remarks(cause: _Cause, keys: list[str], old: Plan, new: Plan) -> list[Fact]:
+def _remarks(cause: _Cause, keys: list[str], old: RuleTable, new: RuleTable) -> list[Fact]:
     remarks: dict[str, list[str]] = {}
     for key in keys:
         for note in _notes(cause.kind, key, old, new, cause.added):
@@ -126,7 +124,9 @@ def _remarks(cause: _Cause, keys: list[str], old: Plan, new: Plan) -> list[Fact]
     return [Fact(text=f"{', '.join(listed)}: {note}") for note, listed in remarks.items()]
 
 
-def _notes(kind: OpKind, key: str, old: Plan, new: Plan, shown: _Entries = ()) -> Iterator[str]:
+def _notes(
+    kind: OpKind, key: str, old: RuleTable, new: RuleTable, shown: _Rules = ()
+) -> Iterator[str]:
     """What a change of this kind has to say of one op that is now on FlagGems."""
     before, after = old.routes.get(key), new.routes.get(key)
     if after is None or not after.routed:
@@ -142,69 +142,69 @@ def _notes(kind: OpKind, key: str, old: Plan, new: Plan, shown: _Entries = ()) -
     elif kind in ("rejoins", "some-calls-rejoin", "newly-registered"):
         if before and after.row.vendor and not before.row.vendor:
             yield "the vendor now has its own kernel"
-        for entry in after.exclusions:
-            if entry not in shown:
-                yield f"still diverted by {entry.label} when {entry.spec.when}"
+        for rule in after.exclusions:
+            if rule not in shown:
+                yield f"still diverted by {rule.entry.label} when {rule.condition}"
 
 
-def _clauses(entry: Entry[Exclusion]) -> _Clauses:
-    return entry.spec.when.clauses() if entry.spec.when else {}
+def _other_conditions(these: _Rules, those: _Rules) -> _Rules:
+    known = {rule.condition for rule in those}
+    return tuple(rule for rule in these if rule.condition not in known)
 
 
-def _other_conditions(these: _Entries, those: _Entries) -> _Entries:
-    known = {frozenset(_clauses(entry).items()) for entry in those}
-    return tuple(entry for entry in these if frozenset(_clauses(entry).items()) not in known)
+def _uncovered(these: _Rules, those: _Rules) -> _Rules:
+    """The rules that may divert a call which none of `those` does."""
+    wide = [rule.condition for rule in those]
+    return tuple(r for r in _other_conditions(these, those) if not _is_covered(r.condition, wide))
 
 
-def _uncovered(these: _Entries, those: _Entries) -> _Entries:
-    """The entries that may divert a call which none of `those` does."""
-    wide = list(map(_clauses, those))
-    return tuple(e for e in _other_conditions(these, those) if not _is_covered(_clauses(e), wide))
-
-
-def _is_covered(narrow: _Clauses, wide: list[_Clauses]) -> bool:
-    if any(covers(clauses, narrow) for clauses in wide):
+def _is_covered(narrow: Condition, wide: list[Condition]) -> bool:
+    if any(condition.covers(narrow) for condition in wide):
         return True
     # A list of choices may be covered one choice at a time. `all-dtypes` is not such a list.
-    for name, choices in narrow.items():
-        if isinstance(choices, frozenset) and len(choices) > 1 and name != "all_dtypes":
-            return all(_is_covered(narrow | {name: frozenset([one])}, wide) for one in choices)
+    for clause in narrow:
+        choices = clause.value
+        if isinstance(choices, frozenset) and len(choices) > 1 and clause.key != "all-dtypes":
+            others = narrow.clauses - {clause}
+            singles = (replace(clause, value=frozenset([one])) for one in choices)
+            return all(_is_covered(Condition(*others, single), wide) for single in singles)
     return False
 
 
-def _declared(plan: Plan) -> dict[str, _Entries]:
+def _declared(plan: RuleTable) -> dict[str, _Rules]:
     """Each key's exclusions, with those that are dormant, lapsed or spared."""
-    found: dict[str, list[Entry[Exclusion]]] = {}
-    for entry in plan.manifest.exclusions:
-        keys = (
-            k for name in entry.spec.ops for k in covered_keys(name, entry.spec, plan.inventory)
-        )
-        for key in set(keys):
-            found.setdefault(key, []).append(entry)
+    found: dict[str, list[ExclusionRule]] = {}
+    for rule in plan.exclusions:
+        for key in rule.keys:
+            found.setdefault(key, []).append(rule)
     return {key: tuple(listed) for key, listed in found.items()}
 
 
-def _scope(entry: Entry[Exclusion]) -> Hashable:
-    return frozenset(_clauses(entry).items()), entries.versions(entry.spec), entry.generic_only
+def _scope(rule: ExclusionRule) -> Hashable:
+    return rule.condition, entries.versions(rule.entry.spec), rule.entry.generic_only
 
 
-def _on_paper(was: _Entries, now: _Entries) -> _Cause | None:
+def _without_effect(was: _Rules, now: _Rules) -> _Cause | None:
     """A change to the exclusions of an op whose calls go where they did."""
-    old, new = ({(_scope(e), entries.argument(e.spec)): e for e in each} for each in (was, now))
-    removed = tuple(entry for content, entry in old.items() if content not in new)
-    added = tuple(entry for content, entry in new.items() if content not in old)
+    old, new = (
+        {(_scope(r), entries.rationale(r.entry.spec)): r for r in each} for each in (was, now)
+    )
+    removed = tuple(rule for content, rule in old.items() if content not in new)
+    added = tuple(rule for content, rule in new.items() if content not in old)
     if not (removed or added):
         return None
     callouts: list[Callout] = ["exclusion dropped"] if _uncovered(was, now) else []
-    if any(entry.spec.evidence is None for entry in _uncovered(now, was)):
+    if any(rule.entry.spec.evidence is None for rule in _uncovered(now, was)):
         callouts.append("new exclusion with no evidence")
-    elif any(e.spec.evidence for e in removed) and any(not e.spec.evidence for e in added):
+    elif any(r.entry.spec.evidence for r in removed) and not all(
+        r.entry.spec.evidence for r in added
+    ):
         callouts.append("evidence removed")
     same = set(map(_scope, was)) == set(map(_scope, now))
     return _Cause("rationale-changed" if same else "no-effect", removed, added, tuple(callouts))
 
 
-def _shown(keys: list[str], old: Plan, new: Plan) -> list[str]:
+def _shown(keys: list[str], old: RuleTable, new: RuleTable) -> list[str]:
     """The keys that FlagGems has. A family in which it has none goes by its name."""
     rows = [key for key in keys if key in old.routes or key in new.routes]
     rest = {family(key): key for key in keys if family(key) not in map(family, rows)}

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from flagreg import plan as planning
 from flagreg.errors import ManifestError
 from flagreg.manifest import loading
 from flagreg.provenance import record
@@ -14,6 +13,7 @@ from flagreg.review import discovery
 from flagreg.review.diff import compare, vendored
 from flagreg.review.diff.compare import Side
 from flagreg.review.diff.model import Comparison, Diff
+from flagreg.rules.table import build_table
 
 _ALIKE = 0.5
 """The share of its lines that a renamed file keeps, as in git."""
@@ -138,7 +138,7 @@ class _Trees:
             note = f"It is compared with {parent.path.name}, which it extends."
             break
         else:
-            old = Side(planning.build(compare.stock(manifest), new.plan.inventory), {})
+            old = Side(build_table(compare.stock(manifest), new.plan.inventory), {})
             comparison = compare.sides(name, old, new, is_new=True)
             note = "It is compared with stock FlagGems."
         return comparison.model_copy(update={"state": "added", "note": note})

@@ -9,15 +9,15 @@ from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry, Manifest
 from flagreg.manifest.patches import PatchEntry
 from flagreg.manifest.source import Location
-from flagreg.plan import Plan
 from flagreg.review.diff import entries
 from flagreg.review.diff.model import Callout, Change, Fact
+from flagreg.rules.table import RuleTable
 
 Values = dict[tuple[str, ...], str]
 """A table's keys, however deep, and their values as text."""
 
 
-def changes(old: Plan, new: Plan, *, is_new: bool) -> Iterator[Change]:
+def changes(old: RuleTable, new: RuleTable, *, is_new: bool) -> Iterator[Change]:
     """A new manifest has no earlier [device] or [provider], so all of each is shown."""
     was, now = (plan.inventory.versions.items() for plan in (old, new))
     if was != now:
@@ -84,18 +84,18 @@ def _parameters(entry: Entry[PatchEntry] | None) -> Values:
     return values(entry.spec, without=("name", *Justified.model_fields)) if entry else {}
 
 
-def _patches(old: Plan, new: Plan) -> Iterator[Change]:
-    def content(entry: Entry[PatchEntry], plan: Plan) -> object:
+def _patches(old: RuleTable, new: RuleTable) -> Iterator[Change]:
+    def content(entry: Entry[PatchEntry], plan: RuleTable) -> object:
         spec, applies = entry.spec, entry in plan.patches
         return (
             spec.name,
             _parameters(entry),
             applies,
             entries.versions(spec),
-            entries.argument(spec),
+            entries.rationale(spec),
         )
 
-    def unmatched(this: Plan, that: Plan) -> list[Entry[PatchEntry]]:
+    def unmatched(this: RuleTable, that: RuleTable) -> list[Entry[PatchEntry]]:
         known = [content(entry, that) for entry in that.manifest.patches]
         return [entry for entry in this.manifest.patches if content(entry, this) not in known]
 
@@ -110,7 +110,10 @@ def _patches(old: Plan, new: Plan) -> Iterator[Change]:
 
 
 def _patch(
-    before: Entry[PatchEntry] | None, after: Entry[PatchEntry] | None, old: Plan, new: Plan
+    before: Entry[PatchEntry] | None,
+    after: Entry[PatchEntry] | None,
+    old: RuleTable,
+    new: RuleTable,
 ) -> Change:
     earlier, later = _parameters(before), _parameters(after)
     callouts: list[Callout] = []

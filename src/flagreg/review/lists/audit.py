@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from flagreg.check import NO_REASON
-from flagreg.ops.names import family
+from flagreg.aten.names import family
 from flagreg.review.lists.overlay import Overlay
 from flagreg.review.lists.translation import Translated, Translation
+from flagreg.rules.check import NO_REASON
 from flagreg.text import closest, count, wrap
 
 _MAX_SUGGESTIONS = 200

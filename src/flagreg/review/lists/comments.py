@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from flagreg.ops.names import family
+from flagreg.aten.names import family
 from flagreg.review.lists.listing import Item
 
 _NAME = r"[A-Za-z_][\w.]*(?:\(_\))?"

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import tomlkit
 
-from flagreg.check import NO_REASON, is_placeholder
+from flagreg.aten.names import family
 from flagreg.manifest.loading import reference_to
 from flagreg.manifest.models import SCHEMA_VERSION
-from flagreg.ops.names import family
 from flagreg.review.lists.listing import Item
 from flagreg.review.lists.translation import Translated, Translation
+from flagreg.rules.check import NO_REASON, is_placeholder
 from flagreg.text import inert_json, one_line, printable, unused, wrap
 
 _LINK = re.compile(r"https?://[^\s<>\"'()]*[\w/]")

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from flagreg.check import Checked
-from flagreg.ops.inventory import Table
-from flagreg.ops.names import family, to_key
+from flagreg.aten.names import family, to_key
 from flagreg.review.lists.listing import Item, Listing
+from flagreg.rules.check import Checked
+from flagreg.rules.inventory import Rows
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Translated:
 class Translation:
     def __init__(self, listing: Listing, parent: Checked) -> None:
         self.listing, self.manifest, self.inventory = listing, parent.manifest, parent.inventory
-        self.backend = parent.manifest.provider.backend
+        self.backend, self._exclusions = parent.manifest.provider.backend, parent.exclusions
         rows = self.inventory.table(self.backend).items()
-        self.table: Table = {key: row for key, row in rows if key in self.inventory.aten}
+        self.table: Rows = {key: row for key, row in rows if key in self.inventory.aten}
         self._functions: dict[str, list[str]] = {}
         for key, row in self.table.items():
             self._functions.setdefault(row.function, []).append(key)
@@ -58,9 +58,8 @@ class Translation:
     def inherited(self) -> dict[str, str]:
         """The keys that the parent excludes whatever the call and the versions, and by what."""
         return {
-            key: entry.label
-            for entry in self.manifest.exclusions
-            if not (entry.spec.when or entry.spec.versions.ranges() or entry.generic_only)
-            for name in entry.spec.ops
-            for key in self.inventory.resolve(name)
+            key: rule.entry.label
+            for rule in self._exclusions
+            if not (rule.condition or rule.entry.spec.versions.ranges() or rule.entry.generic_only)
+            for key in rule.keys
         }

@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from flagreg import plan as planning
-from flagreg.check import Checked
-from flagreg.manifest.entries import Exclusion
-from flagreg.manifest.models import Entry
-from flagreg.plan import Plan, covered_keys
+from flagreg.rules.check import Checked
+from flagreg.rules.rule import ExclusionRule
+from flagreg.rules.table import RuleTable, build_table
 
 
 @dataclass(frozen=True)
 class Widened:
-    names: dict[Entry[Exclusion], list[str]]
+    names: dict[ExclusionRule, list[str]]
     """What the target has to exclude, each name under one of the entries that ask for it."""
     remaining: list[str]
     """The FlagGems functions that may be registered."""
@@ -25,43 +23,40 @@ class Widened:
 
 def widen(checked: Checked, *, by_key: bool) -> Widened:
     """The names are Torch-FL's overloads if `by_key`, and otherwise FlagGems' functions."""
-    exact = planning.build(checked.manifest, checked.inventory)
+    exact = checked.table
     # A list cannot tell which versions it is read with. With none known, no entry lapses.
-    plan = planning.build(checked.manifest, checked.inventory.model_copy(update={"versions": {}}))
-    claims = dict(plan.claims)
+    unversioned = checked.inventory.model_copy(update={"versions": {}})
+    plan = build_table(checked.manifest, unversioned, exclusions=checked.exclusions)
+    asked = [(key, rule) for key, route in plan.routes.items() for rule in route.all_exclusions]
     if by_key:  # Torch-FL brings its own FlagGems, which may have kernels that this one lacks
-        for entry in plan.manifest.exclusions:
-            for name in entry.spec.ops:
-                for key in set(covered_keys(name, entry.spec, plan.inventory)) - plan.routes.keys():
-                    claims[key] = (*claims.get(key, ()), entry)
+        asked += [(k, rule) for rule in plan.exclusions for k in rule.keys if k not in plan.routes]
 
     def spelt(key: str) -> str:
         return key.removesuffix(".default") if by_key else plan.routes[key].row.function
 
-    owners: dict[str, Entry[Exclusion]] = {}
-    asked = [(key, entry) for key, entries in claims.items() for entry in entries]
-    for key, entry in sorted(asked, key=lambda pair: pair[1].spec.when is not None):
-        owners.setdefault(spelt(key), entry)
-    names: dict[Entry[Exclusion], list[str]] = {entry: [] for entry in plan.manifest.exclusions}
-    for name, entry in sorted(owners.items()):
-        names[entry].append(name)
+    owners: dict[str, ExclusionRule] = {}
+    position = {rule: number for number, rule in enumerate(plan.exclusions)}
+    for key, rule in sorted(asked, key=lambda pair: (bool(pair[1].condition), position[pair[1]])):
+        owners.setdefault(spelt(key), rule)
+    names: dict[ExclusionRule, list[str]] = {rule: [] for rule in plan.exclusions}
+    for name, rule in sorted(owners.items()):
+        names[rule].append(name)
 
-    lapsed = dict(exact.lapsed)
     causes: dict[str, list[str]] = {}
     for key, route in exact.routes.items():
         if route.routed and spelt(key) in owners:
             cause = f"FlagGems' function `{spelt(key)}` also serves an excluded op"
             if route.exclusions:
-                entry = route.exclusions[0]
-                cause = f"{entry.label} diverts only the calls where {entry.spec.when}"
-            elif key in claims:
-                entry = claims[key][0]
-                cause = f"a list has no versions, though {entry.label} {lapsed[entry]}"
+                rule = route.exclusions[0]
+                cause = f"{rule.entry.label} diverts only the calls where {rule.condition}"
+            elif lapsed := plan.routes[key].all_exclusions:
+                entry = lapsed[0].entry
+                cause = f"a list has no versions, though {entry.label} {exact.lapsed[entry]}"
             causes.setdefault(cause, []).append(key)
     usable = {spelt(key) for key, route in exact.routes.items() if route.routed}
     routed = exact.counts()["registered"]
     return Widened(
-        names={entry: listed for entry, listed in names.items() if listed},
+        names={rule: listed for rule, listed in names.items() if listed},
         remaining=sorted(usable - owners.keys()),
         widenings=[f"{', '.join(keys)}: {cause}." for cause, keys in causes.items()],
         routed=(routed, routed - sum(map(len, causes.values()))),
@@ -69,7 +64,7 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
     )
 
 
-def _omissions(plan: Plan, *, by_key: bool) -> Iterator[str]:
+def _omissions(plan: RuleTable, *, by_key: bool) -> Iterator[str]:
     manifest = plan.manifest
     if plan.dormant and not by_key:
         yield (

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from enum import Enum
 
-from flagreg.check import Checked
 from flagreg.manifest.models import Manifest
 from flagreg.review.lists.conf import VENDOR_BACKENDS
 from flagreg.review.lists.widening import Widened
+from flagreg.rules.check import Checked
 from flagreg.text import count, inert_json, one_line, printable, wrap
 
 HEADER = "# Written by `flagreg export`"
@@ -68,8 +68,8 @@ def document(widened: Widened, checked: Checked, target: Target, backend: str | 
         body = "\n".join(f"{indent}- {_scalar(name)}" for name in widened.remaining)
     elif target is Target.flaggems_blacklist:
         body = "\n".join(
-            f"{indent}- name: {_scalar(name)}\n{indent}  reason: {_scalar(entry.spec.reason)}"
-            for entry, names in widened.names.items()
+            f"{indent}- name: {_scalar(name)}\n{indent}  reason: {_scalar(rule.entry.spec.reason)}"
+            for rule, names in widened.names.items()
             for name in names
         )
     else:
@@ -78,8 +78,8 @@ def document(widened: Widened, checked: Checked, target: Target, backend: str | 
 
 
 def _groups(widened: Widened, indent: str, line: Callable[[str], str]) -> Iterator[str]:
-    for entry, names in widened.names.items():
-        needed = f" Needed only where {entry.spec.when}." if entry.spec.when else ""
+    for rule, names in widened.names.items():
+        entry, needed = rule.entry, f" Needed only where {rule.condition}." * bool(rule.condition)
         comment = wrap(f"[{entry.label}] {entry.spec.reason}{needed}", *[f"{indent}# "] * 2)
         yield "\n".join([comment, *(indent + one_line(line(name)) for name in names)])
 

@@ -5,16 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from flagreg.manifest.entries import Evidence, Exclusion, Justified
 from flagreg.manifest.models import Entry
-from flagreg.plan import Plan, Route
 from flagreg.review.report.ages import Age, Ages
+from flagreg.review.results.verify import Finding, Results
+from flagreg.rules.conditions import Condition
+from flagreg.rules.table import Route, RuleTable
 from flagreg.text import count
-
-if TYPE_CHECKING:
-    from flagreg.verify.results import Finding, Results
 
 
 @dataclass(frozen=True)
@@ -22,8 +20,8 @@ class Column:
     """A manifest, and what `flagreg verify` found for it."""
 
     name: str
-    plan: Plan
-    results: "Results | None"
+    plan: RuleTable
+    results: Results | None
 
     @property
     def device(self) -> str:
@@ -47,8 +45,8 @@ class Column:
         if self.results is None:
             return None
         counts = self.results.count()
-        tally = ", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "untested"))
-        return f"{tally}, on {self.results.platform}"
+        totals = ", ".join(f"{counts[s]} {s}" for s in ("passed", "failed", "untested"))
+        return f"{totals}, on {self.results.platform}"
 
     def caveats(self) -> Iterator[str]:
         """Why the results may prove less than they seem to."""
@@ -88,6 +86,10 @@ class Argument:
         return self.entry.spec if isinstance(self.entry.spec, Exclusion) else None
 
     @property
+    def condition(self) -> Condition:
+        return Condition.of(self.exclusion and self.exclusion.when)
+
+    @property
     def evidence(self) -> Evidence | None:
         return self.entry.spec.evidence
 
@@ -119,7 +121,7 @@ class Cell:
         return result.status if result and result.status != "excluded" else None
 
     @property
-    def findings(self) -> "list[Finding]":
+    def findings(self) -> list[Finding]:
         results = self.column.results
         return (
             [finding for finding in results.findings if finding.op == self.key] if results else []
@@ -127,7 +129,7 @@ class Cell:
 
     def remarks(self) -> Iterator[str]:
         route, results = self.route, self.column.results
-        for kernel in self.column.plan.vendored.get(self.key, ()):
+        for kernel in route.vendored if route else ():
             yield f"Its calls are offered to {kernel.label} first."
         if route is None:
             yield "This FlagGems has no kernel for it."
@@ -140,8 +142,8 @@ class Cell:
                 yield f"It calls {leak.reaches}'s kernel directly, despite {leak.exclusion.label}."
         if results and self.verified:
             result = results.ops[self.key]
-            tally = f"{result.passed} passed, {result.failed} failed, {result.diverted} diverted"
-            yield f"Samples: {'; '.join(filter(None, [tally, result.note]))}."
+            totals = f"{result.passed} passed, {result.failed} failed, {result.diverted} diverted"
+            yield f"Samples: {'; '.join(filter(None, [totals, result.note]))}."
         for argument in self.arguments:
             retests = results.exclusions.get(argument.entry.label) if results else None
             if retests and (retest := retests.ops.get(self.key)):
@@ -154,7 +156,7 @@ class Report:
         self._ages = Ages(today)
         self._arguments: dict[tuple[Path, object], Argument] = {}
         for column in columns:
-            manifest, lapsed = column.plan.manifest, dict(column.plan.lapsed)
+            manifest, lapsed = column.plan.manifest, column.plan.lapsed
             # A manifest's own entries go before those that it inherits.
             entries: list[Entry[Justified]] = [*manifest.exclusions, *manifest.patches]
             for entry in sorted(entries, key=lambda e: -manifest.sources.index(e.source)):
@@ -183,9 +185,8 @@ class Report:
     def rows(self) -> dict[str, list[Cell]]:
         def cell(column: Column, key: str) -> Cell:
             route = column.plan.routes.get(key)
-            return Cell(
-                column, key, route, list(map(self._argument, route.exclusions if route else ()))
-            )
+            rules = route.exclusions if route else ()
+            return Cell(column, key, route, [self._argument(rule.entry) for rule in rules])
 
         keys = {key for column in self.columns for key in column.plan.routes}
         ordered = sorted(keys, key=lambda key: (key.lstrip("_"), key))

@@ -8,9 +8,9 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from flagreg import envelope
 from flagreg.review import markdown as md
 from flagreg.review.report.model import Argument, Cell, Column, Report
+from flagreg.rules import envelope
 from flagreg.text import printable
 
 
@@ -29,7 +29,7 @@ def as_html(report: Report) -> str:
     )
     return environment.from_string(files["html"]).render(
         report=report,
-        limits_of=envelope.of_table,
+        limits_of=envelope.of_kernel,
         assets={kind: Markup(files[kind]) for kind in ("css", "js")},
         hashes={kind: _hash(files[kind]) for kind in ("css", "js")},
     )
@@ -93,8 +93,8 @@ def _results(column: Column) -> Iterator[str]:
 def _argument(argument: Argument) -> list[str]:
     entry, exclusion = argument.entry, argument.exclusion
     scope = [md.codes(exclusion.ops) if exclusion else "patch"]
-    if exclusion and exclusion.when:
-        scope.append(md.text(f"when {exclusion.when}"))
+    if argument.condition:
+        scope.append(md.text(f"when {argument.condition}"))
     scope += [md.text(argument.versions), f"in {md.codes(argument.manifests)}"]
     evidence = [md.evidence(argument.evidence), *map(md.text, argument.notes)]
     if argument.evidence:
@@ -107,7 +107,7 @@ def _argument(argument: Argument) -> list[str]:
 
 def _kernels(column: Column) -> Iterator[list[str]]:
     for kernel in column.plan.manifest.kernels:
-        limits = "<br>".join(md.text(str(limit)) for limit in envelope.of_table(kernel))
+        limits = "<br>".join(md.text(str(limit)) for limit in envelope.of_kernel(kernel))
         yield [
             md.code(kernel.label),
             md.code(column.name),

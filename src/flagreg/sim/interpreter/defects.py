@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
-from flagreg.runtime import triton_ir
+from flagreg.compat import triton_ir
 from flagreg.sim.interpreter.builder import Builder, handle_of, libdevice, values
 
 

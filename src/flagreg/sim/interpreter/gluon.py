@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from flagreg.compat import triton_ir
 from flagreg.errors import NotSimulated
-from flagreg.runtime import triton_ir
 from flagreg.sim import wave64
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,8 +17,10 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from flagreg.runtime import dispatcher
-from flagreg.runtime.dispatcher import Kwargs
+from flagreg.compat import torch_runtime
+from flagreg.compat.ops import Kwargs
+from flagreg.compat.torch_runtime import tree_leaves
+from flagreg.compat.triton_launch import tensor_behind
 from flagreg.sim import graphs
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
@@ -110,7 +112,7 @@ class Interpreter:
     def launch(
         self, function: Any, grid: Any, arguments: dict[str, Any], options: dict[str, Any]
     ) -> None:
-        self._check_devices(function, list(_tensors(tuple(arguments.values()))))
+        self._check_devices(function, _tensors(arguments))
         grid = (*map(int, grid), 1, 1)[:3]
         if (costs := getattr(self._tuning, "costs", None)) is not None:
             constants = [arguments[p.name] for p in function.params if p.is_constexpr]
@@ -124,7 +126,7 @@ class Interpreter:
     def _execute(
         self, function: Any, grid: Any, options: dict[str, Any], /, **arguments: Any
     ) -> None:
-        storages = [tensor.untyped_storage() for tensor in _tensors(tuple(arguments.values()))]
+        storages = [tensor.untyped_storage() for tensor in _tensors(arguments)]
         spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         if function.is_gluon():  # Triton's interpreter does not run Gluon
             run = gluon.prepare(self.arch, function, arguments, options, spans)
@@ -134,7 +136,7 @@ class Interpreter:
         if hook := triton.knobs.runtime.launch_enter_hook:
             metadata = {"name": function.__name__, "function": function, "arguments": arguments}
             hook(SimpleNamespace(get=lambda: metadata | {"stream": 0}))
-        with dispatcher.outside_modes():  # a real kernel's arithmetic is no aten op
+        with torch_runtime.outside_modes():  # a real kernel's arithmetic is no aten op
             run(grid)
 
     def _interpret(self, function: Any, builder: Any, arguments: dict[str, Any], grid: Any) -> None:
@@ -169,14 +171,9 @@ class Interpreter:
                 )
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _tensors(item)
-    elif isinstance(value, TensorDescriptor) or hasattr(value, "data_ptr"):
-        yield from _tensors(getattr(value, "base", getattr(value, "_base", None)))
+def _tensors(arguments: dict[str, Any]) -> list[torch.Tensor]:
+    found = map(tensor_behind, tree_leaves(arguments))
+    return [tensor for tensor in found if tensor is not None]
 
 
 def _argument(value: Any, semantic: Any) -> Any:

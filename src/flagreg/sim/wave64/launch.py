@@ -1,6 +1,7 @@
 """Starts a kernel's workgroups as the hardware would, and runs their waves between barriers."""
 
 import itertools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -55,7 +56,7 @@ def launch(
     groups = itertools.product(*map(range, grid))
     with np.errstate(all="ignore"):
         for group, schedule in zip(groups, itertools.cycle(schedules)):
-            lds = np.full(-(-lds_bytes // 4), POISON, np.uint32).view(np.uint8)
+            lds = np.full(math.ceil(lds_bytes / 4), POISON, np.uint32).view(np.uint8)
             running = [Wave(memory, lds, late_copies=schedule.late_copies) for _ in range(waves)]
             for number, wave in enumerate(running):
                 _start(wave, program, number, group, address)

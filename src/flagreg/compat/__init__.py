@@ -1,0 +1,1 @@
+"""Adapters for the private APIs of torch, Triton and the GPU runtimes."""

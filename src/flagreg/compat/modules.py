@@ -1,0 +1,42 @@
+"""Finds modules without importing them, or their parents."""
+
+import importlib.metadata
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+from flagreg.errors import ActivationError
+
+
+def version(package: str) -> str:
+    if found := getattr(sys.modules.get(package), "__version__", None):
+        return str(found)
+    try:
+        return importlib.metadata.version(package)
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return "unknown"
+
+
+def missing(target: str) -> ActivationError:
+    """The error for a dotted name that a patch needs, and that the installed package lacks."""
+    package = target.partition(".")[0]
+    return ActivationError(f"{target} does not exist in {package} {version(package)}")
+
+
+def find(name: str) -> ModuleSpec | None:
+    if name in sys.modules:
+        module = sys.modules.get(name)  # None blocks an import
+        return None if module is None else module.__spec__ or ModuleSpec(name, None)
+    parent, _, child = name.rpartition(".")
+    if not parent:
+        return importlib.util.find_spec(name)
+    spec = find(parent)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    # By its last part alone: a namespace package would look its parent up in sys.modules.
+    return PathFinder.find_spec(child, folders)
+
+
+def blank(name: str) -> ModuleType:
+    """An empty package."""
+    return importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))

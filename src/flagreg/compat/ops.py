@@ -1,0 +1,205 @@
+"""aten's overloads, as torch's dispatcher knows them."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+
+from flagreg.aten import names
+from flagreg.aten.schema import Argument, Arguments
+from flagreg.compat.numbers import NUMBERS, with_numbers
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Kernel = Callable[..., Any]
+"""Takes an op's arguments."""
+Step = Callable[..., Any]
+"""Takes a call's dispatch key set, and then the op's arguments."""
+
+# The types that torch prints in another way than a schema does.
+_TYPE_NAMES = {"NumberType": "Scalar", "SymIntType": "SymInt"}
+
+
+@dataclass(frozen=True)
+class Op:
+    """One overload."""
+
+    key: str
+    overload: Any
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return _parsed(self.overload._schema)
+
+    @cached_property
+    def mutates(self) -> bool:
+        """Whether a call may write to an operand. Batch norm's schema hides that it does."""
+        return bool(torch._C._SchemaInfo(self.overload._schema).is_mutable())
+
+    @cached_property
+    def written(self) -> Arguments:
+        info = torch._C._SchemaInfo(self.overload._schema)
+        return tuple(a for a in self.arguments if a.is_tensor and info.is_mutable(a.name))
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the result may share an operand's memory, with nothing computed."""
+        return self.overload.is_view or torch.Tag.inplace_view in self.overload.tags
+
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether Python's operators may hand this op a number in place of a tensor."""
+        return torch._C._should_allow_numbers_as_tensors(self.key.partition(".")[0])
+
+    def _declared(self, argument: Argument) -> Any:
+        return self.overload._schema.arguments[self.arguments.index(argument)]
+
+    def is_required(self, argument: Argument) -> bool:
+        return not self._declared(argument).has_default_value()
+
+    def getter(self, argument: Argument) -> Callable[[Args, Kwargs], Any]:
+        """Returns what reads an argument from a call. The dispatcher leaves defaults out."""
+        name, position = argument.name, argument.position
+        default = self._declared(argument).default_value
+        if position is None:
+            return lambda args, kwargs: kwargs.get(name, default)
+        return lambda args, kwargs: args[position] if position < len(args) else default
+
+    def has_kernel(self, dispatch_key: str) -> bool:
+        """Whether a kernel is registered under this very key, rather than inherited."""
+        return torch._C._dispatch_has_kernel_for_dispatch_key(self.overload.name(), dispatch_key)
+
+    def owner(self, dispatch_key: str) -> str:
+        """Where the kernel that serves a key was registered, and what kind it is."""
+        table = torch._C._dispatch_dump_table(self.overload.name())
+        line = re.search(rf"^{_spelling(dispatch_key)}: (.*)", table, re.MULTILINE)
+        return line[1] if line else "no kernel"
+
+    def decomposes_at(self, dispatch_key: str) -> bool:
+        """Whether a key is served by the op's CompositeImplicitAutograd kernel."""
+        composite = self.has_kernel("CompositeImplicitAutograd")
+        return composite and self.owner(dispatch_key).endswith("[math kernel]")
+
+    def previous(self, dispatch_key: str) -> Step:
+        """The kernel that serves a key now, to call once it has been displaced."""
+        try:
+            call = torch.library.get_kernel(self.overload, dispatch_key).call_boxed
+        except RuntimeError:
+            return partial(_no_kernel, self.key, dispatch_key)
+        tensors = [a for a in self.arguments if a.is_tensor and not (a.is_list or a.is_optional)]
+        slots = [a.position for a in tensors if a.position is not None]
+
+        def previous(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            for slot in slots:
+                if type(args[slot]) in NUMBERS:
+                    return with_numbers(partial(call, keyset, *args, **kwargs))
+            return call(keyset, *args, **kwargs)
+
+        return previous
+
+    def dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Dispatches a call afresh, with its arguments as a Python kernel received them."""
+        boxed = partial(torch._C._dispatch_call_boxed, self.overload._handle, *args, **kwargs)
+        return with_numbers(boxed)
+
+    def redispatch(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return with_numbers(partial(self.overload.redispatch, keyset, *args, **kwargs))
+
+    def run_kernel(self, dispatch_key: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the kernel of one key, such as a composite's, whatever the call would reach."""
+        return self.overload._op_dk(getattr(torch._C.DispatchKey, dispatch_key), *args, **kwargs)
+
+
+class NoPreviousKernel(NotImplementedError):
+    """A call was diverted, and the device has no other kernel for its op."""
+
+
+def _no_kernel(key: str, dispatch_key: str, /, *args: Any, **kwargs: Any) -> Any:
+    raise NoPreviousKernel(f"{key} had no {dispatch_key} kernel before activation to divert to")
+
+
+@cache
+def _spelling(dispatch_key: str) -> str:
+    """A key as the dispatcher prints it."""
+    return str(torch._C._dispatch_key_name(torch._C._dispatch_key_parse(dispatch_key)))
+
+
+@cache
+def op(key: str) -> Op:
+    name, _, overload = key.partition(".")
+    return Op(key, getattr(getattr(torch.ops.aten, name), overload))
+
+
+@cache
+def op_of(overload: Any) -> Op:
+    return Op(names.to_key(overload.name()), overload)
+
+
+def _keys() -> list[str]:
+    everything = torch._C._dispatch_get_all_op_names()
+    return sorted(names.to_key(name) for name in everything if name.startswith("aten::"))
+
+
+def _schema(key: str) -> Any:
+    name, _, overload = names.qualified(key).partition(".")
+    return torch._C._dispatch_find_schema_or_throw(name, overload).schema()
+
+
+@cache
+def _schema_text(key: str) -> str:
+    text = str(_schema(key))
+    return text[text.index("(") :]
+
+
+def schemas() -> dict[str, str]:
+    """Every aten overload that the dispatcher knows, with its schema from the bracket on."""
+    return {key: _schema_text(key) for key in _keys()}
+
+
+@cache
+def arguments(key: str) -> Arguments:
+    return _parsed(_schema(key))
+
+
+def _parsed(schema: Any) -> Arguments:
+    def parse(position: int, argument: Any) -> Argument:
+        kind, containers = argument.real_type, []
+        while kind.kind() in ("OptionalType", "ListType"):
+            containers.append(kind.kind())
+            kind = kind.getElementType()
+        return Argument(
+            argument.name,
+            _TYPE_NAMES.get(kind.kind()) or str(kind),
+            position=None if argument.kwarg_only else position,
+            is_list="ListType" in containers,
+            is_optional=containers[:1] == ["OptionalType"],
+            is_written=bool(argument.alias_info and argument.alias_info.is_write),
+        )
+
+    return tuple(parse(*numbered) for numbered in enumerate(schema.arguments))
+
+
+@cache
+def relatives(key: str) -> tuple[Op, ...]:
+    """The overloads in a key's family, itself included."""
+    return tuple(map(op, _families()[names.family(key)]))
+
+
+def everything() -> Iterator[Op]:
+    """Every overload that `torch.ops.aten` has."""
+    for keys in _families().values():
+        for key in keys:
+            with suppress(AttributeError):
+                yield op(key)
+
+
+@cache
+def _families() -> dict[str, list[str]]:
+    families: dict[str, list[str]] = {}
+    for key in sorted(_keys(), key=names.qualified):
+        families.setdefault(names.family(key), []).append(key)
+    return families

@@ -1,0 +1,50 @@
+"""Registers Python kernels with the dispatcher, and removes them safely."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from flagreg.compat.ops import Kernel, Op, Step
+
+# The dispatcher holds no reference to a kernel while it runs, or while its thread waits for the
+# GIL. So no moment is provably safe for freeing one, and a handle to each is kept for good.
+_kept: list[Any] = []
+
+
+class _Forwarder:
+    """Calls a function that can be replaced. As a slot, `__call__` adds no Python frame."""
+
+    __slots__ = ("__call__",)
+    __call__: Step
+
+
+class Registrations:
+    """Kernels that stay registered until `close`."""
+
+    def __init__(self) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        self._forwarders: list[tuple[_Forwarder, Kernel]] = []
+
+    def add(self, op: Op, dispatch_key: str, kernel: Kernel, *, with_keyset: bool) -> None:
+        forwarder = _Forwarder()
+        forwarder.__call__ = kernel
+        self._forwarders.append((forwarder, op.redispatch if with_keyset else op.dispatch))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self._library.impl(
+                op.overload, forwarder, dispatch_key, with_keyset=with_keyset, allow_override=True
+            )
+        _kept.append(torch.library.get_kernel(op.overload, dispatch_key))
+
+    def close(self) -> None:
+        """Removes the kernels, and frees all that they refer to. A late call is dispatched again."""
+        self._library._destroy()
+        for forwarder, again in self._forwarders:
+            forwarder.__call__ = again
+        self._forwarders.clear()
+
+
+def is_ours(owner: str) -> bool:
+    """Whether `Op.owner` names a kernel from `Registrations`."""
+    return owner.startswith(f"registered at {__file__}:")

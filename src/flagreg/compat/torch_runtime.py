@@ -1,0 +1,110 @@
+"""torch's modes, autograd state, allocators and pytrees."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+"""The dispatch key at which a call enters the transforms of `torch.func`."""
+
+
+def extension_path() -> str:
+    """The shared object through which every library that torch links can be reached."""
+    return str(torch._C.__file__)
+
+
+def private_use_name() -> str:
+    return torch._C._get_privateuse1_backend_name()
+
+
+def after_cuda_starts(callback: Callable[[], object]) -> None:
+    """Calls back now if CUDA is initialised, or else as part of its initialisation."""
+    torch.cuda._lazy_call(callback)
+
+
+def _keyset(*names: str) -> Any:
+    first, *others = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, n)) for n in names)
+    for other in others:
+        first |= other
+    return first
+
+
+def plain_call_test(backend: str, key: str) -> Callable[[Any], bool]:
+    """Returns a test of a call's key set: that no mode, transform or subclass lies below `key`."""
+    usual = (key, backend, f"Autograd{backend}", "CPU", "ADInplaceOrView", "BackendSelect")
+    unusual = ~_keyset(*usual).raw_repr()
+    return lambda keyset: not keyset.raw_repr() & unusual
+
+
+def precedes_autograd(backend: str, key: str) -> bool:
+    """Whether a kernel at `key` runs before, or in place of, the backend's autograd kernel."""
+    return str(_keyset(key, f"Autograd{backend}").highestPriorityTypeId().name) == key
+
+
+def needs_gradient(tensors: Iterable[torch.Tensor]) -> bool:
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def running_backward() -> str | None:
+    """The name of the autograd node that this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
+def below_autograd() -> AbstractContextManager[object]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Returns what makes uninitialised tensors of one layout, while their device is current."""
+    layout = tuple(like.shape), like.stride()
+    guards = torch._C._dynamo.guards
+    if like.is_cuda and hasattr(guards, "_empty_strided_cuda"):  # it skips the dispatcher
+        return partial(guards._empty_strided_cuda, *layout, like.dtype)
+    return partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+
+
+def device_getter(host: Any) -> Callable[[], int]:
+    """The quickest form of `host.current_device`, for use once the device has started."""
+    return torch._C._cuda_getDevice if host is torch.cuda else host.current_device
+
+
+def device_sleep(host: Any) -> Callable[[int], None] | None:
+    """The function that keeps the current stream busy for some cycles, if the device has one."""
+    return getattr(host, "_sleep", None)
+
+
+def modes_are_off() -> bool:
+    """Whether a mode would see nothing here, as inside `torch.tensor`."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
+def outside_modes() -> AbstractContextManager[object]:
+    return _disable_current_modes()
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode whose first use does not import Dynamo, which takes seconds."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def op_infos() -> list[Any]:
+    """The entries of PyTorch's OpInfo database. Raises `ImportError`."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return list(op_db)

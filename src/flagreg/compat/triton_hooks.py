@@ -1,0 +1,88 @@
+"""Triton's launch hooks, streams, errors and autotuner."""
+
+import math
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from flagreg.text import one_line
+
+
+@contextmanager
+def before_each_launch(hook: Callable[[Any], None]) -> Iterator[bool]:
+    """Call `hook` before every launch, in any thread. Yields whether this Triton can do that."""
+    import triton
+
+    runtime = getattr(getattr(triton, "knobs", None), "runtime", None)
+    chain = getattr(runtime, "launch_enter_hook", None)
+    if chain is None or not hasattr(chain, "add"):
+        yield False
+        return
+    chain.add(hook)
+    try:
+        yield True
+    finally:
+        chain.remove(hook)
+
+
+def stream_getter() -> Callable[[int], Hashable]:
+    """Returns what maps a device's index to the stream that Triton would launch on."""
+    import triton
+
+    getter: Callable[[int], Hashable] = triton.runtime.driver.active.get_current_stream
+    return getter
+
+
+def is_compile_error(error: BaseException) -> bool:
+    """Whether Triton refused a kernel. A vendor's backend may raise any type from `compile`."""
+    from triton.errors import TritonError
+
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    compiling = any(
+        frame.f_globals.get("__name__") == "triton.compiler.compiler" for frame in frames
+    )
+    return compiling or isinstance(error, TritonError) or "cannot compile" in str(error)
+
+
+def describe_error(error: BaseException) -> str:
+    """An error's type, and the one line of its text that gives the reason."""
+    from triton.errors import TritonError
+
+    while isinstance(error, TritonError) and error.__cause__:
+        error = error.__cause__
+    # A compiler's error quotes the kernel first, and gives its reason last.
+    lines = str(error).strip().splitlines()
+    text = lines[-1 if isinstance(error, TritonError) else 0] if lines else ""
+    return one_line(f"{type(error).__name__}: {text}".removesuffix(": "), 200)
+
+
+def use_smallest_config() -> None:
+    """Makes autotuners take their smallest configuration that compiles, and time nothing.
+
+    The trial launch still happens, so a kernel that must not run twice still shows it.
+    """
+    from triton.runtime import Autotuner
+
+    prune, bench = Autotuner.prune_configs, Autotuner._bench
+
+    def volume(config: Any) -> int:
+        return math.prod(v for v in config.kwargs.values() if type(v) is int and v > 0)
+
+    def smallest(tuner: Any, kwargs: Any) -> list[Any]:
+        tuner.flagreg_settled = False
+        return sorted(prune(tuner, kwargs), key=volume)[:3]
+
+    def until_one_works(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if tuner.flagreg_settled:
+            return [math.inf] * 3
+        timings = bench(tuner, *args, **kwargs)
+        tuner.flagreg_settled = math.isfinite(timings[0])
+        return timings
+
+    def once(launch: Callable[[], None], quantiles: Any) -> list[float]:
+        launch()
+        return [1.0] * len(quantiles)
+
+    Autotuner.prune_configs, Autotuner._bench = smallest, until_one_works
+    Autotuner.do_bench = staticmethod(once)

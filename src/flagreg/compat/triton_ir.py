@@ -1,0 +1,88 @@
+"""The adapter for Triton's compiler: compiles a kernel or reads its IR, with no device."""
+
+import re
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import create_function_from_signature
+
+from flagreg.manifest.models import CompilerLimit
+
+_TARGET = GPUTarget("cuda", 80, 32)  # any target will do: nothing is lowered past Triton's own IR
+_verdicts: dict[Hashable, frozenset[CompilerLimit]] = {}
+_compiled: dict[Hashable, Any] = {}
+
+
+@cache
+def _binder(function: Any, target: Any) -> Any:
+    return create_function_from_signature(function.signature, function.params, make_backend(target))
+
+
+def _bind(
+    function: Any, target: Any, arguments: dict[str, Any], settings: dict[str, Any]
+) -> tuple[Hashable, Callable[[], tuple[Any, Any]]]:
+    """What a launch would be specialised on, and a function that gives its source and options."""
+    bound, specialisation, rest = _binder(function, target)(**arguments)
+
+    def specialise() -> tuple[Any, Any]:
+        backend = make_backend(target)
+        options, *source = function._pack_args(backend, settings, bound, specialisation, rest)
+        return (GluonASTSource if function.is_gluon() else ASTSource)(function, *source), options
+
+    return (function, target, str(specialisation), str(settings)), specialise
+
+
+def compile_for(
+    arch: str, function: Any, arguments: dict[str, Any], options: dict[str, Any]
+) -> Any:
+    """The kernel that a launch would run on a GPU such as `gfx950` or `sm90`."""
+    is_amd = arch.startswith("gfx")
+    target = GPUTarget("hip", arch, 64) if is_amd else GPUTarget("cuda", int(arch[2:]), 32)
+    key, specialise = _bind(function, target, arguments, options)
+    if key not in _compiled:
+        source, parsed = specialise()
+        _compiled[key] = triton.compile(source, target=target, options=vars(parsed))
+    return _compiled[key]
+
+
+def uses(function: Any, arguments: dict[str, Any]) -> frozenset[CompilerLimit]:
+    """What a launch asks of the compiler, among the things that some compilers cannot do."""
+    key, specialise = _bind(function, _TARGET, arguments, {"sanitize_overflow": False})
+    if key not in _verdicts:
+        text = _text(*specialise(), make_backend(_TARGET))
+        found: dict[CompilerLimit, object] = {
+            "int64-widening": _widens(text),
+            "float-modulo": re.search(r'arith\.remf|symbol = "\w*fmodf?"', text),
+        }
+        _verdicts[key] = frozenset(limit for limit, present in found.items() if present)
+    return _verdicts[key]
+
+
+def _text(source: Any, options: Any, backend: Any) -> str:
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    codegen = backend.get_codegen_implementation(options)
+    module = source.make_ir(_TARGET, options, codegen, backend.get_module_map(), context)
+    manager = ir.pass_manager(context)
+    passes.common.add_inliner(manager)
+    passes.common.add_canonicalizer(manager)
+    passes.ttir.add_combine(manager)
+    passes.common.add_cse(manager)
+    passes.common.add_symbol_dce(manager)
+    manager.run(module, "flagreg")
+    return str(module.str_nodebug())
+
+
+def _widens(text: str) -> bool:
+    """Whether an integer is extended to 64 bits, other than for a block pointer."""
+    text = re.sub(r".*make_tensor_ptr.*", "", text)
+    widened = re.findall(r"(%[\w.]+) = arith\.ext[su]i .* to (?:tensor<[\dx]*)?i64", text)
+    # A value that appears once is defined, and used by block pointers alone.
+    return any(len(re.findall(rf"{re.escape(value)}\b", text)) > 1 for value in widened)

@@ -1,0 +1,109 @@
+"""The adapter for Triton's compiled kernels: seeing a launch, and making it again."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from flagreg.compat import modules
+from flagreg.compat.changes import Changes
+
+Relaunch = Callable[[Any, list[Any]], None]
+"""Takes a stream, and the kernel's arguments."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, int, int]
+    stream: Any
+    arguments: tuple[Any, ...]
+
+    @property
+    def needs_scratch(self) -> bool:
+        """Whether it takes memory from an allocator that its caller has set."""
+        return bool(getattr(getattr(self.kernel, "metadata", None), "global_scratch_size", 0))
+
+
+class Pointer:
+    """All that a launcher reads of a tensor."""
+
+    __slots__ = ("_base", "_offset", "dtype")
+
+    def __init__(self, base: Tensor, offset: int, dtype: torch.dtype) -> None:
+        self._base, self._offset, self.dtype = base, offset, dtype
+
+    def data_ptr(self) -> int:
+        return self._base.data_ptr() + self._offset
+
+
+def require_support() -> None:
+    """Raises `ActivationError` if this Triton's launches cannot be seen and repeated."""
+    if not hasattr(CompiledKernel, "launch_metadata"):
+        raise modules.missing("triton.compiler.CompiledKernel.launch_metadata")
+    if not hasattr(getattr(getattr(triton, "knobs", None), "runtime", None), "launch_enter_hook"):
+        raise modules.missing("triton.knobs.runtime.launch_enter_hook")
+
+
+def is_descriptor(argument: Any) -> bool:
+    return hasattr(argument, "block_shape") and hasattr(argument, "base")
+
+
+def tensor_behind(argument: Any) -> Tensor | None:
+    """The tensor whose memory a pointer argument is in. Triton and FlagGems each have a wrapper."""
+    while argument is not None and not isinstance(argument, Tensor):
+        argument = getattr(argument, "base", getattr(argument, "_base", None))
+    return argument
+
+
+def rebaser(descriptor: Any) -> Callable[[Any], Any]:
+    """Makes copies of a descriptor for other memory. Its fields have been checked once."""
+    kind = type(descriptor)
+    fields = {k: v.copy() if isinstance(v, list) else v for k, v in vars(descriptor).items()}
+    del fields["base"]
+
+    def rebase(base: Any) -> Any:
+        copy = object.__new__(kind)
+        copy.__dict__.update(fields, base=base)
+        return copy
+
+    return rebase
+
+
+@contextmanager
+def watching(saw: Callable[[Launch], None]) -> Iterator[None]:
+    """Tell `saw` of this thread's launches, just before each. Only one thread may be watching."""
+    describe, thread, changes = CompiledKernel.launch_metadata, threading.get_ident(), Changes()
+
+    # Both a JIT function and a cached kernel call this, with exactly what they then launch.
+    def launch_metadata(kernel: Any, grid: Any, stream: Any, *arguments: Any) -> Any:
+        if threading.get_ident() == thread:
+            x, y, z = (*grid, 1, 1)[:3]
+            saw(Launch(kernel, (x, y, z), stream, arguments))
+        return describe(kernel, grid, stream, *arguments)
+
+    changes.set(CompiledKernel, "launch_metadata", launch_metadata)
+    try:
+        yield
+    finally:
+        changes.undo()
+
+
+def relauncher(launch: Launch) -> Relaunch:
+    kernel, grid, knobs = launch.kernel, launch.grid, triton.knobs.runtime
+    (x, y, z), run, function, packed = grid, kernel.run, kernel.function, kernel.packed_metadata
+
+    def relaunch(stream: Any, arguments: list[Any]) -> None:
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            kernel[grid](*arguments)  # a profiler is listening
+        else:
+            run(x, y, z, stream, function, packed, None, None, None, *arguments)
+
+    return relaunch

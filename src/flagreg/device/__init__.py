@@ -1,0 +1,1 @@
+"""The vendor's device: finding and starting it, its patches, graphs and workspaces."""

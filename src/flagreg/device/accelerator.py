@@ -1,0 +1,107 @@
+"""Finds and starts what kernels run on: a PyTorch device and its Triton driver."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from flagreg import providers
+from flagreg.compat import modules
+from flagreg.compat.changes import Changes
+from flagreg.errors import ActivationError
+from flagreg.manifest.models import Manifest
+
+if TYPE_CHECKING:
+    from flagreg.device.graphs import Graphs
+
+
+class Accelerator:
+    """A vendor's device, as a manifest describes it. Nothing is imported before `start`."""
+
+    is_simulated: ClassVar[bool] = False
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.device, self.provider = manifest.device, providers.create(manifest.provider)
+
+    @property
+    def host(self) -> Any:
+        """The device's module, such as `torch.cuda`."""
+        return getattr(sys.modules["torch"], self.device.name)
+
+    @property
+    def is_capturing(self) -> Callable[[], bool]:
+        """Tests whether the current stream is capturing. On a device without graphs it never is."""
+        return getattr(self.host, "is_current_stream_capturing", bool)
+
+    def start(self) -> str | None:
+        """Starts the device, or says what is absent. Raises if its software is broken."""
+        return self._missing_software() or self._connect()
+
+    def _missing_software(self) -> str | None:
+        device = self.device
+        if device.plugins and not any(map(modules.find, device.plugins)):
+            return f"the Triton plugin is not installed ({' or '.join(device.plugins)})"
+        if toolchain := device.toolchain:
+            root = os.environ.get(toolchain.root_variable or "") or toolchain.root
+            for path in (Path(root, name) for name in toolchain.files):
+                if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)
+                    return f"the toolchain has no {path}"
+        needed = ["torch", "triton", self.provider.package]
+        if device.host and not hasattr(sys.modules.get("torch"), device.name):
+            needed.append(device.host)
+        return next((f"{name} is not installed" for name in needed if not modules.find(name)), None)
+
+    def _connect(self) -> str | None:
+        import torch
+
+        device = self.device
+        if device.host and not hasattr(torch, device.name):
+            importlib.import_module(device.host)
+            if not hasattr(torch, device.name):
+                raise ActivationError(f"importing {device.host} did not add torch.{device.name}")
+        if not (hasattr(torch, device.name) and self.host.is_available()):
+            return f"torch has no {device.name} device"
+        if device.arch and (arch := self.architecture()) != device.arch:
+            return f"the GPU is {arch}, not {device.arch}"
+        return None
+
+    def architecture(self, index: int | None = None) -> str | None:
+        """What [device] would call a GPU, such as `sm90` or `gfx950`."""
+        import torch
+
+        gpu = self.host.get_device_properties(index)
+        name = str(gpu.gcnArchName).partition(":")[0] if torch.version.hip else None
+        return name or f"sm{gpu.major}{gpu.minor}"
+
+    def graphs(self) -> "Graphs":
+        """What workspaces need to know of this device's streams and graphs."""
+        from flagreg.compat import cuda_runtime
+        from flagreg.device.graphs import CudaGraphs, Graphs
+
+        is_cuda = self.device.dispatch_key == "CUDA" and cuda_runtime.is_available()
+        return (CudaGraphs if is_cuda else Graphs)(self)
+
+    def before_import(self, changes: Changes) -> None:
+        """Runs before the provider is imported, ahead of the manifest's patches."""
+
+    def after_import(self) -> str | None:
+        """Runs once the provider is imported. Returns a warning for the user, if there is one."""
+        return self.provider.warning()
+
+    def is_own_error(self, error: Exception) -> bool:
+        """Whether an error from a kernel is the simulator's doing, and says nothing of the kernel."""
+        return False
+
+    def step_limit(self, steps: int) -> AbstractContextManager[None]:
+        """Makes the simulator give up on a block, so that a slow call is not taken for a hang."""
+        return nullcontext()
+
+    def describe(self) -> str:
+        return self.device.name
+
+    def host_calls(self) -> Mapping[str, int]:
+        """How often the host's own fallback has run each op, where it counts that."""
+        return {}

@@ -1,0 +1,58 @@
+"""What a workspace needs from a device: its streams, the life of its graphs, and memory."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from flagreg.compat import cuda_runtime, triton_hooks
+from flagreg.device.accelerator import Accelerator
+from flagreg.errors import WorkspaceError
+
+
+class Graphs:
+    """For a device of which we know only what PyTorch and Triton tell."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.name, self.host = accelerator.device.name, accelerator.host
+        self.capturing = accelerator.is_capturing
+
+    def stream(self, index: int) -> Hashable:
+        return triton_hooks.stream_getter()(index)
+
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        """Allocates bytes that last as long as the tensor does. This may be called under capture."""
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    def capture(self, index: int) -> Hashable:
+        """Identifies the capture that is under way, among all that the process ever makes."""
+        raise self._untraceable()
+
+    def watch(self, index: int) -> Callable[[], bool]:
+        """Returns a test of whether the graph being captured is destroyed, and has finished."""
+        raise self._untraceable()
+
+    def _untraceable(self) -> WorkspaceError:
+        return WorkspaceError(
+            f"this {self.name} stack cannot tell when a graph is destroyed, which the `per-graph` "
+            'policy needs; set capture.policy = "keep-alive"'
+        )
+
+
+class CudaGraphs(Graphs):
+    """For CUDA and HIP."""
+
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        try:
+            return cuda_runtime.allocate(nbytes, device)
+        except WorkspaceError:
+            if self.capturing():
+                raise
+            torch.cuda.empty_cache()
+            return cuda_runtime.allocate(nbytes, device)
+
+    def capture(self, index: int) -> int:
+        return cuda_runtime.current_capture(index)[0]
+
+    def watch(self, index: int) -> Callable[[], bool]:
+        return cuda_runtime.watch(cuda_runtime.current_capture(index)[1])

@@ -1,0 +1,1 @@
+"""Runs a rule table: activation, the router, its actions and its observers."""

@@ -1,0 +1,17 @@
+"""The `cpu-arithmetic` patch: computes a call on the CPU."""
+
+from flagreg.compat.ops import Step
+from flagreg.dispatch.actions import Action
+from flagreg.dispatch.cpu import run_on_cpu
+from flagreg.dispatch.observer import Target
+
+# Moving data is no arithmetic, and it is how operands get to the CPU.
+_TRANSFERS = ("_to_copy.default", "copy_.default", "_local_scalar_dense.default")
+
+
+class CpuArithmetic(Action):
+    def build(self, target: Target) -> Step | None:
+        op = target.op
+        if op.is_view or op.key in _TRANSFERS:
+            return None
+        return lambda keyset, /, *args, **kwargs: run_on_cpu(op, args, kwargs)

@@ -1,0 +1,71 @@
+"""`on-error = "fall-back"`: runs a call whose kernel raised on the previous kernel."""
+
+import sys
+import traceback
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flagreg.compat import triton_hooks
+from flagreg.compat.ops import Args, Kwargs, Step
+from flagreg.dispatch import recovery, signature
+from flagreg.dispatch.actions import Action
+from flagreg.dispatch.observer import Target
+from flagreg.errors import FlagregWarning
+from flagreg.text import one_line
+
+_MOST_REMEMBERED = 4096
+_DISPATCH = str(Path(__file__).parents[1])
+
+
+class FallBack(Action):
+    def build(self, target: Target) -> Step:
+        kernel = target.kernel
+        # The signatures for which the kernel does not compile. Trying again may take seconds.
+        uncompilable: set[signature.Key] = set()
+
+        def attempt(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if uncompilable and signature.for_compiler(args, kwargs) in uncompilable:
+                return self._fall_back(target, "", keyset, args, kwargs)
+            try:
+                return kernel(keyset, *args, **kwargs)
+            except Exception as caught:
+                error = caught
+            # Outside the handler, so that an error from `previous` reads as it would without us.
+            try:
+                again = partial(kernel, keyset, *args, **kwargs)
+                if recovery.is_fault(error, self.accelerator.device.fault_messages):
+                    raise error
+                if not recovery.wrote_nothing(target.op, args, kwargs, again, error):
+                    raise error
+                cause = one_line(f"{type(error).__name__}: {error}", 200)
+                is_lasting = any(map(triton_hooks.is_compile_error, recovery.causes(error)))
+            finally:
+                del error  # its traceback holds this frame, and with it the operands
+            failed = signature.for_compiler(args, kwargs)  # before `out=` is resized
+            result = self._fall_back(target, cause, keyset, args, kwargs)
+            if is_lasting:
+                if len(uncompilable) >= _MOST_REMEMBERED:
+                    uncompilable.clear()
+                uncompilable.add(failed)
+            return result
+
+        return attempt
+
+    def _fall_back(
+        self, target: Target, cause: str, keyset: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
+        # If this raises too, the call was at fault rather than the kernel.
+        result, key = target.previous(keyset, *args, **kwargs), target.op.key
+        if self.context.usage.fell_back(key, cause):
+            kernel = f"{self.accelerator.provider.title} kernel"
+            message = f"{key} fell back, because its {kernel} raised {cause}"
+            warnings.warn(message, FlagregWarning, stacklevel=_callers_level())
+        return result
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the line that called the op."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((n for n, file in enumerate(files, 1) if not file.startswith(_DISPATCH)), 1)

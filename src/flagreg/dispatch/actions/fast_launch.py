@@ -1,0 +1,29 @@
+"""The `fast-launch` patch: replays the allocations and launches of a call that it has seen."""
+
+import torch
+
+from flagreg.compat import triton_launch
+from flagreg.compat.changes import Changes
+from flagreg.compat.ops import Step
+from flagreg.dispatch.actions import Action
+from flagreg.dispatch.observer import Target
+from flagreg.dispatch.replay.cache import ReplayCache
+
+
+class FastLaunch(Action):
+    calls_previous = False
+
+    def install(self, changes: Changes) -> None:
+        triton_launch.require_support()
+        capacity = self.entry.spec.capacity
+        self.cache = ReplayCache(self.accelerator.device.name, capacity)
+        self.accelerator.provider.prepare_replay(changes, capacity, self.cache.wrap_pointwise)
+        changes.on_undo(self.cache.clear)
+
+    def build(self, target: Target) -> Step | None:
+        # A random op's launches differ in their offset. A kernel with further dispatch keys may
+        # build its own autograd graph.
+        is_random = torch.Tag.nondeterministic_seeded in target.op.overload.tags
+        if is_random or target.route.row.extra_keys:
+            return None
+        return self.cache.wrap(target.op, target.kernel)

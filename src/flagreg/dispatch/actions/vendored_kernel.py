@@ -1,0 +1,23 @@
+"""Gives an aten call to a kernel from vendor/. Its rule has tested the envelope."""
+
+from typing import Any
+
+from torch import Tensor
+
+from flagreg.compat.ops import Step
+from flagreg.dispatch.actions import Action
+from flagreg.dispatch.observer import Target
+
+
+class VendoredKernel(Action):
+    def build(self, target: Target) -> Step:
+        interface = self.entry.interface
+        kernel = self.context.vendored.kernels[interface.key][self.entry.name]
+        convert = interface.converters[target.op.key]
+
+        def launch(keyset: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+            converted, shape = convert(*args, **kwargs)
+            result = kernel.launch(converted)
+            return result if result.shape == shape else result.view(shape)
+
+        return launch

@@ -1,0 +1,45 @@
+"""Runs one call on the CPU, as if it had run on its operands' device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.compat.ops import Args, Kwargs, Op
+from flagreg.compat.torch_runtime import tree_map
+from flagreg.dispatch.operands import finder
+
+
+def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Copy the operands over, and the results back. Operands that the op writes are written."""
+    copies: dict[int, tuple[Tensor, Tensor]] = {}
+    devices: list[torch.device] = []
+
+    def to_cpu(value: Any) -> Any:
+        if isinstance(value, torch.device) and value.type != "cpu":
+            devices.insert(0, value)
+            return torch.device("cpu")
+        if not isinstance(value, Tensor) or value.is_cpu:
+            return value
+        devices.append(value.device)
+        if id(value) not in copies:
+            copies[id(value)] = value, value.cpu()
+        return copies[id(value)][1]
+
+    cpu_kwargs = tree_map(to_cpu, kwargs)
+    result = op.dispatch(*tree_map(to_cpu, args), **cpu_kwargs)
+
+    # An op that returns an operand, written or not, must return the caller's own.
+    originals = {id(copy): operand for operand, copy in copies.values()}
+    for operand in finder(op.written)(args, kwargs):
+        copy = copies[id(operand)][1] if id(operand) in copies else operand
+        if operand.shape != copy.shape:
+            operand.resize_(copy.shape)
+        originals[id(copy)] = operand if copy is operand else operand.copy_(copy)
+
+    def to_device(value: Any) -> Any:
+        if id(value) in originals:
+            return originals[id(value)]
+        return value.to(devices[0]) if isinstance(value, Tensor) and devices else value
+
+    return tree_map(to_device, result)

@@ -1,0 +1,161 @@
+"""Puts one manifest's patches and registrations in place: all of them, or none."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+from flagreg.compat import ops, registration
+from flagreg.compat.changes import Changes
+from flagreg.device import patches
+from flagreg.device.accelerator import Accelerator
+from flagreg.dispatch import actions
+from flagreg.dispatch.actions import Action
+from flagreg.dispatch.observer import Observer
+from flagreg.dispatch.router import Router
+from flagreg.dispatch.usage import Usage
+from flagreg.dispatch.vendored import Registry
+from flagreg.errors import ActivationError
+from flagreg.manifest.models import Manifest
+from flagreg.manifest.patches import ActionPatch, Phase
+from flagreg.provenance.location import locate
+from flagreg.providers import snapshot
+from flagreg.rules.rule import Rule
+from flagreg.rules.table import RuleTable, applicable_patches, build_table
+
+
+class Installation:
+    """It can be installed and removed many times, and keeps its counts."""
+
+    table: RuleTable
+    find_observer: ClassVar["Callable[[Installation], Observer | None] | None"] = None
+    """Set in a program under diagnose or tune, so that they see its own activations too."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        accelerator: Accelerator,
+        *,
+        record: bool = False,
+        observer: Observer | None = None,
+    ) -> None:
+        self.manifest, self.accelerator, self.provider = manifest, accelerator, accelerator.provider
+        self.usage = Usage(accelerator, record=record)
+        self.patches: dict[str, tuple[str, ...]] = {}
+        self.actions: dict[tuple[str, Any], Action] = {}
+        """By name and manifest entry."""
+        self.warning: str | None = None
+        self._observer, self._vendored = observer, Registry()
+        self._registered: dict[str, list[str]] = {}
+        self._undo = ExitStack()
+
+    def same_as(self, other: "Installation") -> bool:
+        """Whether the two would have the same effect, and describe it in the same words."""
+
+        def identity(of: Installation) -> tuple[object, ...]:
+            manifest = of.manifest
+            return (
+                (manifest.name, manifest.device, manifest.provider),
+                [
+                    (e.spec, e.origin, e.generic_only)
+                    for e in (*manifest.exclusions, *manifest.patches)
+                ],
+                [(kernel.path, kernel.spec, locate(kernel)) for kernel in manifest.kernels],
+                [(workspace.path, workspace.spec) for workspace in manifest.workspaces],
+                (of.accelerator.describe(), of.usage.record),
+            )
+
+        return identity(self) == identity(other)
+
+    def install(self) -> None:
+        try:
+            self.load_provider()
+            if self._vendored.manifest is None:
+                self._vendored = Registry.of(self.manifest, self.accelerator)
+            kernels = self.provider.kernels()
+            self._context = actions.Context(self.accelerator, kernels, self._vendored, self.usage)
+            self._patch("after-import")
+            self._undo.callback(self._vendored.leave)
+            self._vendored.enter()
+            self._register()
+            if problems := self.audit():
+                raise ActivationError(f"the dispatcher does not match the plan: {problems[0]}")
+        except BaseException:
+            self.remove()
+            raise
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def load_provider(self) -> None:
+        """The first step of `install`, after which the provider's kernels can be listed."""
+        self.actions = {}
+        self.accelerator.before_import(self._undoable())
+        self._patch("before-import")
+        self.provider.load()
+        self.warning = self.accelerator.after_import()
+
+    def _undoable(self) -> Changes:
+        self._undo.callback((changes := Changes()).undo)
+        return changes
+
+    def _patch(self, phase: Phase) -> None:
+        for entry in applicable_patches(self.manifest, self.provider.versions()):
+            if (spec := entry.spec).phase != phase:
+                continue
+            changes = self._undoable()
+            try:
+                if isinstance(spec, ActionPatch):
+                    self._action(spec.name, entry).install(changes)
+                    changes.note(f"every routed op: {spec.effect}")
+                else:
+                    patches.apply(spec, self.accelerator, changes)
+            except ActivationError as error:
+                raise ActivationError(f"patch `{spec.name}` ({entry.origin}): {error}") from error
+            self.patches[entry.label] = tuple(changes.log)
+
+    def _action(self, name: str, entry: Any) -> Action:
+        if (name, entry) not in self.actions:
+            self.actions[name, entry] = actions.create(name, self._context, entry)
+        return self.actions[name, entry]
+
+    def _register(self) -> None:
+        find = Installation.find_observer
+        tool = self._observer or (find(self) if find else None)
+        self.table = self._build_table(sees_errors=bool(tool and tool.sees_errors))
+        observers = [each for each in (self.usage if self.usage.record else None, tool) if each]
+
+        def action(rule: Rule) -> Action:
+            return self._action(rule.action, rule.entry)
+
+        router = Router(self._context, action, observers)
+        routes = filter(router.is_needed, self.table.all_routes.values())
+        wanted = {route.key: list(router.registrations(route)) for route in routes}
+        self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
+        registrations = registration.Registrations()
+        self._undo.callback(registrations.close)
+        for key, found in wanted.items():
+            for at, kernel, with_keyset in found:
+                registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset)
+
+    def _build_table(self, *, sees_errors: bool) -> RuleTable:
+        backend, kernels = self.accelerator.device.dispatch_key, self._context.kernels
+        inventory = snapshot.live(self.provider, kernels)
+        known = [ops.op(key) for key in kernels if key in inventory.aten]
+        if any(str(self.provider.root) in op.owner(backend) for op in known):
+            raise ActivationError(self.provider.already_registered())
+        host_kernels = {op.key for op in known if op.has_kernel(backend)}
+        manifest = self.manifest.without_fall_back() if sees_errors else self.manifest
+        return build_table(manifest, inventory, host_kernels)
+
+    def audit(self) -> list[str]:
+        """Each way in which the dispatcher differs from the rule table."""
+        problems, provider = [], str(self.provider.root)
+        for key, route in self.table.all_routes.items():
+            if key not in self.table.inventory.aten:
+                continue
+            status = route.status if key in self.table.routes else "routed to a vendored kernel"
+            for at in self._registered.get(key, [self.accelerator.device.dispatch_key]):
+                owner = ops.op(key).owner(at)
+                if registration.is_ours(owner) != (key in self._registered) or provider in owner:
+                    problems.append(f"{key} is {status}, but on {at} has {owner}")
+        return problems

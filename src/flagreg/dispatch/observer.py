@@ -1,0 +1,31 @@
+"""The one way to watch or replace routed calls. Usage counts, verify, diagnose and tune use it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from flagreg.compat.ops import Op, Step
+from flagreg.rules.rule import Rule
+from flagreg.rules.table import Route
+
+
+@dataclass(frozen=True)
+class Target:
+    """One op at one dispatch key, and the two places that any of its calls can go."""
+
+    op: Op
+    route: Route
+    previous: Step
+    kernel: Step
+    """The provider's kernel, inside the actions that wrap it."""
+
+
+class Observer(ABC):
+    sees_errors: ClassVar[bool] = False
+    """Whether a kernel's errors reach it, even if the manifest would fall back."""
+    sees_excluded_ops: ClassVar[bool] = False
+    """Whether the ops that are excluded outright are registered too."""
+
+    @abstractmethod
+    def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
+        """Returns what runs in place of `step`, for the calls that `rule` takes."""

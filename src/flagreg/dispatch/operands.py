@@ -1,0 +1,35 @@
+"""Finds the tensors in a call, with the places to look worked out from the schema beforehand."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from flagreg.aten.schema import Argument
+from flagreg.compat.ops import Args, Kwargs
+
+Finder = Callable[[Args, Kwargs], list[Tensor]]
+
+
+def finder(arguments: Iterable[Argument]) -> Finder:
+    """Returns what collects the tensors of these arguments, those in lists too."""
+    places = [(a.position, a.name) for a in arguments if a.is_tensor]
+
+    def find(args: Args, kwargs: Kwargs) -> list[Tensor]:
+        found = []
+        for position, name in places:
+            value = args[position] if position is not None and position < len(args) else None
+            if value is None:
+                value = kwargs.get(name)
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, list | tuple):
+                found += [item for item in value if isinstance(item, Tensor)]
+        return found
+
+    return find
+
+
+def span(size: Any, stride: Any) -> int:
+    """The number of elements from a layout's first to its last."""
+    return 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))

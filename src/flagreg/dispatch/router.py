@@ -1,0 +1,135 @@
+"""Turns one op's rules into the functions that the dispatcher calls."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from flagreg.compat import ops, torch_runtime
+from flagreg.compat.ops import Kernel, Op, Step
+from flagreg.device.accelerator import Accelerator
+from flagreg.dispatch import evaluator
+from flagreg.dispatch.actions import Action, Context
+from flagreg.dispatch.observer import Observer, Target
+from flagreg.dispatch.operands import finder
+from flagreg.rules.conditions import ALWAYS, Condition
+from flagreg.rules.rule import PREVIOUS_KERNEL, Rule
+from flagreg.rules.table import Route
+
+DECOMPOSES = Rule(
+    ALWAYS, PREVIOUS_KERNEL, why="a composite op decomposes under autograd, modes and subclasses"
+)
+"""The first rule at each key above the device's own. Its test needs the call's key set."""
+
+
+class Registration(NamedTuple):
+    dispatch_key: str
+    kernel: Kernel
+    with_keyset: bool = True
+
+
+def first_that_holds(
+    cases: Sequence[tuple[Condition, Step]], op: Op, accelerator: Accelerator
+) -> Step:
+    """Returns a step that runs the first case whose condition holds. One must always hold."""
+    if not cases[0][0]:
+        return cases[0][1]
+    select: Any = evaluator.first_match(cases, op, accelerator)
+    return lambda keyset, /, *args, **kwargs: select(args, kwargs)(keyset, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Router:
+    context: Context
+    action: Callable[[Rule], Action]
+    observers: Sequence[Observer]
+    """The last is outermost."""
+
+    def registrations(self, route: Route) -> Iterator[Registration]:
+        """What to register for an op. Read them all first: they capture its present kernels."""
+        op, backend = ops.op(route.key), self.context.accelerator.device.dispatch_key
+        step = self._compile(self._target(op, route, backend))
+        rules = (*route.diversions, *route.kernel_path)
+        if self.observers or any(self.action(rule).calls_previous for rule in rules):
+            yield Registration(backend, step)
+        elif len(rules) == 1:
+            yield Registration(backend, self.context.kernels[op.key].function, False)
+        else:
+            yield Registration(backend, partial(step, None), False)
+
+        # A composite op gets its gradient by decomposing, which a backend kernel turns off. A row
+        # that asks for the Autograd key says that its function is differentiable.
+        extra_keys = route.row.extra_keys if self._reaches_kernel(route) else ()
+        autograd, differentiable = f"Autograd{backend}", "Autograd" in extra_keys
+        keys = [autograd] * (differentiable or op.decomposes_at(autograd))
+        for key in dict.fromkeys([*keys, *(key for key in extra_keys if key != "Autograd")]):
+            target = self._target(op, route, key)
+            yield Registration(key, self._guarded(target, key, differentiable=differentiable))
+        if keys and not differentiable and op.takes_numbers:
+            # `torch.func.grad` wraps a number in a tensor that cannot be passed to a Python kernel.
+            # So the op decomposes before any transform sees it.
+            decompose = partial(op.run_kernel, "CompositeImplicitAutograd")
+            yield Registration(torch_runtime.TRANSFORMS_KEY, decompose, False)
+
+    def is_needed(self, route: Route) -> bool:
+        """Whether an op gets a registration. One that is excluded outright costs nothing."""
+        return self._reaches_kernel(route) or bool(route.vendored)
+
+    def _reaches_kernel(self, route: Route) -> bool:
+        sees_all = any(observer.sees_excluded_ops for observer in self.observers)
+        return route.routed or (sees_all and not route.unusable)
+
+    def _target(self, op: Op, route: Route, dispatch_key: str) -> Target:
+        previous = op.previous(dispatch_key)
+        target = Target(op, route, previous, kernel=previous)
+        for rule in reversed(route.kernel_path):
+            target = replace(target, kernel=self.action(rule).build(target) or target.kernel)
+        return target
+
+    def _compile(self, target: Target) -> Step:
+        route = target.route
+        steps = [(rule, self.action(rule).build(target)) for rule in route.diversions]
+        if self._reaches_kernel(route):
+            steps.append((route.kernel_path[-1], target.kernel))
+        cases = [
+            (rule.condition, self._observed(target, rule, step)) for rule, step in steps if step
+        ]
+        return first_that_holds(cases, target.op, self.context.accelerator)
+
+    def _observed(self, target: Target, rule: Rule, step: Step) -> Step:
+        for observer in self.observers:
+            step = observer.wrap(target, rule, step)
+        return step
+
+    def _guarded(self, target: Target, key: str, *, differentiable: bool) -> Step:
+        """Routes calls at a key above the device's own, unless that would skip something below.
+
+        Modes, transforms and subclasses lie below, and so may autograd. A key such as Conjugate is
+        reached by other devices' tensors too.
+        """
+        backend = self.context.accelerator.device.dispatch_key
+        routed, previous = self._compile(target), target.previous
+        decompose = self._observed(target, DECOMPOSES, previous)
+        device, is_plain = (
+            getattr(torch.DispatchKey, backend),
+            torch_runtime.plain_call_test(backend, key),
+        )
+        skips_autograd = not differentiable and torch_runtime.precedes_autograd(backend, key)
+        is_shared = not key.endswith(backend)
+        operands, written = finder(target.op.arguments), finder(target.op.written)
+
+        def guarded(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_shared and not keyset.has(device):
+                return previous(keyset, *args, **kwargs)
+            if not is_plain(keyset) or (
+                skips_autograd and torch_runtime.needs_gradient(operands(args, kwargs))
+            ):
+                return decompose(keyset, *args, **kwargs)
+            result = routed(keyset, *args, **kwargs)
+            if skips_autograd:
+                torch.autograd.graph.increment_version(written(args, kwargs))
+            return result
+
+        return guarded

@@ -1,0 +1,79 @@
+"""`flagreg.attention`."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from flagreg.aten.interfaces import ATTENTION
+from flagreg.compat.ops import Args
+from flagreg.errors import EnvelopeError
+from flagreg.kernels.selection import Operation
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    layout: Literal["bshd", "bhsd"] = "bshd",
+    backend: str | None = None,
+) -> Tensor:
+    """softmax(scale * q k^T) v. `k` and `v` may have fewer heads than `q`, by a whole factor.
+
+    Args:
+        causal: query `i` sees the keys up to `i + Skv - Sq`. There must be no fewer keys.
+        scale: by default, one over the square root of the head dimension.
+        layout: the order of the operands' axes and the result's, whatever their strides.
+        backend: a kernel of the active manifest, or `"torch"`. By default it is the first kernel
+            that takes the call and is not opt-in, and failing that PyTorch's own attention.
+
+    Raises:
+        EnvelopeError: the backend does not take this call. Nothing has been launched.
+    """
+    if layout not in ("bshd", "bhsd"):
+        raise ValueError(f'layout must be "bshd" or "bhsd", not {layout!r}')
+    return _operation((q, k, v, causal, scale, layout), backend)
+
+
+def _built_in(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, layout: str
+) -> Tensor:
+    if not q.ndim == k.ndim == v.ndim == 4:
+        ranks = f"q, k and v have {q.ndim}, {k.ndim} and {v.ndim}"
+        raise EnvelopeError("attention.torch", [f"every operand must have 4 axes: {ranks}"])
+    if layout == "bshd":
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    queries, keys = q.shape[2], k.shape[2]
+    if causal and queries > keys:
+        broken = f"if causal is true, Sq is at most Skv: Sq is {queries} and Skv is {keys}"
+        raise EnvelopeError("attention.torch", [f"it requires that {broken}"])
+    # These are branches, so that under torch.compile they give a bool and not a symbol.
+    square, grouped, mask = False, False, None
+    if q.shape[1] != k.shape[1]:
+        grouped = True
+    if causal and queries == keys:
+        square = True
+    elif causal and queries > 1:  # `is_causal` would align the top left corner
+        mask = _lower_right(queries, keys, q.device)
+    result = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=square, scale=scale, enable_gqa=grouped
+    )
+    return result.transpose(1, 2) if layout == "bshd" else result
+
+
+def _lower_right(queries: int, keys: int, device: torch.device) -> Tensor:
+    rows, columns = torch.arange(queries, device=device), torch.arange(keys, device=device)
+    return columns <= rows[:, None] + (keys - queries)
+
+
+def _with_scale(args: Args) -> Args:
+    q, k, v, causal, scale, layout = args
+    if scale is None:
+        scale = max(q.shape[-1], 1) ** -0.5 if q.ndim else 1.0
+    return q, k, v, causal, scale, layout
+
+
+_operation = Operation(ATTENTION, _built_in, _with_scale)

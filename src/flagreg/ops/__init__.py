@@ -1,1 +1,0 @@
-"""aten names, their signatures, and which of them FlagGems implements, all without torch."""

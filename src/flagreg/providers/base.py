@@ -1,0 +1,112 @@
+"""What flagreg asks of a library of kernels."""
+
+import importlib
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar
+
+from flagreg.compat import modules
+from flagreg.compat.changes import Changes
+from flagreg.errors import ActivationError
+from flagreg.manifest.models import Provider as ProviderSpec
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """A provider's kernel for one aten overload. It takes the overload's arguments."""
+
+    function: Function
+    unused: str | None = None
+    """Why the provider itself would not register it."""
+    extra_keys: tuple[str, ...] = ()
+    """Dispatch keys that it wants as well as the device's."""
+    is_vendors: bool = False
+    """Whether it was written for this vendor, rather than being generic."""
+
+
+class Provider(ABC):
+    """Only `kernels` is required. The defaults suit a library with no global state."""
+
+    stock_context: ClassVar[str | None] = None
+    """`module:name` of a context manager that registers every kernel, for reproducers."""
+
+    def __init__(self, spec: ProviderSpec) -> None:
+        self.spec, self.package, self.title = spec, spec.name, spec.title
+
+    @abstractmethod
+    def kernels(self) -> Mapping[str, Implementation]:
+        """The kernels by key, such as `add.Tensor`. This is called after `load`."""
+
+    def load(self) -> None:
+        """Imports the library for the manifest's vendor. Raises `ActivationError`."""
+        importlib.import_module(self.package)
+
+    @property
+    def imported(self) -> Any:
+        """The library's module, or None if it has not been imported."""
+        return sys.modules.get(self.package)
+
+    @cached_property
+    def root(self) -> Path:
+        """The library's folder, or its one file."""
+        if (spec := modules.find(self.package)) is None or spec.origin is None:
+            raise ActivationError(f"{self.package} is not installed")
+        return Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+
+    def versions(self) -> dict[str, str]:
+        """Versions without their local part, so that builds of one release give one inventory."""
+        packages = (self.package, "torch", "triton")
+        return {name: modules.version(name).partition("+")[0] for name in packages}
+
+    def loaded_modules(self) -> Iterator[ModuleType]:
+        """The library's modules, by their files, since some may have top-level names."""
+        folder = f"{self.root}{os.sep}"
+        loaded = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+        return (each for each in loaded if str(vars(each).get("__file__")).startswith(folder))
+
+    def warning(self) -> str | None:
+        """Why the library is expected to fail with the installed Triton."""
+        return None
+
+    def direct_calls(self, functions: Iterable[Function]) -> dict[Function, set[Function]]:
+        """For each of these kernels, the others that it calls without the dispatcher."""
+        return {}
+
+    def missed(self, variable: str) -> bool:
+        """Whether the library has read the environment already, without this variable."""
+        return False
+
+    def too_late(self, target: str) -> ActivationError:
+        return ActivationError(
+            f"it is too late to change {target}: {self.package} {modules.version(self.package)} "
+            "is already imported. Call flagreg.activate before anything imports it"
+        )
+
+    def already_registered(self) -> str:
+        """What to tell a user who has had the library register its kernels itself."""
+        return f"{self.title} has registered kernels itself, so excluded ops would still reach it"
+
+    def use_cache(self, changes: Changes, folder: Path) -> None:  # noqa: B027
+        """Keeps the library's tuning results and generated code in a folder."""
+
+    def use_rank_cache(self, changes: Changes, rank: str) -> None:  # noqa: B027
+        """Gives one process of a distributed job its own part of the user's cache."""
+
+    def rename_device(self, changes: Changes, name: str, dispatch_key: str) -> None:  # noqa: B027
+        """Makes the library use a device by another name than its vendor's. It precedes `load`."""
+
+    def rebind_sub_ops(self, changes: Changes) -> None:  # noqa: B027
+        """Points generic kernels' direct calls at the vendor's versions."""
+
+    def prepare_replay(  # noqa: B027
+        self, changes: Changes, capacity: int, wrap: Callable[[Function], Function]
+    ) -> None:
+        """Bounds the library's launch caches, and wraps the calls of its generated kernels."""

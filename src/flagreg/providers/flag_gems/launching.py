@@ -1,0 +1,58 @@
+"""FlagGems' launch path: its cache of compiled kernels, and its generated pointwise kernels."""
+
+import ast
+import inspect
+import sys
+import textwrap
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from flagreg.compat import modules
+from flagreg.compat.changes import Changes
+from flagreg.providers.base import Function
+
+_LIBENTRY = "flag_gems.utils.libentry"
+
+
+def _find(module: str, name: str) -> Any:
+    if (found := getattr(sys.modules.get(module), name, None)) is None:
+        raise modules.missing(f"{module}.{name}")
+    return found
+
+
+def triton_problem() -> str | None:
+    """Why FlagGems' cached relaunch will pass the wrong arguments to this Triton's kernels."""
+    source = textwrap.dedent(inspect.getsource(_find(_LIBENTRY, "LibEntry").run))
+    version = _find(_LIBENTRY, "major_version"), _find(_LIBENTRY, "minor_version")
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Compare(
+                ops=[*_, ast.LtE()], comparators=[*others, ast.Constant(int(newest))]
+            ) if ast.unparse([node.left, *others][-1]) == "minor_version" and version > (3, newest):
+                return (
+                    f"expect FlagGems to fail on Triton {modules.version('triton')}: "
+                    f"its cached relaunch supports Triton up to 3.{newest}"
+                )
+    return None
+
+
+def bound_caches(changes: Changes, most: int) -> None:
+    """Bounds each kernel's table of launches, which is keyed by exact sizes and never shrinks."""
+    entry = _find(_LIBENTRY, "LibEntry")
+    run = entry.run
+
+    @wraps(run)
+    def bounded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if sum(map(len, self.kernel_cache)) > most:  # another thread may be reading the old ones
+            self.kernel_cache = tuple({} for _ in self.kernel_cache)
+        return run(self, *args, **kwargs)
+
+    changes.set(entry, "run", bounded, f"remembers at most {most} launches of each kernel")
+
+
+def wrap_pointwise(changes: Changes, wrap: Callable[[Function], Function]) -> None:
+    """Wraps each call of a generated kernel. A vendor's own generator is left alone."""
+    function = _find("flag_gems.utils.pointwise_dynamic", "PointwiseDynamicFunction")
+    how = "repeats a known launch with other numbers"
+    changes.set(function, "__call__", wrap(function.__call__), how)

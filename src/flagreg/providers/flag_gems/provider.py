@@ -1,0 +1,136 @@
+"""Imports FlagGems for a vendor, and reads its table of kernels."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from flagreg.aten.names import to_key
+from flagreg.compat.changes import Changes
+from flagreg.errors import ActivationError
+from flagreg.providers.base import Function, Implementation, Provider
+from flagreg.providers.flag_gems import launching, naming, rebinding
+from flagreg.providers.flag_gems.callgraph import CallGraph
+
+_log = logging.getLogger(__name__)
+_environment_at_import: dict[str, str] = {}
+
+
+class FlagGems(Provider):
+    stock_context = "flag_gems:use_gems"
+
+    @property
+    def _backends(self) -> Path:
+        return self.root / "runtime" / "backend"
+
+    def load(self) -> None:
+        """FlagGems reads its vendor once, at import, and cannot change it."""
+        vendor, wanted = self.spec.vendor, self.spec.arch
+        if self.imported is None:
+            if not (self._backends / f"_{vendor}").is_dir():
+                raise ActivationError(f"FlagGems has no vendor `{vendor}`")
+            self._import()
+        if self.imported.vendor_name != vendor:
+            raise ActivationError(
+                f"FlagGems is already imported for {self.imported.vendor_name}, and this manifest "
+                f"needs {vendor}; a process can have only one vendor"
+            )
+        arch = self.imported.runtime.backend.BackendArchEvent().arch or None
+        if wanted and arch != wanted:
+            raise ActivationError(f"FlagGems chose its {arch or 'generic'} kernels, not {wanted}")
+
+    def _import(self) -> None:
+        environment, printed = Changes(), io.StringIO()
+        environment.environment("GEMS_VENDOR", self.spec.vendor)
+        environment.environment("ARCH", None)  # build tools set it, and FlagGems would obey it
+        try:
+            with contextlib.redirect_stdout(printed):
+                importlib.import_module(self.package)
+            _environment_at_import.update(os.environ)
+        except BaseException:
+            # Its singletons would otherwise outlive the failure, half-built.
+            stale = {id(module) for module in self.loaded_modules()}
+            for name in [name for name, module in sys.modules.items() if id(module) in stale]:
+                del sys.modules[name]
+            raise
+        finally:
+            environment.undo()
+            _log.debug("FlagGems printed: %s", printed.getvalue())
+
+    def kernels(self) -> dict[str, Implementation]:
+        """A row of FlagGems' table is `(key, function[, condition[, extra dispatch keys]])`."""
+        flag_gems = self.imported
+        unused = set(flag_gems.registrar((), lib=None).get_vendor_unused_op())
+        table: dict[str, Implementation] = {}
+        for name, function, *rest in flag_gems._FULL_CONFIG:
+            condition, extra_keys = (*rest, None, None)[:2]
+            why = None
+            if condition is not None and not condition():
+                why = "FlagGems turns it off for these versions"
+            elif function.__name__ in unused:
+                why = f"FlagGems lists `{function.__name__}` as unused for this vendor"
+            elif name in flag_gems.aten_patch_list:
+                why = "FlagGems' C++ extension registers it"
+            key = to_key(name)
+            if why is None or key not in table:
+                own = self._is_vendors(function)
+                table[key] = Implementation(function, why, tuple(extra_keys or ()), own)
+        return table
+
+    def _is_vendors(self, function: Function) -> bool:
+        module = sys.modules.get(getattr(function, "__module__", ""))
+        return str(getattr(module, "__file__", "")).startswith(f"{self._backends}{os.sep}")
+
+    def _overridden(self) -> dict[Function, Function]:
+        """Each generic function that the vendor has its own version of, and that version."""
+        pairs: dict[Function, Function] = {}
+        for name, function in vars(self.imported).items():
+            if inspect.isfunction(function) and self._is_vendors(function):
+                for package in ("flag_gems.ops", "flag_gems.fused"):
+                    generic = getattr(sys.modules[package], name, None)
+                    if inspect.isfunction(generic) and not self._is_vendors(generic):
+                        pairs[generic] = function
+        return pairs
+
+    def direct_calls(self, functions: Iterable[Function]) -> dict[Function, set[Function]]:
+        kernels, graph = set(functions), CallGraph(self.loaded_modules())
+        known = kernels | {generic for generic, own in self._overridden().items() if own in kernels}
+        return {each: known.intersection(graph.reachable(each)) - {each} for each in kernels}
+
+    def warning(self) -> str | None:
+        return launching.triton_problem()
+
+    def missed(self, variable: str) -> bool:
+        return bool(self.imported) and variable not in (_environment_at_import or os.environ)
+
+    def already_registered(self) -> str:
+        return f"{super().already_registered()}; remove the call to enable() or use_gems()"
+
+    def use_cache(self, changes: Changes, folder: Path) -> None:
+        changes.environment("FLAGGEMS_CACHE_DIR", str(folder))
+        changes.environment("FLAGGEMS_DB_URL", f"sqlite:///{folder}/tuning.db")
+
+    def use_rank_cache(self, changes: Changes, rank: str) -> None:
+        """Ranks that share FlagGems' tuning database are reported to crash on its lock."""
+        shared = Path(os.environ.get("FLAGGEMS_CACHE_DIR") or Path.home() / ".flaggems")
+        if shared.name != f"rank-{rank}":
+            changes.environment("FLAGGEMS_CACHE_DIR", str(shared / f"rank-{rank}"))
+
+    def rename_device(self, changes: Changes, name: str, dispatch_key: str) -> None:
+        if self.imported and self.imported.device != name:
+            raise self.too_late("FlagGems' vendor descriptor")
+        naming.rename_device(changes, self._backends, name, dispatch_key)
+
+    def rebind_sub_ops(self, changes: Changes) -> None:
+        rebinding.rebind(changes, list(self.loaded_modules()), self._overridden())
+
+    def prepare_replay(
+        self, changes: Changes, capacity: int, wrap: Callable[[Function], Function]
+    ) -> None:
+        launching.bound_caches(changes, capacity)
+        launching.wrap_pointwise(changes, wrap)

@@ -1,0 +1,141 @@
+"""The results of `flagreg verify`. `Results` is the JSON format that users keep, so it carries a version."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, computed_field
+
+from flagreg import files
+from flagreg.manifest.entries import Symptom
+from flagreg.manifest.models import CompilerLimit
+
+FORMAT = 1
+
+RetestStatus = Literal["still fails", "no longer fails here", "cannot be checked here"]
+
+
+class Finding(BaseModel):
+    """One way in which an op fails, shown by its simplest failing call."""
+
+    op: str
+    symptom: Symptom
+    detail: str
+    call: str
+    dtype: str
+    kinds: tuple[str, ...]
+    """The variations that it takes. With none, a plain call fails."""
+    samples: int
+    reproducer: str
+
+
+class OpResult(BaseModel):
+    status: Literal["passed", "failed", "untested", "excluded"]
+    passed: int = 0
+    failed: int = 0
+    diverted: int = 0
+    relaunched: int = 0
+    """The passing samples that `fast-launch` also served, with the same bits."""
+    ordinary: str | None = None
+    """The dtype in which the op's ordinary contiguous call ran on FlagGems, and was right."""
+    note: str | None = None
+    asks_for: tuple[CompilerLimit, ...] = ()
+    """What its kernels do that the manifest says the compiler cannot. This is advisory."""
+
+
+class Retest(BaseModel):
+    status: RetestStatus
+    detail: str
+
+
+class ExclusionResult(BaseModel):
+    origin: str
+    ops: dict[str, Retest] = {}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def status(self) -> RetestStatus:
+        """The status over all its ops. It no longer fails only if each was checked, and passed."""
+        found = {retest.status for retest in self.ops.values()}
+        if "still fails" in found:
+            return "still fails"
+        return found.pop() if len(found) == 1 else "cannot be checked here"
+
+
+class Platform(BaseModel):
+    device: str
+    simulated: bool
+    versions: dict[str, str]
+
+    def __str__(self) -> str:
+        return ", ".join([self.device, *(f"{k} {v}" for k, v in self.versions.items())])
+
+
+class Results(BaseModel):
+    format: int = FORMAT
+    manifest: str
+    fingerprint: str
+    """Equal for runs that test the same files in the same way."""
+    platform: Platform
+    seed: int
+    depth: int
+    with_exclusions: bool
+    shards: tuple[int, ...] = (1,)
+    of_shards: int = 1
+    complete: bool = True
+    seconds: float = 0
+    ops: dict[str, OpResult] = {}
+    findings: list[Finding] = []
+    exclusions: dict[str, ExclusionResult] = {}
+    incidents: list[str] = []
+    """What went wrong with no op to blame, such as a worker that died once and not again."""
+
+    def count(self) -> Counter[str]:
+        return Counter(result.status for result in self.ops.values())
+
+    @property
+    def clean(self) -> bool:
+        """Whether the run found nothing. One in which no routed op could be tested is not clean."""
+        counts = self.count()
+        vacuous = counts["untested"] > 0 and not counts["passed"]
+        return self.complete and not (self.findings or self.incidents or vacuous)
+
+
+def load(path: Path) -> Results:
+    """Read a run's results.json, or the folder of one. Raises `ValueError`, with the cause."""
+    if path.is_dir():
+        path /= "results.json"
+    try:
+        return files.read_json(path, Results, "from `flagreg verify`")
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+
+
+def merge(parts: Sequence[Results]) -> Results:
+    """Join the shards of one run. Raises `ValueError` unless they are all there, each once."""
+    first = parts[0]
+    for part in parts:
+        if (part.fingerprint, part.of_shards) != (first.fingerprint, first.of_shards):
+            raise ValueError("these are not shards of one run: the manifest or the options differ")
+        if part.platform != first.platform:
+            raise ValueError(f"one shard ran on {first.platform}, and one on {part.platform}")
+    shards = Counter(shard for part in parts for shard in part.shards)
+    for shard in range(1, first.of_shards + 1):
+        if shards[shard] != 1:
+            problem = "given twice" if shards[shard] else "missing"
+            raise ValueError(f"shard {shard}/{first.of_shards} is {problem}")
+    exclusions: dict[str, ExclusionResult] = {}
+    for part in parts:
+        for label, result in part.exclusions.items():
+            exclusions.setdefault(label, ExclusionResult(origin=result.origin)).ops |= result.ops
+    merged = {
+        "shards": tuple(sorted(shards)),
+        "complete": all(part.complete for part in parts),
+        "seconds": max(part.seconds for part in parts),
+        "ops": dict(sorted(item for part in parts for item in part.ops.items())),
+        "findings": sorted((f for part in parts for f in part.findings), key=lambda f: f.op),
+        "exclusions": exclusions,
+        "incidents": [incident for part in parts for incident in part.incidents],
+    }
+    return first.model_copy(update=merged)

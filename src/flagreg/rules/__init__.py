@@ -1,0 +1,1 @@
+"""The rule table, and what it is built from: conditions, envelopes and inventories."""

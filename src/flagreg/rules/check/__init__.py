@@ -1,0 +1,138 @@
+"""Checks a manifest against the op inventory, and reports all of its problems at once."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flagreg.errors import ManifestError, Problem
+from flagreg.manifest import loading
+from flagreg.manifest.base import satisfiable
+from flagreg.manifest.entries import Exclusion, Justified
+from flagreg.manifest.models import Declaration, Entry, Manifest
+from flagreg.manifest.patches import DeviceName, FlushBuffer, PatchEntry, UnpinDevice
+from flagreg.rules import inventory as inventories
+from flagreg.rules.check import exclusions, kernels
+from flagreg.rules.inventory import Inventory
+from flagreg.rules.rule import ExclusionRule, for_exclusion
+from flagreg.rules.table import RuleTable, build_table
+from flagreg.text import one_line
+
+_PLACEHOLDER = re.compile(
+    r"(todo|tbd|fixme|xxx+|wip)\b.*|n a|na|none|null|unknown|placeholder|lorem ipsum.*"
+    r"|(no |your |some )?reason( goes)?( here)?|because|x|foo|asdf|bug|broken|fix( me| later)?|"
+)
+NO_REASON = "No reason was recorded."
+"""How `flagreg import` starts the reason of entries that came with none."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A manifest that has no errors, the inventory that it was checked against, and any remarks."""
+
+    manifest: Manifest
+    inventory: Inventory
+    problems: tuple[Problem, ...]
+    exclusions: tuple[ExclusionRule, ...]
+
+    @cached_property
+    def table(self) -> RuleTable:
+        return build_table(self.manifest, self.inventory, exclusions=self.exclusions)
+
+
+def check(reference: loading.Reference, inventory_path: Path | None = None) -> Checked:
+    """Load and check a manifest. If it has errors, `ManifestError` lists every problem."""
+    draft = loading.draft(reference)
+    problems = list(draft.problems)
+    provider = draft.provider
+    try:
+        inventory = inventories.load(inventory_path or draft.inventory())
+    except ManifestError as error:
+        raise ManifestError([*problems, *error.problems]) from None
+    backend = provider.backend if provider else next(iter(inventory.tables))
+
+    excluded = tuple(for_exclusion(entry, inventory) for entry in draft.kept(Exclusion))
+    problems += _rationale(draft)
+    problems += exclusions.names(excluded, inventory, backend)
+    problems += exclusions.near_misses(excluded, inventory, backend)
+    problems += exclusions.shadows([rule for rule in excluded if rule.entry not in draft.partial])
+    problems += _sections(draft, inventory)
+    problems += kernels.problems(draft)
+
+    order = {source.path: number for number, source in enumerate(draft.sources)}
+    problems.sort(key=lambda problem: (order.get(problem.path, -1), problem.line or 0))
+    if any(problem.severity == "error" for problem in problems):
+        raise ManifestError(problems)
+    return Checked(draft.manifest(), inventory, tuple(problems), excluded)
+
+
+def is_placeholder(reason: str) -> bool:
+    words = re.findall(r"[^\W_]+", reason[:200].lower())
+    return _PLACEHOLDER.fullmatch(" ".join(words)) is not None
+
+
+def _reason(
+    reason: str | None, owner: Entry[Any] | Declaration[Any], *at: str
+) -> Iterator[Problem]:
+    if reason is None:
+        return
+    if is_placeholder(reason):
+        message = "the reason is a placeholder" if reason.strip() else "the reason is empty"
+        suggestion = "say what goes wrong, and for which calls"
+        if isinstance(owner, Declaration):
+            suggestion = "say why it is here"
+        yield owner.problem((*at, "reason"), message, suggestion)
+
+
+def _rationale(draft: loading.Draft) -> Iterator[Problem]:
+    for entry in draft.entries:
+        yield from _reason(entry.spec.reason, entry)
+        ranges = entry.spec.versions.ranges() if isinstance(entry.spec, Justified) else {}
+        for package, wanted in ranges.items():
+            if not satisfiable(wanted):
+                message = f"this range can never hold: no version of {package} is {wanted}"
+                yield entry.problem(("versions", package), message, "a comma means `and`")
+    for entry in draft.kept(Exclusion):
+        if entry.spec.reason.startswith(NO_REASON):
+            message = f"no reason was recorded for {one_line(', '.join(entry.spec.ops), 80)}"
+            suggestion = "write what goes wrong, or see whether `flagreg verify` still finds it"
+            yield entry.problem(("reason",), message, suggestion, "warning")
+    for workspace in draft.workspaces:
+        yield from _reason(workspace.spec.reason, workspace)
+    for kernel in draft.kernels:
+        yield from _reason(kernel.spec.reason, kernel)
+        if route := kernel.spec.route:
+            yield from _reason(route.reason, kernel, "route")
+
+
+def _sections(draft: loading.Draft, inventory: Inventory) -> Iterator[Problem]:
+    """Finds patches and sections that do not fit together."""
+    device, provider = draft.device, draft.provider
+    if provider and provider.backend not in inventory.tables:
+        yield draft.setter("provider", "vendor").problem(
+            ("provider", "vendor"),
+            f"the inventory has no table for `{provider.backend}`, so plans show generic kernels",
+            "write one with `flagreg inventory`, and name it in provider.inventory",
+            "warning",
+        )
+    if device is None:
+        return
+    if device.arch and device.dispatch_key != "CUDA":
+        yield draft.setter("device", "arch").problem(
+            ("device", "arch"),
+            "`arch` can only be detected on a CUDA or ROCm device",
+            "delete it; provider.arch selects FlagGems' kernels",
+        )
+    for entry in draft.kept(PatchEntry):
+        spec = entry.spec
+        targets = isinstance(spec, FlushBuffer | UnpinDevice) or (
+            isinstance(spec, DeviceName) and (spec.driver or spec.constants)
+        )
+        if targets and not device.plugins:
+            message = f"`{spec.name}` patches the Triton plugin, and [device] names none"
+            yield entry.problem(("name",), message, "add `plugins` to [device]")
+        if isinstance(spec, DeviceName) and device.vendor_name is None:
+            message = "`device-name` has no name to replace"
+            yield entry.problem(("name",), message, "add `vendor-name` to [device]")

@@ -1,0 +1,169 @@
+"""The op inventory: aten's overloads, and the provider's table for each vendor."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from flagreg import files
+from flagreg.aten import names
+from flagreg.aten.schema import Arguments, from_rows
+from flagreg.errors import ManifestError, Problem
+from flagreg.rules import migration
+from flagreg.text import closest, one_line
+
+FORMAT = 1
+BUNDLED = Path(__file__).with_name("inventory.json")
+
+
+class Row(BaseModel):
+    """One row of the provider's table."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kernel: str
+    """The function, as `module:name`."""
+    vendor: bool = False
+    """Whether the function is the vendor's own, rather than generic."""
+    unused: str | None = None
+    """Why the provider itself would not register the row."""
+    extra_keys: tuple[str, ...] = ()
+    """Dispatch keys that the row wants as well as the device's."""
+    calls: tuple[str, ...] = ()
+    """The functions of other rows that this one calls directly, bypassing the dispatcher."""
+
+    @property
+    def function(self) -> str:
+        return self.kernel.rpartition(":")[2]
+
+
+Rows = dict[str, Row]
+_StoredArgument = Annotated[tuple[str, ...], Field(min_length=2)]
+
+
+class Inventory(BaseModel):
+    """What was installed when `flagreg inventory` ran."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = FORMAT
+    versions: dict[str, str]
+    aten: dict[str, str]
+    """Each key's schema, without its name."""
+    arguments: dict[str, tuple[_StoredArgument, ...]] = {}
+    """Each key's arguments, as torch parsed them."""
+    tables: dict[str, Rows] = Field(min_length=1)
+    """The provider's rows by key, for each `vendor/arch`."""
+
+    @field_validator("aten")
+    @classmethod
+    def _schemas(cls, aten: dict[str, str]) -> dict[str, str]:
+        for key, schema in aten.items():
+            if not schema.startswith("(") or ") -> " not in schema:
+                raise ValueError(f"{key} has no schema")
+        return aten
+
+    @cached_property
+    def _families(self) -> dict[str, list[str]]:
+        families: dict[str, list[str]] = {}
+        for key in self.aten:
+            families.setdefault(names.family(key), []).append(key)
+        return families
+
+    @cached_property
+    def _bare_names(self) -> frozenset[str]:
+        return frozenset(key.partition(".")[0] for key in self.aten)
+
+    def resolve(self, name: str) -> list[str]:
+        """The keys that a name in a manifest stands for. Empty if it is no aten name."""
+        if "." in name:
+            return [name] if name in self.aten else []
+        known = name in self._bare_names or name in self._families
+        return self._families[names.family(name)] if known else []
+
+    def arguments_of(self, key: str) -> Arguments:
+        if key in self.arguments:
+            return from_rows(*self.arguments[key])
+        return migration.arguments(self.aten[key])
+
+    def table(self, backend: str) -> Rows:
+        """A vendor's rows. For a vendor that is not in the inventory, those that all share."""
+        if backend in self.tables:
+            return self.tables[backend]
+        rows = next(iter(self.tables.values()))
+        return {key: Row(kernel=f"flag_gems:{row.function}") for key, row in rows.items()}
+
+    def implemented_by(self, function: str, backend: str) -> list[str]:
+        """The keys whose FlagGems function has this name."""
+        rows = self.table(backend).items()
+        return [key for key, row in rows if row.function == function and key in self.aten]
+
+    def names_for(self, keys: Collection[str], backend: str) -> dict[str, str]:
+        """How a manifest best names each key: by its family, if all its kernels are meant."""
+        table, meant = self.table(backend), set(keys)
+
+        def name(key: str) -> str:
+            rows = [other for other in self.resolve(names.family(key)) if other in table]
+            return names.family(key) if len(rows) > 1 and meant.issuperset(rows) else key
+
+        return {key: name(key) for key in keys}
+
+    def diagnose(self, name: str, backend: str) -> tuple[str, str]:
+        """What is wrong with a name that does not resolve, and a suggestion."""
+        shown = one_line(name, 80)
+        if keys := self.implemented_by(name, backend):
+            message = f"`{shown}` is a FlagGems function, not an aten op"
+            return message, f"write {' or '.join(f'`{key}`' for key in keys)}"
+        message = f"unknown op `{shown}`"
+        if name != name.strip() or not name.isascii():
+            message = f"unknown op {name[:80]!a}"
+        if "," in name:
+            return message, "give each op its own pair of quotes"
+        if "*" in name:
+            return message, "there are no wildcards: a bare name covers all of an op's overloads"
+        cleaned = re.sub(r"^(\w+\.)*(aten(::|\.)|functional\.)|^(torch|F)\.", "", name.strip())
+        base, _, overload = cleaned.partition(".")
+        if self.resolve(cleaned):
+            return message, f"write `{cleaned}`"
+        if base in self._bare_names and overload:
+            keys = [key for key in self.resolve(base) if key.startswith(f"{base}.")]
+            return message, f"write `{base}` for the family, or one of: {', '.join(keys)}"
+        if match := closest(base, self._bare_names):
+            return message, f"did you mean `{match}`?"
+        return message, "use an aten name; `flagreg plan` lists those that FlagGems implements"
+
+    def dumps(self) -> str:
+        """JSON with one op to a line, so that an upgrade gives a readable diff."""
+
+        def render(value: Any, depth: int) -> str:
+            if not isinstance(value, dict) or depth == 3:
+                return json.dumps(value)
+            indent = " " * (depth + 1)
+            items = [f"{indent}{json.dumps(k)}: {render(v, depth + 1)}" for k, v in value.items()]
+            return "{\n" + ",\n".join(items) + "\n" + " " * depth + "}"
+
+        return render({"format": self.format} | self.model_dump(exclude_defaults=True), 0) + "\n"
+
+
+def load(path: Path | None = None) -> Inventory:
+    """Read an inventory file, by default the bundled one. Raises `ManifestError`."""
+    return _bundled() if path is None else _read(path)
+
+
+@cache
+def _bundled() -> Inventory:
+    return _read(BUNDLED)
+
+
+def _read(path: Path) -> Inventory:
+    try:
+        return files.read_json(path, Inventory, "an inventory")
+    except ValueError as error:
+        is_newer = isinstance(error, files.NewerFormat)
+        fix = "upgrade flagreg" if is_newer else "write it again with `flagreg inventory`"
+        problem = Problem(path, None, "", f"cannot read the inventory: {error}", fix)
+        raise ManifestError([problem]) from None

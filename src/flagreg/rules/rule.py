@@ -1,0 +1,76 @@
+"""A rule: a condition, an action, and the manifest entry that they came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from flagreg.manifest.entries import Exclusion
+from flagreg.manifest.kernels import Kernel
+from flagreg.manifest.models import Declaration, Entry
+from flagreg.manifest.patches import ActionPatch
+from flagreg.rules.applicability import obstacle
+from flagreg.rules.conditions import Condition, Flag
+from flagreg.rules.envelope import Within
+from flagreg.rules.inventory import Inventory
+
+# The actions that no patch adds. `flagreg.dispatch.actions` has a module for each action.
+PROVIDER_KERNEL = "provider-kernel"
+PREVIOUS_KERNEL = "previous-kernel"
+VENDORED_KERNEL = "vendored-kernel"
+FALL_BACK = "fall-back"
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    condition: Condition
+    action: str
+    entry: Entry[Any] | Declaration[Any] | None = None
+    why: str = ""
+    """For reports."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExclusionRule(Rule):
+    """An exclusion, with its op names resolved."""
+
+    entry: Entry[Exclusion]
+    named: tuple[list[str], ...]
+    """For each of its names, the overloads that it stands for. An unknown name has none."""
+    matched: tuple[list[str], ...]
+    """For each of its names, the overloads that have calls which can meet the condition."""
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for keys in self.matched for key in keys))
+
+
+def for_exclusion(entry: Entry[Exclusion], inventory: Inventory) -> ExclusionRule:
+    """Resolves an exclusion's op names. Nothing else does."""
+    condition = Condition.of(entry.spec.when)
+    named = tuple(map(inventory.resolve, entry.spec.ops))
+
+    def can_match(key: str) -> bool:
+        return not (condition and obstacle(condition, inventory.arguments_of(key)))
+
+    return ExclusionRule(
+        condition,
+        PREVIOUS_KERNEL,
+        entry=entry,
+        why=f"excluded ({entry.label})" + f" when {condition}" * bool(condition),
+        named=named,
+        matched=tuple(list(filter(can_match, keys)) for keys in named),
+    )
+
+
+def for_patch(entry: Entry[ActionPatch]) -> Rule:
+    spec = entry.spec
+    why = f"patch `{entry.label}` {spec.effect}"
+    return Rule(Condition.of(spec.condition.items()), spec.name, entry, why)
+
+
+def for_route(kernel: Declaration[Kernel]) -> Rule:
+    """Sends aten calls to a vendored kernel."""
+    assert kernel.spec.route is not None
+    # Most calls to a route for graphs are made outside one, and this is the quickest test.
+    first = [Flag("capturing", True)] if kernel.spec.route.within.capturing else []
+    condition = Condition(*first, Within("within", kernel))
+    return Rule(condition, VENDORED_KERNEL, kernel, f"routed to {kernel.label}")

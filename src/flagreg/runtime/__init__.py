@@ -1,1 +1,0 @@
-"""Turns a plan into patches and registrations in a running process."""

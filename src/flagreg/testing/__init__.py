@@ -1,0 +1,1 @@
+"""What verify, diagnose and tune share: samples, comparison, workers and proposals."""

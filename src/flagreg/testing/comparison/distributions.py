@@ -1,0 +1,59 @@
+"""Compares random draws. Reproducers carry a copy of `difference`, so it needs only torch."""
+
+import torch
+
+from flagreg.aten.names import family
+from flagreg.testing.calls import Call
+
+
+def difference(ours: torch.Tensor, native: torch.Tensor, exact: torch.Tensor) -> str | None:
+    """How a kernel's draws differ from the reference's, and from a draw in float64.
+
+    Each test raises a false alarm less than once in a billion runs.
+    """
+    step = torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0.0
+    ours, native, exact = (draws.flatten().double() for draws in (ours, native, exact))
+    if (bad := int((~ours.isfinite()).sum())) and native.isfinite().all():
+        return f"{bad} of {len(ours)} draws are not finite"
+    if len(ours) < 64:
+        return None
+
+    def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+        a, b = a.sort().values, b.sort().values
+        points = torch.cat([a, b])[:: max(len(a) // 4096, 1)].contiguous()
+        ranks = [torch.searchsorted(side, points, right=True) for side in (a, b)]
+        return float((ranks[0] - ranks[1]).abs().max()) / len(a)
+
+    # Kolmogorov and Smirnov's test, on the draws and then on the steps between neighbours.
+    limit = (22 / len(ours)) ** 0.5 + 2 * step
+    if (gap := distance(ours, native)) > limit:
+        return f"the distribution is off by {gap:.3f}, and chance explains {limit:.3f}"
+    if (gap := distance(ours.diff(), native.diff())) > 2 * limit:
+        return f"neighbouring draws are related: their steps are off by {gap:.3f}"
+    for sign, side in ((1, "above"), (-1, "below")):
+        mine, theirs = sign * ours, torch.maximum((sign * native).max(), (sign * exact).max())
+        if (beyond := int((mine > theirs + 2 * step * (theirs.abs() - 1).relu()).sum())) >= 32:
+            return f"{beyond} draws lie {side} all of the reference's, up to {sign * mine.max():g}"
+        if (missed := int((sign * native > mine.max() + 4 * step * mine.abs().max()).sum())) >= 32:
+            return f"{missed} of the reference's draws lie {side} all of the kernel's"
+    return None
+
+
+def impossible(call: Call, draws: torch.Tensor) -> str | None:
+    """An outcome whose probability is 0, so that one occurrence is enough."""
+    name = family(call.key)
+    if not draws.numel():
+        return None
+    if name == "randperm" and len(draws.unique()) < len(draws) and not draws.is_floating_point():
+        return "the result is not a permutation"
+    if name in ("rand", "rand_like") and (draws.min() < 0 or draws.max() >= 1):
+        return "a draw lies outside [0, 1)"
+    if name == "multinomial":
+        weights = call.arguments["self"]
+        if draws.min() < 0 or draws.max() >= weights.size(-1):
+            return "a category is out of range"
+        if not weights.gather(-1, draws).all() and call.value("replacement"):
+            return "a category of probability 0 was drawn"
+        if not call.value("replacement") and not draws.sort().values.diff().all():
+            return "a category was drawn twice without replacement"
+    return None

@@ -1,0 +1,74 @@
+"""A call in float64 on the CPU: the measure of the reference's own error, and of a valid call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.aten.names import family
+from flagreg.testing.calls import Call
+from flagreg.testing.comparison.outcome import named
+
+_LARGEST_RESULT = 2**22
+_NUDGE = 1e-3
+"""The part of a rounding that an input is really moved by, to stay clear of jumps."""
+_DRAWS = 3
+
+
+def _widened(call: Call) -> Call:
+    call = call.cast(lambda dtype: torch.float64 if dtype.is_floating_point else dtype)
+    return call.having({"half_to_float": False}) if "half_to_float" in call.arguments else call
+
+
+def _values(call: Call) -> dict[str, Any]:
+    call = call.mapped(lambda t: t.clone(memory_format=torch.contiguous_format)).bound_for("cpu")
+    return named(call.run()) | {at: t for at, t in call.operands.items() if call.writes(at)}
+
+
+def exact(call: Call) -> dict[str, Any]:
+    """Raises for a call that has no one right answer, or that could trip a device's assertion."""
+    if writes_twice(call):
+        raise ValueError("several values go to one element, in no defined order")
+    values = _values(_widened(call))
+    if any(isinstance(v, Tensor) and v.numel() > _LARGEST_RESULT for v in values.values()):
+        raise ValueError("the result is too large to compare")
+    return values
+
+
+def writes_twice(call: Call) -> bool:
+    """Whether several values go to one element, so that any of them is a right result."""
+    name, given = family(call.key), call.arguments
+    if name == "scatter" and "src" in given and "reduce" not in given:
+        ones, hits = (torch.ones(given["src"].shape), torch.zeros(given["self"].shape))
+        hits.scatter_add_(given["dim"], given["index"].long().cpu(), ones)
+    elif name in ("index_put", "_index_put_impl") and not call.value("accumulate"):
+        hits = torch.zeros(given["self"].shape)
+        indices = [None if index is None else index.cpu() for index in given["indices"]]
+        torch.ops.aten.index_put_(hits, indices, torch.ones(()), True)
+    else:
+        return False
+    return bool((hits > 1).any())
+
+
+def sensitivity(call: Call, name: str) -> Tensor:
+    """How far a result moves when each input is off by one rounding of its own dtype.
+
+    A kernel that adds in another order is entitled to about that much. It is a slope, taken on the
+    gentler side, so a jump such as a remainder's at an exact multiple earns nothing.
+    """
+    wide = _widened(call)
+    centre = _values(wide)[name].double()
+    generator, moves = torch.Generator().manual_seed(0), []
+    floats = {at: t for at, t in call.data.items() if t.is_floating_point()}
+    for _ in range(_DRAWS):
+        roundings = {
+            at: (torch.randint(2, t.shape, generator=generator) * 2 - 1).double()
+            * (torch.finfo(t.dtype).eps * _NUDGE)
+            for at, t in floats.items()
+        }
+        sides = []
+        for sign in (1, -1):
+            nudged = {at: wide.operands[at] * (1 + sign * r) for at, r in roundings.items()}
+            sides.append((_values(wide.having(nudged))[name] - centre).abs())
+        moves.append(torch.minimum(*sides) / _NUDGE)
+    return torch.stack(moves).nan_to_num(0, 0, 0).amax(0)

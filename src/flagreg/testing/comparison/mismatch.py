@@ -1,0 +1,19 @@
+"""What the comparison finds. It needs no torch, because journals hold it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["form", "alias", "corrupted", "values", "draws", "distribution", "repeats"]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    kind: Kind
+    subject: str
+    """The result or the operand that it is about, such as `result[0]` or `self`."""
+    text: str
+    error: float | None = None
+    """For values, the norm of the difference over the reference's norm, if that is finite."""
+
+    def __str__(self) -> str:
+        return self.text

@@ -1,0 +1,1 @@
+"""Learns conditions from failing calls, and writes them into a manifest."""

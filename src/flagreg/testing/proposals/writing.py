@@ -1,0 +1,157 @@
+"""Writes proposed exclusions into a new overlay, or into an existing manifest."""
+
+import codecs
+import datetime
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from flagreg import files
+from flagreg.aten.names import family
+from flagreg.errors import Problem
+from flagreg.manifest import loading, source
+from flagreg.manifest.entries import Evidence, Symptom
+from flagreg.manifest.models import SCHEMA_VERSION
+from flagreg.review.results.verify import Platform
+from flagreg.rules.check import Checked, check
+from flagreg.rules.conditions import Condition
+from flagreg.text import unused
+
+
+@dataclass(frozen=True)
+class Proposal:
+    id: str
+    keys: tuple[str, ...]
+    when: Condition
+    symptom: Symptom
+    reason: str
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class RouteOff:
+    """Sends no aten op to a vendored kernel."""
+
+    kernel: str
+    """Its label, such as `linear.split-k`."""
+    reason: str
+
+
+def evidence_from(platform: Platform) -> Evidence:
+    status: Any = "simulated" if platform.simulated else "reproduced"
+    return Evidence(status=status, where=str(platform), date=datetime.date.today())
+
+
+def check_target(path: Path, base: Checked) -> None:
+    """Raise now, rather than after a long run, if proposals could not be written to `path`."""
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: its folder does not exist, or is read-only")
+    if path.exists() and check(path).manifest.provider.backend != base.manifest.provider.backend:
+        raise ValueError(f"{path} is a manifest for another vendor than {base.manifest.name}")
+
+
+def write(
+    path: Path, base: Checked, proposals: Sequence[Proposal | RouteOff]
+) -> tuple[int, list[Problem]]:
+    """Add the proposals that the file does not cover already.
+
+    Returns how many entries were added, and any of the file's own that they make redundant.
+    """
+    original = path.read_bytes() if path.exists() else b""
+    text = source.read(path).text if original else _overlay(path, base)
+    known = check(path) if original else base
+    taken = {entry.spec.id for entry in known.manifest.exclusions} | {
+        e.spec.handle for e in known.manifest.patches
+    }
+    entries = []
+    for proposal in proposals:
+        if isinstance(proposal, RouteOff):
+            text = _without_route(text, proposal)
+            continue
+        entries.append(replace(proposal, id=unused(proposal.id, taken)))
+        taken.add(entries[-1].id)
+
+    with files.staged(path) as draft:
+        while True:
+            names = [_names(entry.keys, base) for entry in entries]
+            rendered = _render(text, entries, names)
+            rendered = rendered.replace("\n", "\r\n") if b"\r\n" in original else rendered
+            bom = codecs.BOM_UTF8 if original.startswith(codecs.BOM_UTF8) else b""
+            draft.write_bytes(bom + rendered.encode())
+            checked = check(draft)
+            redundant = [
+                p for p in checked.problems if p.severity == "redundant" and p.path == draft
+            ]
+            added = checked.manifest.exclusions[len(checked.manifest.exclusions) - len(entries) :]
+            covered = {
+                (number, name)
+                for number, entry in enumerate(added)
+                for index, name in enumerate(entry.spec.ops)
+                for problem in redundant
+                if problem.line == entry.source.line((*entry.location, "ops", index))
+                and problem.message.startswith(f"`{name}` ")
+            }
+            if not covered:
+                return len(entries), [replace(problem, path=path) for problem in redundant]
+            kept = [
+                replace(e, keys=tuple(k for k in e.keys if not {(n, k), (n, family(k))} & covered))
+                for n, e in enumerate(entries)
+            ]
+            entries = [entry for entry in kept if entry.keys]
+
+
+def _overlay(path: Path, base: Checked) -> str:
+    parent = loading.reference_to(base.manifest.path, path.resolve().parent)
+    return tomlkit.dumps({"schema": SCHEMA_VERSION, "extends": parent})
+
+
+def _names(keys: Sequence[str], base: Checked) -> list[str]:
+    named = base.inventory.names_for(keys, base.manifest.provider.backend)
+    return list(dict.fromkeys(named.values()))
+
+
+def _without_route(text: str, proposal: RouteOff) -> str:
+    table: Any = tomlkit.parse(text.replace("\r\n", "\n").rstrip("\n") + "\n")
+    document = table
+    for name in ("kernel", *proposal.kernel.split(".", 1)):
+        table = table.setdefault(name, {})
+    table["route"] = {"ops": [], "reason": proposal.reason}
+    return tomlkit.dumps(document)
+
+
+def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) -> str:
+    document: Any = tomlkit.parse(text.replace("\r\n", "\n").rstrip("\n") + "\n")
+    inline = isinstance(document.get("exclude"), tomlkit.items.Array)
+    tables = []
+    for entry, ops in zip(entries, names, strict=True):
+        table = tomlkit.inline_table() if inline else tomlkit.table()
+        table.update(
+            id=entry.id, ops=tomlkit.item(ops).multiline(len(str(ops)) > 90 and not inline)
+        )
+        if entry.when:
+            table["when"] = tomlkit.value(f"{{ {entry.when.toml} }}")
+        # tomlkit drops the space after a date that ends a table.
+        evidence = {"status": None, "date": None} | entry.evidence.model_dump()
+        pairs = ", ".join(
+            f"{key} = {tomlkit.item(value).as_string()}" for key, value in evidence.items() if value
+        )
+        table.update(
+            symptom=entry.symptom, reason=entry.reason, evidence=tomlkit.value(f"{{ {pairs} }}")
+        )
+        tables.append(table)
+    if inline:
+        document["exclude"].extend(tables)
+        return tomlkit.dumps(document)
+    # At the end, so that no comment is parted from the table that it stands above.
+    return "\n".join(
+        [tomlkit.dumps(document), *(f"[[exclude]]\n{table.as_string()}" for table in tables)]
+    )
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")

@@ -1,0 +1,200 @@
+"""Writes a script that shows one finding, and needs none of verify to run."""
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.device.accelerator import Accelerator
+from flagreg.manifest.models import Manifest
+from flagreg.sim import Simulator
+from flagreg.testing.calls import Call, Verbatim, cells, misalignment
+from flagreg.testing.comparison import distributions
+from flagreg.testing.comparison.outcome import MARGIN, filler
+from flagreg.testing.comparison.tolerance import pieces, tolerance, widened
+from flagreg.testing.device import platform
+from flagreg.testing.reproducer_files import REFERENCE_HAS_RUN
+from flagreg.testing.samples.forms import is_pointwise
+from flagreg.testing.samples.tiling import Tiling
+from flagreg.testing.trial import Trial
+
+Values = Callable[[str, Tensor], str]
+"""Given an operand's place and the memory that it spans, an expression for that memory."""
+
+_MOST_VALUES = 4096
+
+_SCRIPT = '''\
+{header}
+
+import sys
+from contextlib import nullcontext
+from math import inf, nan
+
+import torch
+
+{setup}
+
+def operand(cells, dtype, size, stride, offset=0, device={device!r}):
+    """A view into the middle of a buffer, so that a stray write shows."""
+    filler = {filler} if dtype.is_floating_point else 1
+    margin = torch.full(({margin} + offset,), filler, dtype=dtype)
+    memory = torch.cat([margin, torch.as_tensor(cells, dtype=dtype), margin]).to(device)
+    return memory.as_strided(size, stride, len(margin))
+
+
+def attempt(kernels, seed=0):
+    if seed is not None:
+        torch.manual_seed(seed)
+{operands}
+    with kernels():
+        result = torch.ops.aten.{key}({arguments})
+        torch.{device}.synchronize()
+    return {observed}
+
+{helpers}
+expected = attempt(nullcontext)
+print({halfway!r}, file=sys.stderr, flush=True)
+actual = attempt(provider)
+{check}
+print("The kernel agrees with the reference.")
+'''
+
+
+def random_like(place: str, memory: Tensor) -> str:
+    """An expression for random values from the same range."""
+    bounds = [
+        (widened(p.real).nan_to_num(0, 0, 0) if tolerance(p.dtype) else p.long()).aminmax()
+        for (p,) in (pieces(memory) if len(memory) else ())
+    ]
+    low = min((bound.min.item() for bound in bounds), default=0)
+    high = max((bound.max.item() for bound in bounds), default=0)
+    if not tolerance(memory.dtype):
+        return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, ({len(memory)},))"
+    low, high = (max(min(bound, 1e37), -1e37) for bound in (low, high))
+    return f"torch.empty({len(memory)}).uniform_({low:.2g}, {high:.2g})"
+
+
+def written_out(place: str, memory: Tensor) -> str:
+    """The values as a literal, unless the operand is large. Then they seldom matter."""
+    return repr(memory.tolist()) if len(memory) <= _MOST_VALUES else random_like(place, memory)
+
+
+def script(
+    call: Call,
+    trial: Trial,
+    accelerator: Accelerator,
+    manifest: Manifest,
+    reference: str,
+    *,
+    values: Values = written_out,
+    tiling: Tiling | None = None,
+) -> str:
+    """Writes the script. `reference` is the name that it activates the manifest by."""
+    device = accelerator.device.name
+    names = {place: place.replace("[", "_").removesuffix("]") for place in call.operands}
+    lines = [
+        f"{names[at]} = {_operand(values(at, cells(tensor)), tensor, at in call.on_cpu)}"
+        for at, tensor in call.operands.items()
+    ]
+    for place in tiling.places if tiling else ():
+        repeats = [tiling and tiling.repeats, *[1] * (call.operands[place].ndim - 1)]
+        lines.append(f"{names[place]} = {names[place]}.repeat({repeats})")
+    named = call.having({place: Verbatim(name) for place, name in names.items()})
+    args, kwargs = named.split()
+    if call.bound_for("cpu").arguments.get("device"):
+        kwargs["device"] = device
+    observed, helpers, check = _check(call, trial, names, tiling)
+    header = (
+        f"{trial.call}: {trial.detail or 'it does not return'}. Seen on {platform(accelerator)}."
+    )
+    return _SCRIPT.format(
+        header=textwrap.indent(textwrap.fill(header, 98), "# "),
+        setup=_setup(accelerator, manifest, reference),
+        device=device,
+        margin=MARGIN,
+        filler=filler(torch.float32),
+        operands="\n".join(
+            textwrap.fill(
+                line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False
+            )
+            for line in lines
+        ),
+        key=call.key,
+        arguments=", ".join(
+            [*map(_literal, args), *(f"{k}={_literal(v)}" for k, v in kwargs.items())]
+        ),
+        observed=observed,
+        helpers=helpers,
+        halfway=REFERENCE_HAS_RUN,
+        check=check,
+    )
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, torch.Generator):
+        return "None"
+    return repr(str(value) if isinstance(value, torch.device) else value)
+
+
+def _operand(values: str, tensor: Tensor, on_cpu: bool) -> str:
+    more = (
+        f", offset={misalignment(tensor)}" * bool(misalignment(tensor)) + ", device='cpu'" * on_cpu
+    )
+    return f"operand({values}, {tensor.dtype}, {tuple(tensor.shape)}, {tensor.stride()}{more})"
+
+
+def _setup(accelerator: Accelerator, manifest: Manifest, reference: str) -> str:
+    """Code that defines `provider`. It uses flagreg only if the device needs patches."""
+    options = ""
+    if isinstance(accelerator, Simulator):
+        defects = f", defects={tuple(sorted(accelerator.defects))}" if accelerator.defects else ""
+        options = f", simulate=True{defects}"
+    elif (
+        stock := accelerator.provider.stock_context
+    ) and not manifest.without_exclusions().patches:
+        return "from {} import {} as provider\n".format(*stock.split(":"))
+    return (
+        "import flagreg\n\n\ndef provider():\n"
+        f"    manifest = {reference!r}\n"
+        f"    return flagreg.activate(manifest, exclusions=False, strict=True{options})\n"
+        "\n\nprovider().close()  # the device exists from here on\n"
+    )
+
+
+def _check(
+    call: Call, trial: Trial, names: dict[str, str], tiling: Tiling | None
+) -> tuple[str, str, str]:
+    """What an attempt returns, any functions that the check needs, and the check."""
+    kind, subject = (trial.mismatch.kind, trial.mismatch.subject) if trial.mismatch else (None, "")
+    result = subject if subject.startswith("result") else names.get(subject, "result")
+    close = "torch.testing.assert_close(actual, expected, {}, equal_nan=True)".format
+    match kind:
+        case "alias":
+            storages = ", ".join(f"{name}.untyped_storage()" for name in names.values())
+            check = "assert actual == expected, 'aliasing differs'"
+            return f"{result}.untyped_storage() in [{storages}]", "", check
+        case (
+            "corrupted"
+        ):  # an operand's own values may differ by rounding, and a stray write by more
+            return f"{result}._base.cpu(), {result}.shape", "", close("rtol=0.05, atol=0.05")
+        case "repeats":
+            check = "assert not torch.equal(actual, attempt(provider, seed=None)), 'they repeat'"
+            return result, "", check
+        case "draws" | "distribution":
+            helpers = "\n" + inspect.getsource(distributions.difference) + "\n"
+            check = "assert not (how := difference(actual, expected, expected)), how"
+            return f"{result}.cpu()", helpers, check
+    if tiling:
+        result += f".unflatten(0, ({tiling.repeats}, -1))[[0, -1]]"
+    if not (bound := tolerance(getattr(torch, trial.dtype))):
+        return result, "", close("rtol=0, atol=1e-4")
+    if kind != "values" or result == "result" != subject:
+        return result, "", close(f"rtol={bound:g}, atol={bound:g}")
+    size = "max().clamp(max=1)" if is_pointwise(call.key) else "square().mean().sqrt()"
+    scale = (
+        f"scale = float(torch.as_tensor(expected).cpu().abs().double().nan_to_num(0, 0).{size})\n"
+    )
+    return result, "", scale + close(f"rtol={bound:g}, atol={bound:g} * scale")

@@ -1,0 +1,141 @@
+"""Chooses the few recorded calls that, between them, show every side of an op."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.aten.names import family
+from flagreg.compat import ops
+from flagreg.testing.calls import Call
+from flagreg.testing.samples import forms, opinfo, shapes
+
+GROUPS = [torch.float64, torch.int64, torch.bool]
+"""Calls are recorded in these dtypes, and cast to the narrower ones of the same kind."""
+
+Bases = dict[torch.dtype, list[Call]]
+"""For each group, the ordinary call comes first, and then the others by how much they add."""
+
+_MOST = 48
+_DONORS = 3
+
+
+def collect(key: str, seed: int) -> Bases:
+    own = _from_family(family(key), key, seed)
+    return own or next(filter(None, (_from_family(name, key, seed) for name in _donors(key))), {})
+
+
+def _donors(key: str) -> list[str]:
+    """Families that take the same arguments, for an op that no entry calls."""
+
+    def required(op: ops.Op) -> list[tuple[str, str]]:
+        return [(a.name, a.type) for a in op.arguments if op.is_required(a) and not a.is_out]
+
+    wanted = required(ops.op(key))
+    alike = {family(op.key) for op in ops.everything() if required(op) == wanted}
+    ranked = sorted(
+        alike - {family(key)},
+        key=lambda name: (-opinfo.likeness(name, family(key)), len(name), name),
+    )
+    return ranked[:_DONORS]
+
+
+def _from_family(name: str, key: str, seed: int) -> Bases:
+    bases = {}
+    for group, recorded in opinfo.recorded(name, GROUPS, seed).items():
+        distinct: dict[frozenset[Any], Call] = {}
+        for call in sorted(recorded, key=lambda call: call.key != key):
+            with suppress(forms.Inapplicable):
+                call = forms.adapt(call, ops.op(key))
+                identity = _features(call) | {tuple(t.shape for t in call.inputs.values())}
+                if identity not in distinct and _is_valid(call):
+                    distinct[identity] = call
+        if calls := list(distinct.values()):
+            bases[group] = _by_coverage(_ordinary(calls), calls)
+    return bases
+
+
+def _is_valid(call: Call) -> bool:
+    try:
+        forms.with_outputs(call).run_on_copies()
+    except Exception:
+        return False
+    return True
+
+
+def _ordinary(calls: list[Call]) -> Call:
+    """The call that is most like a model's, and that leaves the most room for variations."""
+
+    def merit(call: Call) -> tuple[Any, ...]:
+        tensors = list(call.inputs.values())
+        sizes = shapes.sizes(call)
+        main = next(iter(call.data.values()), None)
+        return (
+            all(tensor.numel() for tensor in tensors) and 0 not in sizes,
+            len({tensor.dtype for tensor in call.data.values()}) < 2,
+            not forms.is_pointwise(call.key) or len({tensor.shape for tensor in tensors}) < 2,
+            main is None or main.numel() > 1,
+            (call.value("eps") or 0) >= 0,
+            all(tensor.ndim for tensor in tensors),
+            main.ndim if main is not None and re.search(r"\dd", call.key) else 0,  # batched
+            len(call.inputs) if len(call.inputs) < 8 else 0,
+            1 not in sizes and bool(sizes),
+            min(len(set(sizes) - {1}), 2),
+            -sum(not isinstance(value, Tensor) for value in call.arguments.values()),
+            main is None or len(set(main.shape)) == main.ndim,
+            min(len(set(sizes) - {1}), 3),
+            -abs(math.log2(max(math.prod(sizes), 1) / 64)),
+        )
+
+    best = max(calls, key=merit)
+    with suppress(forms.Inapplicable):
+        if _is_valid(matrix := shapes.as_matrices(best)):
+            return matrix
+    return best
+
+
+def _by_coverage(ordinary: Call, calls: list[Call]) -> list[Call]:
+    features = {call: _features(call) for call in calls if call is not ordinary}
+    chosen, seen = [ordinary], set(_features(ordinary))
+    while features and len(chosen) < _MOST:
+        chosen.append(max(features, key=lambda call: len(features[call] - seen)))
+        seen |= features.pop(chosen[-1])
+    return chosen
+
+
+def novel(calls: list[Call]) -> Iterator[int]:
+    """The indices of the calls that show something which none before them does."""
+    seen: set[Any] = set()
+    for index, call in enumerate(calls):
+        if not seen >= (features := _features(call)) or not index:
+            seen |= features
+            yield index
+
+
+def _features(call: Call) -> frozenset[Any]:
+    found = {(name, _kind(value)) for name, value in call.arguments.items()}
+    found |= {(a.name, None) for a in call.op.arguments if call.value(a.name) is None}
+    found |= {(place, "empty") for place, tensor in call.inputs.items() if not tensor.numel()}
+    first = next(iter(call.inputs.values()), None)
+    if first is not None:
+        found.add(("broadcasts", any(t.shape != first.shape for t in call.inputs.values())))
+        if type(dim := call.value("dim")) is int and first.ndim:
+            found.add(("dim is", (dim % first.ndim == 0, (dim + 1) % first.ndim == 0)))
+    return frozenset(found)
+
+
+def _kind(value: Any) -> Any:
+    """What a kernel is likely to treat differently about a value."""
+    if isinstance(value, Tensor):
+        return min(value.ndim, 5), value.dtype
+    if isinstance(value, list | tuple):
+        return min(len(value), 4), frozenset(map(_kind, value))
+    if type(value) is int:
+        return "int", max(-1, min(value, 2))
+    if type(value) is float:
+        return "float", str(value) if value in (0, 1) or not math.isfinite(value) else value > 0
+    return str(value)

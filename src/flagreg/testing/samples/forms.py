@@ -1,0 +1,77 @@
+"""Turns a call to one overload into a call to another: in-place, `out=`, Scalar or Tensor."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.aten.schema import Argument
+from flagreg.compat import ops
+from flagreg.compat.numbers import NUMBERS
+from flagreg.compat.ops import Op
+from flagreg.testing.calls import Call
+
+
+class Inapplicable(Exception):
+    """A call cannot be given this form, or this variation."""
+
+
+def adapt(call: Call, op: Op) -> Call:
+    """Match arguments by name, or else by position. `out=` is left for `with_outputs` to add."""
+    sources = {argument.name: argument for argument in call.op.arguments}
+    by_position = {a.position: a for a in call.op.arguments if a.position is not None}
+    arguments = {}
+    for argument in op.arguments:
+        source = sources.get(argument.name)
+        if source is None and op.is_required(argument) and argument.position is not None:
+            source = by_position.get(argument.position)
+        if argument.is_out:
+            continue
+        if source and (source.name in call.arguments or op.is_required(argument)):
+            arguments[argument.name] = _convert(call.value(source.name), argument, call)
+        elif op.is_required(argument):
+            raise Inapplicable
+    return Call(op.key, arguments)
+
+
+def _convert(value: Any, argument: Argument, call: Call) -> Any:
+    if argument.is_tensor and type(value) in NUMBERS and call.data:
+        return torch.tensor(value).to(next(iter(call.data.values())).dtype)
+    if isinstance(value, Tensor) and not argument.is_tensor:
+        if argument.type not in ("Scalar", "float") or not value.numel():
+            raise Inapplicable
+        return value.flatten()[0].item()
+    return value
+
+
+@cache
+def _functional(key: str) -> Op:
+    def inputs(op: Op) -> list[tuple[str, str, bool]]:
+        return [(a.name, a.type, a.is_list) for a in op.arguments if not a.is_out]
+
+    for relative in ops.relatives(key):
+        if inputs(relative) == inputs(ops.op(key)) and not relative.mutates:
+            return relative
+    raise Inapplicable
+
+
+def with_outputs(call: Call) -> Call:
+    """Add any `out=` tensors, in the shapes and dtypes that the functional form returns."""
+    names = [argument.name for argument in call.op.arguments if argument.is_out]
+    if not names:
+        return call
+    results = Call(_functional(call.key).key, call.arguments).run_on_copies()
+    results = [results] if isinstance(results, Tensor) else results
+    blanks = [torch.full(result.shape, 3).to(result.dtype) for result in results]
+    return call.having(dict(zip(names, blanks, strict=True)))
+
+
+@cache
+def is_pointwise(key: str) -> bool:
+    return any(torch.Tag.pointwise in op.overload.tags for op in ops.relatives(key))
+
+
+def is_random(call: Call) -> bool:
+    seeded = torch.Tag.nondeterministic_seeded in call.op.overload.tags
+    return seeded and call.value("dropout_p") != 0

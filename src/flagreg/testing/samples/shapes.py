@@ -1,0 +1,123 @@
+"""Variations of a call's shapes.
+
+No op's shape rules are written down here. A size is changed wherever it occurs in the call, and
+the reference then decides whether the result is a valid call.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from flagreg.testing.calls import Call
+from flagreg.testing.samples.forms import Inapplicable, is_pointwise
+
+_SIZE_ARGUMENTS = frozenset(
+    {"size", "input_size", "input_sizes", "output_size", "normalized_shape"}
+    | {"n", "m", "steps", "N", "C", "HxW"}
+)
+_LARGEST = 2**21
+
+
+def _size_arguments(call: Call) -> dict[str, list[int] | int]:
+    names = _SIZE_ARGUMENTS if call.operands else _SIZE_ARGUMENTS | {"end"}
+    named = call.arguments.items()
+    return {name: v for name, v in named if name in names and isinstance(v, int | list)}
+
+
+def sizes(call: Call) -> list[int]:
+    """The distinct sizes in a call, from the first operand's last dimension on."""
+    found = [size for tensor in call.inputs.values() for size in reversed(tensor.shape)]
+    for value in _size_arguments(call).values():
+        found += reversed(value) if isinstance(value, list) else [value]
+    return [size for size in dict.fromkeys(found) if size >= 0]
+
+
+def _shapes(call: Call) -> list[list[int]]:
+    named = list(_size_arguments(call).values())
+    if call.key.startswith("eye"):
+        named = [[call.value("n"), call.value("m", call.value("n"))]]
+    tensors = [list(tensor.shape) for tensor in call.inputs.values()]
+    return tensors + [value for value in named if isinstance(value, list)]
+
+
+def room(call: Call, grown: list[int], elements: int) -> int:
+    """How large some sizes can all become, before a shape in the call has this many elements."""
+    limits = [
+        (elements / max(math.prod(size for size in shape if size not in grown), 1)) ** (1 / times)
+        for shape in _shapes(call)
+        if (times := sum(size in grown for size in shape))
+    ]
+    return int(min(limits, default=elements))
+
+
+def resized(call: Call, changes: dict[int, int]) -> Call:
+    """Replace each size that is a key of `changes`. Slices are drawn alike in every operand."""
+    if not changes or 0 in changes or not changes.keys() <= set(sizes(call)):
+        raise Inapplicable
+    if any(math.prod(changes.get(n, n) for n in shape) > _LARGEST for shape in _shapes(call)):
+        raise Inapplicable
+    # A gradient's own sizes follow from the forward call's, and its op takes them on trust.
+    holders = [sum(size in shape for shape in _shapes(call)) for size in changes]
+    cut = "input_sizes" in call.arguments and any(new < old for old, new in changes.items())
+    if "backward" in call.key and (min(holders) < 2 or cut):
+        raise Inapplicable
+    picks = {
+        old: torch.cat([torch.arange(min(old, new)), torch.randint(old, (max(new - old, 0),))])
+        for old, new in changes.items()
+    }
+    shrunk = [new for old, new in changes.items() if 0 < new < old]
+
+    def resize(place: str, tensor: Tensor) -> Tensor:
+        before = tensor.numel()
+        for dim, size in enumerate(tensor.shape):
+            tensor = tensor.index_select(dim, picks[size]) if size in changes else tensor
+        if shrunk and place not in call.data:
+            return tensor.clamp(max=min(shrunk) - 1).to(tensor.dtype)
+        # With mere repeats, a kernel that reads only its first block would still find the maximum.
+        if tensor.numel() > before and tensor.is_floating_point() and "backward" not in call.key:
+            if "prod" in call.key:  # or the order of the factors would decide what overflows
+                return tensor.sign() * tensor.abs() ** (before / tensor.numel())
+            return tensor * torch.empty_like(tensor).uniform_(0.9, 1)
+        return tensor
+
+    named = {
+        name: [changes.get(n, n) for n in v] if isinstance(v, list) else changes.get(v, v)
+        for name, v in _size_arguments(call).items()
+    }
+    return call.having({at: resize(at, tensor) for at, tensor in call.inputs.items()} | named)
+
+
+def as_matrices(call: Call) -> Call:
+    """Give operands of one shape two unequal dimensions, so that they can be transposed."""
+    found = {tensor.shape for tensor in call.inputs.values() if tensor.ndim}
+    if is_pointwise(call.key) and len(found) == 1 and (count := found.pop().numel()):
+        return call.mapped(
+            lambda t: t.flatten()[torch.arange(60) % count].view(3, 20) if t.ndim else t
+        )
+    if {tensor.ndim for tensor in call.inputs.values()} - {0} != {1} or len(sizes(call)) > 1:
+        raise Inapplicable
+    return call.mapped(lambda t: torch.stack([t, t.flip(0), t.roll(1)]) if t.ndim else t)
+
+
+def broadcast(call: Call, place: str) -> Call:
+    """Give one operand a size of 1 where it had more, and keep its rank."""
+    tensor = call.inputs[place]
+    dims = [dim for dim, size in enumerate(tensor.shape) if size > 1]
+    if not dims:
+        raise Inapplicable
+    dim = dims[list(call.inputs).index(place) % len(dims)]
+    return call.having({place: tensor.narrow(dim, 0, 1).contiguous()})
+
+
+def lower_rank(call: Call, place: str) -> Call:
+    tensor = call.inputs[place]
+    if tensor.ndim < 2 or not tensor.numel():
+        raise Inapplicable
+    return call.having({place: tensor[0].clone()})
+
+
+def first_element(tensor: Tensor) -> Tensor:
+    if not tensor.numel():
+        raise Inapplicable
+    return tensor.flatten()[0].clone()

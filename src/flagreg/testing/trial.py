@@ -1,0 +1,60 @@
+"""The record of one call to a kernel under test."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from flagreg.manifest.entries import Symptom
+from flagreg.manifest.models import CompilerLimit
+from flagreg.rules.conditions import Condition
+from flagreg.testing.comparison.mismatch import Mismatch
+from flagreg.testing.proposals.vocabulary import Fact
+
+
+class Trial(BaseModel):
+    """One sample on one kernel."""
+
+    id: str
+    key: str
+    verdict: Literal["passed", "failed", "diverted", "invalid"] = "invalid"
+    """`invalid` means that the sample shows nothing: the reference rejects it, for example."""
+    symptom: Symptom | None = None
+    detail: str = ""
+    mismatch: Mismatch | None = None
+    call: str = ""
+    dtype: str = ""
+    kinds: tuple[str, ...] = ()
+    facts: frozenset[Fact] = frozenset()
+    ordinary: bool = False
+    statistical: bool = False
+    """It failed a test of its distribution, which a smaller sample passes for want of draws."""
+    explained: bool = False
+    """A simpler sample fails in the same way."""
+    inner: tuple[str, ...] = ()
+    """The other routed ops that the call reaches."""
+    asks_for: frozenset[CompilerLimit] = frozenset()
+    replayed: bool = False
+    """`fast-launch` replayed the call too, and gave the same bits."""
+    retest: bool = False
+    died: bool = False
+
+    @property
+    def failure_kind(self) -> tuple[Symptom | None, str]:
+        """A key that is equal for failures which differ only in their figures."""
+        figures = r"\(.*?\)|\[.*?\]|-?\d[\d.e+-]*|, such as .*"
+        return self.symptom, re.sub(figures, "", self.detail)[:80]
+
+    def meets(self, condition: Condition) -> bool:
+        return condition.clauses <= self.facts
+
+
+def failing(mismatch: Mismatch) -> dict[str, Any]:
+    """The fields of a trial that has this mismatch."""
+    return {
+        "verdict": "failed",
+        "symptom": "wrong-result",
+        "detail": mismatch.text,
+        "mismatch": mismatch,
+        "statistical": mismatch.kind in ("draws", "distribution", "repeats"),
+    }

@@ -1,0 +1,1 @@
+"""The tools that test kernels: verify, diagnose and tune."""

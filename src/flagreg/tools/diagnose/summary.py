@@ -1,0 +1,92 @@
+"""A diagnosis as text for a terminal."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from flagreg.review.results.diagnose import Culprit, Diagnosis, Line, Source
+from flagreg.text import count, inert, one_line, paragraph
+
+_MOST_OPERANDS = 8
+
+
+def _place(line: Line) -> str:
+    path = Path(line.file)
+    for marker in {"site-packages", "dist-packages"} & set(path.parts):
+        path = Path(*path.parts[path.parts.index(marker) + 1 :])
+    with suppress(ValueError):
+        path = path.relative_to(Path.cwd())
+    return f"{path}:{line.number}"
+
+
+def _source(source: Source) -> Iterator[tuple[str, str]]:
+    for label, line in (("at", source.line), ("through", source.library)):
+        if line:
+            yield label, f"{_place(line)}, in {line.function}"
+            yield from [("", line.text)] * bool(line.text)
+    if source.backward:
+        yield "through", f"the backward pass of {source.backward}"
+
+
+def _reproducer(culprit: Culprit) -> str:
+    if culprit.reproduces is False:
+        advice = "; --save-values keeps the real ones" * (not culprit.values_saved)
+        return (
+            f", which passes on {'the saved' if culprit.values_saved else 'made-up'} values{advice}"
+        )
+    return ", which fails too" if culprit.reproduces else ", not tried"
+
+
+def _rows(culprit: Culprit, folder: Path) -> Iterator[tuple[str, str]]:
+    if culprit.error is not None:
+        yield "error", f"{culprit.error:.2g}, relative to the reference's norm"
+    yield "call" if culprit.found_by == "shadow" else "first call", culprit.call
+    for n, operand in enumerate(culprit.operands[:_MOST_OPERANDS]):
+        layout = f"{operand.dtype}{list(operand.shape)}, strides {list(operand.strides)}"
+        yield "" if n else "operands", f"{operand.name}: {layout}, on {operand.device}"
+    yield from _source(culprit.source)
+    if culprit.reference == "CPU":
+        yield "reference", "the CPU: the device has no other kernel, so an exclusion cannot cure it"
+    if culprit.set_aside:
+        yield "set aside", "when " + " or ".join(culprit.when) if culprit.when else "always"
+    if culprit.reproducer:
+        yield "reproducer", f"{folder / culprit.reproducer}{_reproducer(culprit)}"
+
+
+def _culprit(culprit: Culprit, folder: Path) -> Iterator[str]:
+    yield paragraph(f"CULPRIT {culprit.op} ({culprit.symptom}): {culprit.detail}")
+    yield from (f"  {label:<12}{one_line(text)}" for label, text in _rows(culprit, folder))
+
+
+def _notes(diagnosis: Diagnosis) -> Iterator[str]:
+    for reason, keys in diagnosis.unchecked.items():
+        yield paragraph(f"UNCHECKED some calls of {', '.join(keys)}: {reason}")
+    yield from (paragraph(f"INCONCLUSIVE {problem}") for problem in diagnosis.problems)
+
+
+def _totals(diagnosis: Diagnosis) -> Iterator[str]:
+    culprits, facts = len({culprit.op for culprit in diagnosis.culprits}), []
+    if calls := sum(diagnosis.calls.values()):
+        facts.append(
+            f"The program made {count(calls, 'call')} to {count(len(diagnosis.calls), 'routed op')}"
+        )
+        checked = sum(diagnosis.checked.values())
+        facts[0] += f", and {checked} were compared with the reference." if checked else "."
+    if diagnosis.passes:
+        facts.append(f"It passes on FlagGems{', less the calls set aside' * bool(culprits)}.")
+    yield from [paragraph(" ".join(facts))] * bool(facts)
+    verdict = count(culprits, "culprit") if culprits else "no culprit"
+    if not diagnosis.complete:
+        verdict = f"interrupted, with {verdict} so far"
+    elif diagnosis.problems:
+        verdict = f"{verdict}, and inconclusive" if culprits else "inconclusive"
+    scope = f" on {diagnosis.platform}" if diagnosis.platform else ""
+    scope += ", without exclusions" * (not diagnosis.with_exclusions)
+    runs = count(diagnosis.runs, "run")
+    yield paragraph(f"{diagnosis.manifest}{scope}; {runs}, {diagnosis.seconds:.0f} s: {verdict}")
+
+
+def text(diagnosis: Diagnosis, folder: Path) -> str:
+    sections = [_culprit(culprit, folder) for culprit in diagnosis.culprits]
+    sections += [_notes(diagnosis), _totals(diagnosis)]
+    return inert("\n\n".join(filter(None, map("\n".join, sections))))

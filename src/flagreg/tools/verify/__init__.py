@@ -1,0 +1,1 @@
+"""`flagreg verify`: tests each routed op on generated samples."""

@@ -1,0 +1,67 @@
+"""Which ops a run tests: by name, by shard, or by what changed since a git revision."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from flagreg.errors import ManifestError
+from flagreg.manifest import loading
+from flagreg.manifest.models import Manifest
+from flagreg.provenance.git import GitError
+from flagreg.provenance.history import Repository
+from flagreg.rules import inventory as inventories
+from flagreg.rules.inventory import Inventory
+from flagreg.rules.table import build_table
+
+
+def named(names: Iterable[str], manifest: Manifest, inventory: Inventory) -> set[str]:
+    """Raises `ValueError` for a name that is no aten op."""
+    keys = set()
+    for name in names:
+        if not (found := inventory.resolve(name)):
+            raise ValueError("{}; {}".format(*inventory.diagnose(name, manifest.provider.backend)))
+        keys.update(found)
+    return keys
+
+
+def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str] | None:
+    """The keys that are routed differently than at a revision, or None if any might be.
+
+    Raises `ValueError` if git cannot find the revision.
+    """
+    try:
+        repository = Repository(manifest.path.resolve().parent)
+        commit = repository.commit(revision)
+    except GitError as error:
+        raise ValueError(str(error)) from None
+    with repository.at(commit) as then:
+        locate = then.locate
+        try:
+            old = loading.draft(manifest.path, locate).manifest()
+        except ManifestError:  # it is new, or was invalid then
+            return None
+        snapshots = [inventories.BUNDLED]
+        if name := manifest.provider.inventory:
+            snapshots += [source.path.parent / name for source in manifest.sources]
+        for path in filter(Path.is_file, snapshots):
+            if not locate(path).is_file() or locate(path).read_bytes() != path.read_bytes():
+                return None
+    if _setup(old) != _setup(manifest):
+        return None
+    before, after = (_routing(each, inventory) for each in (old, manifest))
+    return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
+
+
+def _setup(manifest: Manifest) -> object:
+    """All that bears on every op."""
+    patches = [e.spec.model_dump(exclude={"id", "reason", "evidence"}) for e in manifest.patches]
+    return manifest.device, manifest.provider, patches
+
+
+def _routing(manifest: Manifest, inventory: Inventory) -> dict[str, set[object]]:
+    return {
+        key: {
+            (rule.condition, getattr(rule.entry.spec.evidence, "probe", None))
+            for rule in route.all_exclusions
+        }
+        for key, route in build_table(manifest, inventory).routes.items()
+    }

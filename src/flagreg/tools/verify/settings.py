@@ -1,0 +1,23 @@
+"""What a run tests, and how. Workers are told nothing else."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from flagreg.testing.proposals.vocabulary import Candidates
+
+
+@dataclass(frozen=True)
+class Settings:
+    manifest: Path
+    reference: str
+    """The manifest as the user named it."""
+    simulate: bool = False
+    defects: tuple[str, ...] = ()
+    exclusions: bool = True
+    seed: int = 0
+    depth: int = 1
+    autotune: bool = False
+    timeout: float = 60
+    """Seconds that one call may take, compilation included."""
+    proposed: Candidates | None = None
+    """While conditions are on trial, no exclusion is retested."""

@@ -1,0 +1,75 @@
+"""Checks that `fast-launch` gives the same bits as the stock path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from flagreg.dispatch.replay.cache import ReplayCache
+from flagreg.dispatch.replay.trace_table import TraceTable
+from flagreg.testing.calls import Call
+from flagreg.testing.comparison import equivalence
+from flagreg.testing.comparison.mismatch import Mismatch
+from flagreg.testing.comparison.outcome import Outcome, same_bits
+
+_CALLS_TO_REPLAY = 3
+"""A call is seen, traced, and then replayed."""
+_STOCK_RUNS = 16
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    identical: bool = False
+    mismatch: Mismatch | None = None
+    unlike_stock: list[Outcome] = field(default_factory=list)
+    """From a kernel whose own bits vary, as with atomics. They are held to the reference."""
+
+
+def _difference(call: Call, ours: Outcome, stock: Outcome) -> str | None:
+    """The first value that differs. One that is undefined may hold whatever its memory held."""
+    if (ours.aliases, ours.corrupted, ours.devices) != (
+        stock.aliases,
+        stock.corrupted,
+        stock.devices,
+    ):
+        return "result"
+    values = equivalence.defined(call, ours.values)
+    for name, expected in equivalence.defined(call, stock.values).items():
+        value = values.get(name)
+        if not (isinstance(value, Tensor) and isinstance(expected, Tensor)):
+            if repr(value) != repr(expected):
+                return name
+        elif (value.shape, value.stride(), value.dtype) != (
+            expected.shape,
+            expected.stride(),
+            expected.dtype,
+        ) or not same_bits(value, expected):
+            return name
+    return None
+
+
+def _replayed(table: TraceTable, attempt: Callable[[], Outcome]) -> list[Outcome]:
+    """The outcome of a replay from one table, if the call can have one."""
+    for _ in range(_CALLS_TO_REPLAY):
+        before, outcome = table.replays, attempt()
+        if table.replays > before:
+            return [outcome]
+    return []
+
+
+def check(
+    cache: ReplayCache, call: Call, attempt: Callable[[], Outcome], stock: Outcome
+) -> ReplayResult:
+    with cache.kernels.paused():
+        outcomes = _replayed(cache.ops, attempt)
+    with cache.ops.paused():
+        outcomes += _replayed(cache.kernels, attempt)
+    names = [name for outcome in outcomes if (name := _difference(call, outcome, stock))]
+    if not names:
+        return ReplayResult(identical=bool(outcomes))
+    with cache.paused():
+        if any(_difference(call, attempt(), stock) for _ in range(_STOCK_RUNS)):
+            return ReplayResult(unlike_stock=outcomes)
+    return ReplayResult(
+        mismatch=Mismatch("values", names[0], f"{names[0]} differs under fast-launch")
+    )

@@ -1,0 +1,126 @@
+"""The tasks that the parent gives a worker. torch is imported by the first of them."""
+
+import pickle
+import traceback
+import warnings
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flagreg.compat import triton_hooks
+from flagreg.compat.changes import Changes
+from flagreg.errors import ActivationError, cause_of
+from flagreg.review.results.verify import OpResult, Platform
+from flagreg.rules.check import check
+from flagreg.sim import accelerator_for
+from flagreg.testing import pool
+from flagreg.text import one_line
+from flagreg.tools.verify.journal import OpJournal, Report
+from flagreg.tools.verify.settings import Settings
+
+if TYPE_CHECKING:
+    from flagreg.testing.samples.bases import Bases
+    from flagreg.tools.verify.worker.observer import TrialObserver
+
+_SECONDS_TO_RECORD = 300
+
+
+def _observer(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
+    observer = _start(worker, replace(settings, seed=0, depth=1, proposed=None))
+    observer.candidates = settings.proposed or {}
+    return observer
+
+
+@cache
+def _start(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
+    warnings.simplefilter("ignore")
+    manifest = check(settings.manifest).manifest
+    manifest = manifest if settings.exclusions else manifest.without_exclusions()
+    accelerator, changes = accelerator_for(manifest, settings.simulate, settings.defects), Changes()
+    # Processes that share a tuning database crash on its lock, and ours must not reach the user's.
+    accelerator.provider.use_cache(changes, worker.folder)
+    changes.environment("TRITON_CACHE_AUTOTUNING", None)
+    try:
+        if absent := accelerator.start():
+            hint = "; add --simulate to use the simulator" * (not settings.simulate)
+            raise ActivationError(absent + hint)
+        from flagreg.tools.verify.worker.observer import TrialObserver
+
+        if not (settings.simulate or settings.autotune):
+            triton_hooks.use_smallest_config()
+        return TrialObserver(manifest, accelerator, worker.number)
+    except Exception as error:
+        raise ActivationError(f"cannot verify {manifest.name}: {cause_of(error)}") from None
+
+
+def survey(worker: pool.WorkerInfo, settings: Settings) -> tuple[Platform, list[str], str | None]:
+    """Starts a worker. Returns its platform, the ops that it could test, and any warning."""
+    observer = _observer(worker, settings)
+    from flagreg.testing.device import platform
+
+    keys = [key for key, route in observer.routes.items() if not route.unusable]
+    return platform(observer.accelerator), keys, observer.warning
+
+
+def test_op(
+    worker: pool.WorkerInfo, settings: Settings, key: str, folder: Path, settled: Collection[str]
+) -> None:
+    """Test an op, and leave the report in its journal. `settled` exclusions are not retested."""
+    observer, journal = _observer(worker, settings), OpJournal(folder, key)
+    try:
+        report = _report(worker, settings, key, observer, journal, settled)
+    except ActivationError:
+        raise
+    except Exception as error:  # a fault of verify's own must not cost the other ops their results
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = one_line(f"{type(error).__name__}: {error}", 200)
+        note = f"verify itself raised {cause} ({Path(place.filename).name}:{place.lineno})"
+        journal.add(incident=f"{key}: {note}")
+        report = Report(result=OpResult(status="untested", note=note))
+    journal.add(report=report)
+
+
+def _report(
+    worker: pool.WorkerInfo,
+    settings: Settings,
+    key: str,
+    observer: "TrialObserver",
+    journal: OpJournal,
+    settled: Collection[str],
+) -> Report:
+    from flagreg.testing.samples import generator
+    from flagreg.tools.verify.worker import retests
+    from flagreg.tools.verify.worker.op_test import OpTest
+    from flagreg.tools.verify.worker.trials import TrialRunner
+
+    scale = generator.SIMULATOR if settings.simulate else generator.HARDWARE
+    samples = generator.SampleGenerator(
+        key, _bases(worker, key, settings.seed), settings.seed, scale
+    )
+    runner = TrialRunner(observer, journal, worker, settings)
+    test = OpTest(runner, samples, settings)
+    report = test.run()
+    for rule in observer.routes[key].all_exclusions if settings.proposed is None else ():
+        entry = rule.entry
+        if entry.label in settled:
+            report.retests[entry.label] = retests.cannot(
+                "left out: it killed a worker for another op"
+            )
+            continue
+        report.retests[entry.label], trial = retests.retest(test, rule)
+        report.fatal += (entry.label,) if trial and trial.died else ()
+    return report
+
+
+def _bases(worker: pool.WorkerInfo, key: str, seed: int) -> "Bases":
+    """Records an op's calls, in the pool's folder so that a new worker need not do it again."""
+    from flagreg.testing.samples import bases
+
+    path = worker.folder.parent / f"{key}-{seed}.pickle"
+    if not path.exists():
+        with pool.deadline(_SECONDS_TO_RECORD):
+            path.write_bytes(pickle.dumps(bases.collect(key, seed)))
+    found: Bases = pickle.loads(path.read_bytes())
+    return found

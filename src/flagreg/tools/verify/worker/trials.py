@@ -1,0 +1,201 @@
+"""Runs single trials, and writes each to the journal before it can kill the process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from flagreg.compat import triton_hooks, triton_ir
+from flagreg.compat.ops import NoPreviousKernel
+from flagreg.manifest.models import CompilerLimit
+from flagreg.testing import device, pool
+from flagreg.testing.calls import Call
+from flagreg.testing.comparison.compare import compare
+from flagreg.testing.comparison.exact import exact
+from flagreg.testing.comparison.mismatch import Mismatch
+from flagreg.testing.comparison.outcome import Outcome, observe
+from flagreg.testing.proposals.facts import facts
+from flagreg.testing.samples import tiling as tilings
+from flagreg.testing.samples.forms import is_random
+from flagreg.testing.trial import Trial, failing
+from flagreg.text import one_line
+from flagreg.tools.verify.journal import OpJournal
+from flagreg.tools.verify.settings import Settings
+from flagreg.tools.verify.worker import replay_check
+from flagreg.tools.verify.worker.observer import Mode, Observation, TrialObserver
+
+_MOST_STEPS = 20_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: str
+    call: Call
+    dtype: str
+    kinds: tuple[str, ...] = ()
+    ordinary: bool = False
+    tiling: tilings.Tiling | None = None
+
+    @property
+    def whole(self) -> Call:
+        """The call that the kernel gets. It has no data if it is tiled."""
+        return self.tiling.apply(self.call.outline()) if self.tiling else self.call
+
+
+class TrialRunner:
+    def __init__(
+        self,
+        observer: TrialObserver,
+        journal: OpJournal,
+        worker: pool.WorkerInfo,
+        settings: Settings,
+    ) -> None:
+        self.observer, self.journal = observer, journal
+        self._info, self._settings = worker, settings
+
+    def prepare(self, key: str, name: str, build: Callable[[], Any]) -> Any:
+        """Make a sample, or return None. That runs the op on the CPU, which can crash too."""
+        if (name := f"preparing {name}") in self.journal.trials:
+            return None
+        self.journal.set_status(Trial(id=name, key=key))
+        with pool.deadline(self._settings.timeout), suppress(Exception):
+            return build()
+        return None
+
+    def trial(self, sample: Sample, mode: Mode = "alone", *, scan: bool = False) -> Trial:
+        """Runs a sample, unless the journal has it. With `scan`, it reads the IR of each kernel."""
+        name = f"{sample.id} ({mode})"
+        if name not in self.journal.trials:
+            trial = Trial(
+                id=name,
+                key=sample.call.key,
+                call=one_line(str(sample.whole)),
+                dtype=sample.dtype,
+                kinds=sample.kinds,
+                facts=facts(sample.whole),
+                ordinary=sample.ordinary,
+                retest=mode == "forced",
+            )
+            with ExitStack() as stack:
+                if sample.tiling:
+                    stack.enter_context(
+                        tilings.room_on_device(
+                            self._info.folder.parent, self.observer.device, self.observer.host
+                        )
+                    )
+                stack.enter_context(pool.deadline(self._settings.timeout))
+                stack.enter_context(self.observer.accelerator.step_limit(_MOST_STEPS))
+                scanning = scan and self._settings.simulate
+                asks_for = stack.enter_context(_scanning()) if scanning else set()
+                found = self._run(sample, trial, Observation(sample.call.key, mode))
+            self.journal.add(
+                trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
+            )
+        return self.journal.trials[name]
+
+    def inner_calls(self, sample: Sample) -> list[Call]:
+        """The calls that an op's kernel makes to other routed ops."""
+        seen = Observation(sample.call.key, "alone", captured=[])
+
+        def capture() -> None:
+            observe(sample.call, self.observer.device, partial(self.observer.observing, seen))
+
+        self.prepare(seen.key, f"the inner calls of {sample.id}", capture)
+        return seen.captured or []
+
+    def _run(self, sample: Sample, trial: Trial, seen: Observation) -> dict[str, Any]:
+        call, observer = sample.call, self.observer
+        self.journal.set_status(trial)
+        torch.manual_seed(self._settings.seed)
+        try:
+            truth, native = self._references(call)
+        except Exception as error:
+            self._leave_if_broken(error)
+            return {"detail": triton_hooks.describe_error(error)}
+
+        self.journal.set_status(trial.model_copy(update={"verdict": "failed"}))
+        during, replay = partial(observer.observing, seen), replay_check.ReplayResult()
+        try:
+            if sample.tiling:
+                outcomes = tilings.observe(call, sample.tiling, native, observer.device, during)
+            else:
+                attempt = partial(observe, call, observer.device, during)
+                with observer.replay_cache.paused() if observer.replay_cache else nullcontext():
+                    outcomes = [attempt() for _ in range(1 + is_random(call))]
+                if observer.replay_cache and call.key in seen.ran and not is_random(call):
+                    replay = replay_check.check(observer.replay_cache, call, attempt, outcomes[0])
+                    outcomes += replay.unlike_stock
+        except Exception as error:
+            self._leave_if_broken(error)
+            return device.raised(observer.accelerator, error) or {
+                "detail": triton_hooks.describe_error(error)
+            }
+
+        if seen.ran or seen.patched:
+            differences = (compare(call, outcome, native, truth) for outcome in outcomes)
+            mismatch = next(filter(None, differences), None)
+            if mismatch is None and is_random(call):
+                mismatch = _repeats(outcomes, native, truth)
+            if mismatch := mismatch or replay.mismatch:
+                return failing(mismatch)
+        return {
+            "verdict": "passed" if call.key in seen.ran else "diverted",
+            "inner": tuple(seen.inner),
+            "replayed": replay.identical,
+        }
+
+    def _references(self, call: Call) -> tuple[dict[str, Any], Outcome]:
+        """The CPU's values in float64, and the outcome on the kernel from before FlagGems.
+
+        Where only one of the two has a kernel, it stands in for the other.
+        """
+        truth = None
+        with _unless_missing():
+            truth = exact(call)
+        with _unless_missing():
+            native = observe(call, self.observer.device)
+            return truth or native.values, native
+        native = replace(observe(call, torch.device("cpu")), devices={})
+        return truth or native.values, native
+
+    def _leave_if_broken(self, error: Exception) -> None:
+        if not device.is_healthy(self.observer.device):
+            device.exit_after_fault(error)
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Suppress the error for a missing kernel, though not that for an unsupported dtype."""
+    try:
+        yield
+    except NotImplementedError as error:
+        if not isinstance(error, NoPreviousKernel) and "Could not run" not in str(error):
+            raise
+
+
+@contextmanager
+def _scanning() -> Iterator[set[CompilerLimit]]:
+    """Read the IR of the kernels that a block launches on the simulator."""
+    found: set[CompilerLimit] = set()
+
+    def read(metadata: Any) -> None:
+        launch = metadata.get()
+        with suppress(Exception):  # the scan is advisory, and must not fail a trial
+            found.update(triton_ir.uses(launch["function"], launch["arguments"]))
+
+    with triton_hooks.before_each_launch(read):
+        yield found
+
+
+def _repeats(outcomes: list[Outcome], native: Outcome, truth: dict[str, Any]) -> Mismatch | None:
+    """Finds a random op that repeats its draws, where the two references' draws differ."""
+    first, second, expected = (outcome.values.get("result") for outcome in (*outcomes, native))
+    if first is None or second is None or expected is None:
+        return None
+    draws = (expected != truth["result"].to(expected.dtype)).sum() > 64
+    if draws and first.equal(second):
+        return Mismatch("repeats", "result", "two calls in a row draw the same numbers")
+    return None

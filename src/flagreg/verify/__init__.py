@@ -1,1 +1,0 @@
-"""`flagreg verify`: tests a manifest on a device. Only its workers import torch."""

@@ -1,0 +1,381 @@
+"""The `fast-launch` patch, on the simulator and on a GPU."""
+
+import gc
+import math
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from support import drop, write_overlay
+from targets import BOTH, SIMULATED, on
+
+import flagreg
+from flagreg.dispatch.actions.fast_launch import FastLaunch
+from flagreg.dispatch.replay.cache import ReplayCache
+from flagreg.testing.calls import Call
+from flagreg.testing.comparison.outcome import Outcome, observe
+from flagreg.tools.verify.worker import replay_check
+
+X = torch.linspace(-4, 4, 96).view(8, 12)
+PATCH = '[[patch]]\nname = "fast-launch"\nreason = "Speed."'
+
+
+def cache_of(activation):
+    actions = activation._installation.actions.values()
+    return next(action.cache for action in actions if isinstance(action, FastLaunch))
+
+
+def fast(target, capacity=4096):
+    """With no exclusions in the way. Returns the activation, and what the patch remembers."""
+    body = drop("fast-launch") * (target.manifest == "sm90")
+    body += f'[[patch]]\nname = "fast-launch"\ncapacity = {capacity}\nreason = "It is faster."\n'
+    path = write_overlay(target.folder, body, target.manifest)
+    activation = flagreg.activate(path, simulate=target.simulated, strict=True)
+    return activation, cache_of(activation)
+
+
+def bits(result):
+    results = result if isinstance(result, tuple | list) else [result]
+    return [
+        (t.dtype, t.shape, t.stride(), t.cpu().flatten().clone().view(torch.uint8).tolist())
+        for t in results
+    ]
+
+
+def replays_like_stock(cache, call, make):
+    """The trace is made from other tensors than it is then used on."""
+    kept = [make() for _ in range(3)]
+    with cache.kernels.paused():
+        for operands in kept[:2]:
+            call(*operands)
+    state = torch.get_rng_state()
+    with cache.paused():
+        expected = bits(call(*make()))
+    torch.set_rng_state(state)
+    operands, before = make(), cache.ops.replays
+    result = call(*operands)
+    replayed = cache.ops.replays > before
+    assert bits(result) == expected
+    return replayed
+
+
+CALLS = {
+    "two tensors": lambda x, y: x - y,
+    "a number": lambda x, y: torch.sub(x, 2.5, alpha=3),
+    "broadcast": lambda x, y: x.t() - y[:, 0],
+    "in place": lambda x, y: x[:, ::2].mul_(y[:, 1::2]),
+    "out": lambda x, y: torch.exp(x, out=y),
+    "one tensor twice": lambda x, y: x.add_(x),
+    "gelu": lambda x, y: torch.nn.functional.gelu(x),
+    "a cast": lambda x, y: x.half(),
+    "an offset pointer": lambda x, y: x.flip(0, 1),
+    "softmax": lambda x, y: x.softmax(1),
+    "two launches": lambda x, y: x.sum(),
+    "a view of the result": lambda x, y: x.mean(1),
+    "several results": lambda x, y: torch.native_layer_norm(x, [12], y[0], y[1], 1e-5),
+    "a factory": lambda x, y: torch.ones(5, device=x.device),
+}
+
+
+@on(*BOTH)
+def test_a_trace_gives_the_stock_paths_bits(target):
+    activation, cache = fast(target)
+    with activation:
+        for name, call in CALLS.items():
+            assert replays_like_stock(cache, call, lambda: target.put(*torch.randn(2, 8, 12))), name
+
+
+@on(*BOTH)
+def test_a_matrix_product_has_a_trace(target):
+    from triton.runtime import Autotuner
+
+    with pytest.MonkeyPatch.context() as patch:
+        # Hopper's takes descriptors, and has 200 configurations. No program has this shape.
+        patch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[:1])
+        activation, cache = fast(target)
+        with activation:
+            assert replays_like_stock(cache, torch.mm, lambda: target.put(*torch.randn(2, 24, 24)))
+
+
+@on(*BOTH)
+def test_calls_that_differ_in_anything_but_values_do_not_share_a_trace(target):
+    (x,) = target.put(X)
+    flat, negated = x.view(-1), torch._neg_view(x)
+    calls = [
+        *(lambda n=n: x.long() - n for n in (1, 1.0, 2, 16, 2**40)),
+        *(lambda n=n: x * n for n in (0.0, -0.0, math.nan)),
+        *(lambda n=n: (x > 0) * n for n in (1, True)),
+        *(lambda t=t: t.neg() for t in (x, x.t(), x.view(12, 8), x.half(), flat[:9], flat[1:10])),
+        *(lambda t=t: t.resolve_neg() for t in (negated, x)),
+        *(lambda y=y: x - y for y in (x, x + 1)),
+        *(lambda k=k: x.sum(0, keepdim=k) for k in (False, True)),
+    ]
+    activation, cache = fast(target)
+    with activation:
+        with cache.paused():
+            expected = [bits(call()) for call in calls]
+        for _ in range(4):
+            assert [bits(call()) for call in calls] == expected
+        assert cache.ops.replays > len(calls)
+
+        zeros = [torch.zeros(3, device=x.device) for _ in range(3)]
+        torch.set_default_dtype(torch.half)
+        try:
+            assert (zeros[2].dtype, torch.zeros(3, device=x.device).dtype) == (X.dtype, torch.half)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+NUMBERS = (0.5, 2.0, 0.0, -0.0, 1e-42, math.inf, math.nan, 1.0, 3, 1, 0, -7, 32)
+LARGE = (2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**40, 2**40 + 1, 2**63 - 1)
+
+
+@on(*BOTH)
+def test_a_pointwise_kernels_trace_takes_any_number(target):
+    x, y = target.put(X, X.flip(0))
+    whole = x.long()
+    calls = [
+        *(lambda n=n: x - n for n in NUMBERS),
+        *(lambda n=n: x.t() / n for n in NUMBERS),
+        *(lambda n=n: torch.sub(x, n, alpha=n) for n in NUMBERS),
+        *(lambda n=n: torch.sub(x, n, alpha=0.25) for n in NUMBERS),
+        *(lambda n=n: y.clone().sub_(x, alpha=n) for n in NUMBERS),
+        *(lambda n=n: whole - n for n in (*NUMBERS, *LARGE)),
+    ]
+    activation, cache = fast(target)
+    with activation, cache.ops.paused():
+        with cache.paused():
+            expected = [bits(call()) for call in calls]
+        for _ in range(3):
+            before = cache.kernels.replays
+            assert [bits(call()) for call in calls] == expected
+        assert cache.kernels.replays - before >= len(calls) > 2 * len(cache.kernels.traces)
+
+
+def test_an_ops_own_python_still_sees_each_number(activate, plant):
+    import flag_gems
+
+    plant("leaky_relu", lambda x, n: flag_gems.ops.add(x, n if n < 4 else -n))
+    cache = cache_of(activate(PATCH))
+    x = X.to("flagos")
+    for n in range(8):
+        result = torch.nn.functional.leaky_relu(x, float(n))
+        assert torch.equal(result.cpu(), X + (n if n < 4 else -n))
+    assert cache.kernels.replays == 6
+
+
+def test_an_ops_trace_sees_launches_that_have_a_trace_of_their_own(activate, plant):
+    import flag_gems
+
+    def kernel(x):
+        flag_gems.ops.add_(y := flag_gems.ops.softmax(x, 1), 2.0)
+        return y
+
+    plant("sin", kernel)
+    cache = cache_of(activate(PATCH))
+    x = X.to("flagos")
+    with cache.ops.paused():
+        x.sin(), x.sin()
+    for _ in range(20):
+        torch.testing.assert_close(x.sin().cpu(), X.softmax(1) + 2)
+    assert cache.kernels.replays >= 16
+    assert any(trace for key, trace in cache.ops.traces.items() if key[0] == "sin.default")
+
+
+@on(*BOTH)
+def test_an_optimisers_changing_numbers_cost_no_further_trace(target):
+    def adam(steps):
+        weights = [w.requires_grad_() for w in target.put(*X.clone()[:3])]
+        for weight, gradient in zip(weights, target.put(*X[3:6]), strict=True):
+            weight.grad = gradient
+        optimiser = torch.optim.Adam(weights, foreach=False)
+        for _ in range(steps):
+            optimiser.step()
+            known.append(len(cache.ops.traces) + len(cache.kernels.traces))
+        return bits([weight.detach() for weight in weights])
+
+    (activation, cache), known = fast(target), []
+    with activation:
+        with cache.paused():
+            expected = adam(12)
+        assert adam(12) == expected
+    assert known[-1] == known[-5] > 0
+
+
+@on(*BOTH)
+def test_a_number_that_stays_earns_the_op_a_trace(target):
+    (x,) = target.put(X)
+    activation, cache = fast(target)
+    with activation:
+        x - 0.1, x - 0.2
+        results = [bits(x - 0.3) for _ in range(20)]
+        assert (cache.kernels.replays, cache.ops.replays) == (16, 3)
+    assert results == [bits(X - 0.3)] * 20
+
+
+@on(*BOTH)
+def test_what_depends_on_values_or_state_takes_the_stock_path(target):
+    activation, cache = fast(target)
+    with activation:
+        for n in range(1, 6):
+            (mask,) = target.put(torch.arange(8) < n)
+            assert mask.nonzero().cpu().flatten().tolist() == list(range(n))
+            (x,) = target.put(torch.zeros(4))
+            assert x.fill_(torch.tensor(float(n))).cpu().tolist() == [n] * 4
+        if not target.simulated:
+            assert len({torch.rand(4, device="cuda")[0].item() for _ in range(5)}) == 5
+        assert not [key for key, trace in cache.ops.traces.items() if trace and "nonzero" in key[0]]
+
+
+@pytest.mark.parametrize("smuggle", ["a module's buffer", "an address", "a value", "another op"])
+def test_a_kernel_that_does_more_than_launch_has_no_trace(activate, plant, smuggle):
+    import flag_gems
+
+    table = X.to("flagos")
+
+    def kernel(x):
+        if smuggle == "an address":
+            return flag_gems.ops.add(x, x.data_ptr())
+        if smuggle == "a value":
+            return flag_gems.ops.add(x, x[0, 0].item())
+        return flag_gems.ops.add(x, table if smuggle == "a module's buffer" else x.t().t().sinh())
+
+    plant("sin", kernel)
+    cache = cache_of(activate(PATCH))
+    x = X.to("flagos")
+    for _ in range(3):
+        x.sin(), x.cos()
+    traces = {key[0]: trace for key, trace in cache.ops.traces.items()}
+    assert (traces["sin.default"], bool(traces["cos.default"])) == (None, True)
+
+
+@pytest.mark.parametrize("altered", ["ops", "kernels"])
+def test_verify_holds_each_kind_of_trace_to_the_stock_path(activate, plant, altered):
+    import flag_gems
+
+    plant("sin", lambda x: flag_gems.ops.add(x, 2.0))
+    cache = cache_of(activate(PATCH))
+    call = Call("sin.default", {"self": X})
+    attempt = partial(observe, call, torch.device("flagos", 0))
+    with cache.paused():
+        stock = attempt()
+    assert replay_check.check(cache, call, attempt, stock) == replay_check.ReplayResult(
+        identical=True
+    )
+
+    traces = getattr(cache, altered).traces
+    (key,) = (k for k in traces if "sin" in str(k[0]) or "float" in k)
+    (step,) = traces[key].launches
+    step = replace(step, numbers=(), arguments=[None, 2.5, *step.arguments[2:]])
+    traces[key] = replace(traces[key], launches=(step,))
+    assert (
+        "differs under fast-launch" in replay_check.check(cache, call, attempt, stock).mismatch.text
+    )
+
+
+@pytest.mark.parametrize(("reduction", "blamed"), [(1, "result[1]"), (2, None)])
+def test_verify_ignores_the_bits_of_an_undefined_result(reduction, blamed):
+    """Only a mean uses the total weight. For a sum, FlagGems returns uninitialised memory."""
+    cache, call = (
+        ReplayCache("cpu", 8),
+        Call("nll_loss2d_forward.default", {"reduction": reduction}),
+    )
+
+    def outcome(weight):
+        return Outcome.of(call, (torch.tensor(1.0), torch.tensor(weight)))
+
+    def attempt():
+        cache.ops.replays += 1
+        return outcome(5.0 if cache.ops.replays == 1 else 77.0)
+
+    result = replay_check.check(cache, call, attempt, outcome(77.0))
+    assert (result.identical, result.mismatch and result.mismatch.subject) == (not blamed, blamed)
+
+
+@on(*BOTH)
+def test_nothing_is_traced_where_a_trace_would_be_blind(target):
+    activation, cache = fast(target)
+    with activation:
+        made = [torch.tensor([n], device=target.device) for n in range(3)]
+        assert cache.ops.traces == {}
+    assert [tensor.item() for tensor in made] == [0, 1, 2]
+
+
+@on(*BOTH)
+def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target):
+    activation, cache = fast(target)
+    with activation:
+        for _ in range(4):
+            x = target.put(X)[0].requires_grad_()
+            y = x.sin()
+            y.sum().backward()
+            torch.testing.assert_close(x.grad.cpu(), X.cos())
+            remains = [weakref.ref(t.untyped_storage()) for t in (x, y)]
+            del x, y
+            gc.collect()
+            assert [storage() for storage in remains] == [None, None]
+        assert cache.ops.replays
+
+
+@on(*BOTH)
+def test_streams_capture_and_profilers_are_respected(target):
+    (x,), graph, host = target.put(X), target.host.CUDAGraph(), target.host
+    activation, cache = fast(target)
+    with activation:
+        x.neg(), x.neg()
+        with target.launches() as launched:
+            x.neg()
+        with host.graph(graph):  # which is on another stream
+            y = x.neg()
+        assert (cache.ops.replays, len(launched)) == (2, 1)
+    for n in (2, 3):
+        x.copy_(X * n)
+        graph.replay()
+        assert torch.equal(y.cpu(), X * -n)
+
+
+@on(SIMULATED)
+def test_each_device_has_its_own_traces(target):
+    activation, cache = fast(target)
+    with activation:
+        for index in (0, 0, 0, 1, 1, 1):
+            with target.host.device(index):
+                assert X.to(f"flagos:{index}").neg().device.index == index
+        assert cache.ops.replays == 2
+
+
+@on(*BOTH)
+def test_threads_share_a_small_cache(target):
+    def work(seed):
+        for n in range(20 if target.simulated else 500):
+            values = torch.full((1 + (n + seed) // 4 % 6,), float(n + seed))
+            assert torch.equal(target.put(values)[0].neg().cpu(), -values)
+
+    activation, cache = fast(target, capacity=4)
+    with activation, ThreadPoolExecutor(4) as pool:
+        for _ in range(2):  # so that some call is replayed, however the threads take turns
+            target.put(torch.ones(1))[0].neg()
+        list(pool.map(work, range(4)))
+        assert cache.ops.replays
+
+
+@on(*BOTH)
+def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
+    activation, cache = fast(target, capacity=8)
+    from flag_gems.utils.libentry import LibEntry
+    from flag_gems.utils.pointwise_dynamic import PointwiseDynamicFunction
+
+    with activation:
+        patched, (x,) = LibEntry.run, target.put(torch.zeros(100))
+        for n in list(range(1, 60)) * 2:
+            x[:n].tan(), x[:n].tan()
+        entries = [e for e in gc.get_objects() if type(e) is LibEntry]
+        sizes = [len(e.kernel_cache[0]) for e in entries if "tan_" in e.jit_function.__name__]
+        tables = [d for t in (cache.ops, cache.kernels) for d in (t._losses, t.traces)]
+        assert 0 < max(*sizes, *map(len, tables)) <= 9
+        generated = PointwiseDynamicFunction.__call__
+    assert (LibEntry.run is patched.__wrapped__, any(tables)) == (True, False)
+    assert PointwiseDynamicFunction.__call__ is generated.__wrapped__
