@@ -12,13 +12,19 @@ from pathlib import Path
 import nox
 from packaging.requirements import Requirement
 
+# Bytecode is left for Python to write, as it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_existing_virtualenvs = True
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
-HARDWARE_TESTS = ("-m", "hardware", "--numprocesses=auto", "--maxprocesses=8")
+PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
+CORE_TESTS = ("tests/manifests", "tests/provenance", "tests/released", "tests/review")
+CORE_TESTS += ("--ignore=tests/review/test_page.py",)  # it imports playwright
+HARDWARE_TESTS = ("-m", "hardware", *PARALLEL[:2])
 # These have no hardware test, and import packages that hw-tests does not install.
 HARDWARE_TESTS += ("--ignore=tests/manifests", "--ignore=tests/review")
 HARDWARE_TESTS_NEED = ("expecttest", "hypothesis", "pytest", "pytest-xdist")
@@ -26,8 +32,9 @@ NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
 SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
 
 
-def install(session: nox.Session, group: str, *options: str) -> None:
-    session.install(*options, *nox.project.dependency_groups(PROJECT, group), "-e", ".")
+def install(session: nox.Session, group: str) -> None:
+    # Python compiles the modules that are imported, which are few of those that torch ships.
+    session.install("--no-compile", *nox.project.dependency_groups(PROJECT, group), "-e", ".")
 
 
 @nox.session(default=False)
@@ -41,15 +48,20 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Those that need a GPU skip without one."""
     install(session, "test")
-    session.run(
-        "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", *session.posargs
-    )
+    session.run("pytest", *PARALLEL, *session.posargs)
+
+
+@nox.session(default=False)
+def quick(session: nox.Session) -> None:
+    """Test the core, which needs no torch: manifests, rules, provenance and review."""
+    install(session, "quick")
+    session.run("pytest", *PARALLEL, "-m", "not slow", *CORE_TESTS, *session.posargs)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff, mypy and the import contract, and check the bundled manifests and inventory."""
-    install(session, "lint", "--no-compile")
+    """Run ruff, mypy and the import contracts, and check the bundled manifests and inventory."""
+    install(session, "lint")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")

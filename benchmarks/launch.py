@@ -9,12 +9,12 @@ give the stock path's bits before anything is timed. `--memory` feeds it 100,000
 
 import argparse
 import json
-import os
 import random
 import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import torch
 from common import STOCK, machine, side_by_side
 from workloads import build, try_few_configurations
@@ -72,11 +72,10 @@ def memory() -> None:
     x = torch.randn(SHAPES, device="cuda")
     with flagreg.activate("sm90", strict=True):
         for n in range(1, SHAPES + 1):
-            for _ in range(1 if n % 5 else 3):  # each fifth shape gets a recipe
+            for _ in range(1 if n % 5 else 3):  # each fifth shape gets a trace
                 x[:n] + x[:n]
             if n % (SHAPES // 5) == 0:
-                pages = int(Path("/proc/self/statm").read_text().split()[1])
-                host, device = pages * os.sysconf("SC_PAGE_SIZE"), torch.cuda.memory_reserved()
+                host, device = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
                 print(f"{n} shapes: {host / 1e6:.0f} MB on the host, {device / 1e6:.0f} reserved")
 
 

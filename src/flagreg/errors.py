@@ -48,7 +48,7 @@ class ActivationError(RuntimeError):
 
 
 def cause_of(error: Exception) -> str:
-    """An error's text, after its type unless it is an `ActivationError`, which speaks for itself."""
+    """An error's text, after its type unless it is an `ActivationError`."""
     return str(error) if isinstance(error, ActivationError) else f"{type(error).__name__}: {error}"
 
 

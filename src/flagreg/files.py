@@ -40,7 +40,7 @@ def read_json(path: Path, model: type[M], expected: str) -> M:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yields a file beside `path`, which takes its place if the block succeeds. Links are followed."""
+    """Yields a file beside `path`, which replaces it if the block succeeds. It follows links."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:

@@ -64,12 +64,12 @@ def test_a_ten_line_provider(tmp_path):
     sys.path.insert(0, str(folder))
 
     x = torch.linspace(-1, 1, 6)
-    with pytest.warns(flagreg.FlagregWarning) as caught:  # noqa: PT031
-        with flagreg.activate(path, simulate=True, record=True, strict=True) as act:
-            for function in (*[torch.neg] * 3, lambda x: x[::2].neg(), torch.abs, torch.sin):
-                assert torch.equal(function(x.to(act.device)).cpu(), function(x))
-            assert act.audit() == []
-    assert "its Tiny kernel raised ValueError" in str(caught[-1].message)
+    with flagreg.activate(path, simulate=True, record=True, strict=True) as act:
+        for function in (*[torch.neg] * 3, lambda x: x[::2].neg(), torch.sin):
+            assert torch.equal(function(x.to(act.device)).cpu(), function(x))
+        with pytest.warns(flagreg.FlagregWarning, match="its Tiny kernel raised ValueError"):
+            assert torch.equal(x.to(act.device).abs().cpu(), x.abs())
+        assert act.audit() == []
     assert act.stats() == {
         "abs.default": {"kernel": 0, "diverted": 0, "fallback": 1},
         "neg.default": {"kernel": 3, "diverted": 1},

@@ -27,7 +27,7 @@ def script(tmp_path):
     return script
 
 
-def simulate(*command, manifest="gcu300", options=(), **more):
+def simulate(*command, manifest="gfx950", options=(), **more):
     return flagreg("run", manifest, "--simulate", "--report", *options, "--", *command, **more)
 
 
@@ -42,7 +42,7 @@ def test_a_program_keeps_its_arguments_output_and_status(script):
         sys.executable, script("import sys; work(); print(sys.argv[1:]); exit(7)"), "-x"
     )
     assert (result.returncode, result.stdout) == (7, "['-x']\n")
-    assert re.search(r"process \d+: gcu300 on the simulator .*1 call ran", result.stderr)
+    assert re.search(r"process \d+: gfx950 on the simulator .*1 call ran", result.stderr)
 
 
 def test_a_program_may_reach_torch_through_flagreg(script):
@@ -78,7 +78,8 @@ def test_torchrun(script):
 
 @pytest.mark.parametrize("first", ["flag_gems", "triton", "torch.nn.functional"])
 def test_whichever_is_imported_first(script, first):
-    assert calls(simulate(sys.executable, script("work()", head=f"import {first}\n{WORK}"))) == [1]
+    program = script("work()", head=f"import {first}\n{WORK}")
+    assert calls(simulate(sys.executable, program, manifest="gcu300")) == [1]
 
 
 def test_a_relative_manifest_survives_a_change_of_folder(script, overlay, tmp_path):

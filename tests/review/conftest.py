@@ -4,6 +4,7 @@ import sys
 from collections import namedtuple
 
 import pytest
+from reported import write_results
 from support import execute
 
 from flagreg.cli import main
@@ -43,6 +44,11 @@ def cli(capsys, monkeypatch, tmp_path):
 def manifest(overlay):
     """Writes an overlay on base.toml."""
     return lambda body="", name="my.toml", extends="base.toml": overlay(body, extends, name)
+
+
+@pytest.fixture
+def results(tmp_path):
+    return write_results(tmp_path)
 
 
 @pytest.fixture

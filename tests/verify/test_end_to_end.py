@@ -6,16 +6,18 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 from fault_kinds import check_every_kind
 from support import ROOT, exclude, execute, flagreg, interruptible, isolated, planting
 
 
-def verify(manifest, folder, *options, env=None):
-    result = flagreg("verify", manifest, "--simulate", "-o", folder / "out", *options, env=env)
+def verify(manifest, folder, *options, env=None, workers=1):
+    """Each further worker costs seconds to start."""
+    where = ("--simulate", "--workers", workers, "-o", folder / "out")
+    result = flagreg("verify", manifest, *where, *options, env=env)
     assert "Traceback" not in result.stderr, result.stderr
     return result, json.loads((folder / "out" / "results.json").read_text())
 
@@ -34,7 +36,7 @@ def test_each_planted_fault_is_blamed_on_its_own_op(bare, tmp_path):
     }
     env = planting(tmp_path, plants)
     ops = ",".join([*plants, "logical_not.default"])
-    result, results = verify(bare, tmp_path, "--ops", ops, "--timeout", 15, env=env)
+    result, results = verify(bare, tmp_path, "--ops", ops, "--timeout", 15, env=env, workers=2)
 
     assert result.returncode == 1
     found = blamed(results)
@@ -135,7 +137,7 @@ def test_an_interrupted_run_leaves_no_worker_and_resumes(bare, tmp_path):
     process.send_signal(signal.SIGINT)
     assert b"add --resume" in process.communicate(timeout=30)[1]
     assert process.returncode == 130
-    assert not Path("/proc", waiting.read_text()).exists()
+    assert not psutil.pid_exists(int(waiting.read_text()))
     partial = json.loads((tmp_path / "out/results.json").read_text())
     assert (partial["complete"], list(partial["ops"])) == (False, ["abs.default"])
 

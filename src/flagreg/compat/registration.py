@@ -38,7 +38,7 @@ class Registrations:
         _kept.append(torch.library.get_kernel(op.overload, dispatch_key))
 
     def close(self) -> None:
-        """Removes the kernels, and frees all that they refer to. A late call is dispatched again."""
+        """Removes the kernels, and frees what they refer to. A late call is dispatched again."""
         self._library._destroy()
         for forwarder, again in self._forwarders:
             forwarder.__call__ = again

@@ -92,7 +92,7 @@ class Accelerator:
         return self.provider.warning()
 
     def is_own_error(self, error: Exception) -> bool:
-        """Whether an error from a kernel is the simulator's doing, and says nothing of the kernel."""
+        """Whether an error from a kernel is the simulator's doing, and not the kernel's."""
         return False
 
     def step_limit(self, steps: int) -> AbstractContextManager[None]:

@@ -21,7 +21,7 @@ class Graphs:
         return triton_hooks.stream_getter()(index)
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
-        """Allocates bytes that last as long as the tensor does. This may be called under capture."""
+        """Allocates bytes that last as long as the tensor does. It works under capture too."""
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
     def capture(self, index: int) -> Hashable:

@@ -129,7 +129,7 @@ def _layout(tensor: Tensor) -> str:
 
 
 def _is_stored_as(order: str, operand: _Operand) -> bool:
-    """Whether the last axis has stride 1, and each other steps over the later ones, gaps allowed."""
+    """Whether the last axis has stride 1, and each other steps over those after it."""
     _, tensor, axes = operand
     if sorted(order) != sorted(axes):
         return False

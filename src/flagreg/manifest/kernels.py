@@ -1,4 +1,4 @@
-"""[kernel.OP.NAME] and [workspace.NAME]. `flagreg.rules.envelope` says what an envelope's keys mean."""
+"""The models of [kernel.OP.NAME] and [workspace.NAME]."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -158,7 +158,7 @@ class Buffer(Model):
 
     @property
     def nbytes(self) -> int:
-        """Its size with padding, so that the next buffer starts as aligned as an allocation does."""
+        """Its size with padding, so that the next buffer is as aligned as an allocation."""
         return math.ceil(self.size * ITEM_BYTES[self.dtype] / 256) * 256
 
 

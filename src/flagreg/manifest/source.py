@@ -122,7 +122,8 @@ def decode(path: Path, content: bytes) -> str:
         text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
-        message = f"the file is not valid {error.encoding.upper()} (byte {error.object[error.start]:#04x})"
+        encoding, byte = error.encoding.upper(), error.object[error.start]
+        message = f"the file is not valid {encoding} (byte {byte:#04x})"
         text = error.object.decode(error.encoding, "replace")
         raise refusal(path, message, "save it as UTF-8", text, line) from None
     return text.removeprefix("\ufeff")  # converting a file to UTF-16 may leave it with two BOMs

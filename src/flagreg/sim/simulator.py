@@ -25,7 +25,7 @@ DEFECTS = ("float-modulo", "int64-fill", "int64-widening", "zero-stride")
 
 @cache
 def _cache_folder() -> str:
-    """A temporary folder, since modelled timings must not land where real hardware would read them."""
+    """A temporary folder, so that real hardware never reads modelled timings."""
     folder, owner = tempfile.mkdtemp(prefix="flagreg-simulator-"), os.getpid()
 
     @atexit.register

@@ -38,7 +38,7 @@ def exit_after_fault(error: BaseException) -> NoReturn:
 
 
 def raised(accelerator: Accelerator, error: Exception) -> dict[str, Any] | None:
-    """The fields of a trial whose kernel raised, or None if the error says nothing of the kernel."""
+    """The fields of a trial whose kernel raised, or None if the kernel is not at fault."""
     if isinstance(error, torch.OutOfMemoryError) or accelerator.is_own_error(error):
         return None
     symptom = "compile-error" if is_compile_error(error) else "raises"

@@ -17,7 +17,7 @@ Status = TypeVar("Status", bound=BaseModel)
 
 
 class Journal(Generic[Record, Status]):
-    """`NAME.jsonl` gains a line for each record. `NAME.status` is one line, which is overwritten."""
+    """Appends records to `NAME.jsonl`, and overwrites the one line of `NAME.status`."""
 
     def __init__(self, folder: Path, name: str, record: type[Record], status: type[Status]) -> None:
         self._records, self._status = folder / f"{name}.jsonl", folder / f"{name}.status"

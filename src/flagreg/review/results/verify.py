@@ -1,4 +1,4 @@
-"""The results of `flagreg verify`. `Results` is the JSON format that users keep, so it carries a version."""
+"""The results of `flagreg verify`."""
 
 from collections import Counter
 from collections.abc import Sequence

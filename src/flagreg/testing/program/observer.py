@@ -32,7 +32,7 @@ class Undecided(Exception):
 class ProgramObserver(Observer):
     """Runs the program normally, and diverts the calls that the options name.
 
-    It never synchronises, so a fault that depends on timing still shows. A subclass overrides `run`.
+    It never synchronises, so a fault that depends on timing still shows. Subclasses change `run`.
     """
 
     watches_launches: ClassVar[bool] = True

@@ -41,7 +41,7 @@ def shadow(program: Program, options: RunOptions, findings: Findings) -> Run:
     for key in sorted(unconfirmed.keys() - findings.keys):
         death = unconfirmed[key]
         findings.problems.append(
-            f"Once, during {death.pending.trial.call}, {death.detail}. That did not happen again, so no "
-            "op is blamed for it."
+            f"Once, during {death.pending.trial.call}, {death.detail}. That did not happen again, "
+            "so no op is blamed for it."
         )
     return run

@@ -66,7 +66,7 @@ class Run:
             scheduler.test_ops(self._pool, self._settings, keys, self._journals, done)
 
     def results(self, keys: Collection[str], shard: tuple[int, int], *, whole: bool) -> Results:
-        """Gathers the reports. With `whole`, no ops were picked out, so each exclusion is listed."""
+        """Gathers the reports. With `whole`, every op was run, so each exclusion is listed."""
         reports = {key: j.report for key, j in sorted(self._done.items()) if j.report}
         ops = {key: report.result for key, report in reports.items()}
         findings: dict[object, Finding] = {}
