@@ -17,13 +17,13 @@ from typing import Any
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
-from workloads import LLAMA
+from transformers import AutoModelForCausalLM, LlamaConfig
+from workloads import LLAMA, llama
 
 CONFIG = LlamaConfig(**LLAMA)
 
 
-class Census(TorchDispatchMode):
+class LaunchCounter(TorchDispatchMode):
     """Counts the calls that compute something, by whether they launched a Triton kernel."""
 
     def __init__(self) -> None:
@@ -50,14 +50,14 @@ def program(dtype: str, folder: Path, name: str) -> None:
     short, batch = short.cuda(), batch.cuda()
     with torch.no_grad():
         results = {"logits": model(short).logits.cpu()}
-        with Census() as forward:
+        with LaunchCounter() as forward:
             model(short)
     if name != "stock":
         loss = model.train()(batch, labels=batch).loss
         loss.backward()
         results["loss"] = loss.detach().cpu()
         results |= {key: parameter.grad.cpu() for key, parameter in model.named_parameters()}
-        with Census() as step:
+        with LaunchCounter() as step:
             model(batch, labels=batch).loss.backward()
         results["calls"] = {"forward": dict(forward.calls), "training step": dict(step.calls)}
     torch.save(results, folder / f"{name}.pt")
@@ -78,11 +78,9 @@ def main(manifest: str = "sm90") -> int:
     }
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
-        with torch.device("cuda"):
-            weights = LlamaForCausalLM(CONFIG).bfloat16().cpu().state_dict()
+        weights = llama("cpu", torch.bfloat16).state_dict()
         tokens = [torch.randint(CONFIG.vocab_size, shape) for shape in ((1, 16), (4, 2048))]
         torch.save((weights, *tokens), f"{folder}/inputs.pt")
-        torch.cuda.empty_cache()
         processes = {}
         for name, (prefix, dtype) in runs.items():
             cache = ["env", f"FLAGGEMS_CACHE_DIR={folder}/{name}"]  # they would fight over one

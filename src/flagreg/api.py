@@ -21,7 +21,7 @@ def activate(
     exclusions: bool = True,
     defects: Collection[str] = (),
 ) -> Activation:
-    """Apply a manifest's patches, and register its FlagGems kernels with the dispatcher.
+    """Applies a manifest's patches, and registers its provider's kernels with the dispatcher.
 
     Args:
         manifest: a bundled name, such as `"gcu300"`, or a path.
@@ -33,7 +33,7 @@ def activate(
 
     Raises:
         ManifestError: the manifest is invalid.
-        ActivationError: with `strict`, the vendor's stack is absent or broken.
+        ActivationError: with `strict`, the vendor's software is absent or broken.
     """
     if defects and not simulate:
         raise ValueError("defect models belong to the simulator: pass simulate=True")

@@ -72,4 +72,4 @@ class NotSimulated(NotImplementedError):
 
 
 class FlagregWarning(UserWarning):
-    """A vendor's stack is broken, a kernel fell back, or an entry does nothing."""
+    """A vendor's software is broken, a kernel fell back, or an entry does nothing."""

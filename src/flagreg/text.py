@@ -17,22 +17,22 @@ _LOG_COMMAND = re.compile(r"^[^\S\n]*(?=::)|##(?=\[)", re.MULTILINE)
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey rather than show."""
+    """Spells out the characters that a terminal would obey rather than show."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def inert(lines: str) -> str:
-    """Whole lines that neither a terminal nor a CI log takes for commands."""
+    """Escapes whole lines, so that neither a terminal nor a CI log takes them for commands."""
     return _LOG_COMMAND.sub(r"\g<0>\\", printable(lines))
 
 
 def inert_json(value: object, *, indent: int | None = None, only_ascii: bool = True) -> str:
-    """JSON that a CI log does not obey. Its strings suit TOML and YAML too, unless `only_ascii`."""
+    """Writes JSON that a CI log does not obey. Without `only_ascii`, it suits TOML and YAML."""
     return json.dumps(value, indent=indent, ensure_ascii=only_ascii).replace("##[", "##\\u005b")
 
 
 def say(message: str) -> None:
-    """Tell the user something, on stderr."""
+    """Tells the user something, on stderr."""
     print(inert(f"flagreg: {message}"), file=sys.stderr, flush=True)
 
 
@@ -43,7 +43,7 @@ def one_line(text: str, limit: int | None = None) -> str:
 
 
 def wrap(text: str, first: str = "", rest: str = "") -> str:
-    """Inert lines of about 100 columns, with these prefixes. The text's own line breaks stay."""
+    """Wraps and escapes text at 100 columns, with these prefixes. Its own line breaks stay."""
     lines: list[str] = []
     for line in text.strip().split("\n"):
         lines += textwrap.wrap(

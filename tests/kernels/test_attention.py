@@ -378,13 +378,13 @@ def untouched(target, B=1, Sq=1, Skv=2, Hq=1, D=8):
 @on(*BOTH)
 def test_both_sides_of_the_vast_limits(target):
     with target.activate():
-        admission = vendored.active.kernels["attention"]["gluon"].check
+        check = vendored.active.kernels["attention"]["gluon"].check
         vast = sorted(limits() & VAST.keys())
         for limit in vast:
             inside, outside = VAST[limit]
             (broken,) = refusal(target, untouched(target, **outside)).broken
             assert broken.startswith(f"it requires that {limit}: ")
-            assert admission.objections((*untouched(target, **inside), False, 1.0, "bshd")) == ()
+            assert check.objections((*untouched(target, **inside), False, 1.0, "bshd")) == ()
     for limit in () if target.simulated else vast:
         torch.cuda.empty_cache()
         # Only the first and the last key have any weight, so those two give the reference.

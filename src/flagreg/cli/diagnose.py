@@ -97,7 +97,7 @@ def diagnose(
     )
 
     with ExitStack() as stack:
-        tools.claim(stack, folder, propose, checked)
+        tools.prepare_output(stack, folder, propose, checked)
         reproducer_files.clear(folder, ".py", ".pt", ".sh")
         scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
         program = Program(command, settings, folder, Path(stack.enter_context(scratch)))

@@ -91,7 +91,7 @@ def _compare(
         fail("give OLD and NEW, or --base REV", 2)
     old, new = files
     if not snapshots:
-        sides = compare.earlier(old, inventory), compare.later(new, inventory)
+        sides = compare.old_side(old, inventory), compare.new_side(new, inventory)
         return Diff(old=old, new=new, comparisons=[compare.sides(new, *sides)])
     if len(snapshots) == 1 or inventory:
         fail("compare two manifests, or two inventories with a --manifest", 2)

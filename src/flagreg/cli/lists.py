@@ -88,6 +88,6 @@ def export(
 
 
 def _is_replaceable(path: Path) -> bool:
-    """A runtime's own file holds other settings beside its list."""
+    """Whether a file holds only a list. A runtime's own has other settings too."""
     text = source.read_text(path) if os.path.isfile(path) else ""  # noqa: PTH113  (never raises)
     return text.startswith(writing.HEADER) or re.fullmatch(r"[\w,]*\s*", text) is not None

@@ -43,7 +43,7 @@ DefectOption = Annotated[
 
 
 def load(manifest: str, inventory: Path | None) -> Checked:
-    """A valid manifest. Anything that `check` has to say of it goes to stderr."""
+    """Loads a valid manifest, and prints `check`'s warnings on stderr."""
     checked = check(manifest, inventory)
     for problem in checked.problems:
         print(problem, file=sys.stderr)
@@ -84,7 +84,7 @@ def fail(message: str, status: int) -> NoReturn:
 
 
 def emit(text: str, output: Path | None) -> None:
-    """Write a document, which is UTF-8 whatever the locale."""
+    """Writes a document, which is UTF-8 whatever the locale."""
     if output is None:
         sys.stdout.flush()
         sys.stdout.buffer.write(text.encode())

@@ -62,7 +62,7 @@ def report(
 
 
 def _results(files: list[Path], names: list[str]) -> "dict[str, Results]":
-    """Each file belongs to the manifest whose name it carries."""
+    """Loads result files, and matches each to the manifest whose name it carries."""
     from flagreg.review.results.verify import load as load_results
 
     found: dict[str, Results] = {}

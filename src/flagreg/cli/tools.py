@@ -37,13 +37,13 @@ TimeoutOption = Annotated[
 
 
 def portable_name(manifest: str, checked: Checked) -> str:
-    """What names the manifest from any folder."""
+    """A name for the manifest that works from any folder."""
     path = checked.manifest.path
     return str(path.resolve()) if Path(manifest) == path else manifest
 
 
 def as_text(command: Sequence[str]) -> list[str]:
-    """A command's words may hold bytes that JSON cannot."""
+    """A command's words, with the bytes that JSON cannot hold escaped."""
     return [os.fsencode(word).decode(errors="backslashreplace") for word in command]
 
 
@@ -61,7 +61,7 @@ def chosen_ops(ops: list[str] | None, checked: Checked) -> tuple[list[str], set[
 
 
 def default_folder(name: str, scope: str) -> Path:
-    """Runs of the same scope share one."""
+    """The output folder under .flagreg. Runs of the same scope share one."""
     try:
         _STATE.mkdir(exist_ok=True)
         (_STATE / ".gitignore").write_text("*\n")
@@ -72,7 +72,7 @@ def default_folder(name: str, scope: str) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out of an output folder. Raises `ValueError` if it cannot be used."""
+    """Keeps other runs out of an output folder. Raises `ValueError` if it cannot be used."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
@@ -88,8 +88,10 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def claim(stack: ExitStack, folder: Path, proposals: Path | None, checked: Checked) -> None:
-    """Fail now if results could not be written. From here on, SIGTERM acts as Ctrl-C does."""
+def prepare_output(
+    stack: ExitStack, folder: Path, proposals: Path | None, checked: Checked
+) -> None:
+    """Locks the output folder and checks the proposals' file. SIGTERM then acts as Ctrl-C does."""
     from flagreg.testing.proposals import writing
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -48,7 +48,7 @@ def tune(
     result = Tuning(manifest=policy.name, command=tools.as_text(command))
 
     with ExitStack() as stack:
-        tools.claim(stack, folder, propose, checked)
+        tools.prepare_output(stack, folder, propose, checked)
         scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
         draft = Path(stack.enter_context(scratch), "proposed.toml")
         program = Program(command, for_manifest(policy, simulate=False), folder, draft.parent)
@@ -77,6 +77,6 @@ def tune(
 
 
 def _is_overlay(path: Path) -> bool:
-    """A vendor's own file declares the device, and a bundled one is no one program's."""
+    """Whether a manifest is neither bundled nor a vendor's own, which declares the device."""
     bundled = path.resolve().is_relative_to(loading.shipped("configs").resolve())
     return not bundled and (not path.stat().st_size or "device" not in source.read(path).data)

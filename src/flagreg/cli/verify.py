@@ -96,7 +96,7 @@ def verify(
             raise
         except ValueError as error:
             fail(str(error), 2)
-        tools.claim(stack, folder, propose, checked)
+        tools.prepare_output(stack, folder, propose, checked)
         table = inventory.table(policy.provider.backend)
         expected = len(table if wanted is None else wanted & table.keys()) // part[1]
         pool = stack.enter_context(Pool(max(min(workers or default_workers(), expected), 1)))

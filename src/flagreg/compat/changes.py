@@ -31,7 +31,7 @@ class Changes:
         self._undo.callback(undo)
 
     def set(self, owner: Any, name: str, value: Any, how: str = "replaced") -> None:
-        """Set an attribute."""
+        """Sets an attribute."""
         original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
 
@@ -44,7 +44,7 @@ class Changes:
         self.note(f"{describe(owner, name)}: {how}", undo)
 
     def environment(self, name: str, value: str | None) -> None:
-        """Set an environment variable, or with None unset it."""
+        """Sets an environment variable, or with None unsets it."""
 
         def assign(value: str | None) -> None:
             if value is None:
@@ -57,10 +57,10 @@ class Changes:
         self.note(f"${name}: set to {value}", lambda: assign(original))
 
     def module(self, module: ModuleType) -> None:
-        """Make a module importable."""
+        """Makes a module importable."""
         sys.modules[module.__name__] = module
         self.note(f"{module.__name__}: added", lambda: sys.modules.pop(module.__name__, None))
 
     def undo(self) -> None:
-        """Undo every change, the last first. One that fails does not stop the rest."""
+        """Undoes every change, the last first. One that fails does not stop the rest."""
         self._undo.close()

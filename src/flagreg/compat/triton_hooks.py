@@ -11,7 +11,7 @@ from flagreg.text import one_line
 
 @contextmanager
 def before_each_launch(hook: Callable[[Any], None]) -> Iterator[bool]:
-    """Call `hook` before every launch, in any thread. Yields whether this Triton can do that."""
+    """Calls `hook` before every launch, in any thread. Yields whether this Triton can do that."""
     import triton
 
     runtime = getattr(getattr(triton, "knobs", None), "runtime", None)

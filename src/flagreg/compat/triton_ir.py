@@ -27,7 +27,7 @@ def _binder(function: Any, target: Any) -> Any:
 def _bind(
     function: Any, target: Any, arguments: dict[str, Any], settings: dict[str, Any]
 ) -> tuple[Hashable, Callable[[], tuple[Any, Any]]]:
-    """What a launch would be specialised on, and a function that gives its source and options."""
+    """Returns a launch's specialisation key, and a function that gives its source and options."""
     bound, specialisation, rest = _binder(function, target)(**arguments)
 
     def specialise() -> tuple[Any, Any]:
@@ -52,7 +52,7 @@ def compile_for(
 
 
 def uses(function: Any, arguments: dict[str, Any]) -> frozenset[CompilerLimit]:
-    """What a launch asks of the compiler, among the things that some compilers cannot do."""
+    """Finds which of the features that some compilers lack a launch needs."""
     key, specialise = _bind(function, _TARGET, arguments, {"sanitize_overflow": False})
     if key not in _verdicts:
         text = _text(*specialise(), make_backend(_TARGET))

@@ -1,4 +1,4 @@
-"""The adapter for Triton's compiled kernels: seeing a launch, and making it again."""
+"""Intercepts the launches of Triton's compiled kernels, and repeats them."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ class Launch:
 
 
 class Pointer:
-    """All that a launcher reads of a tensor."""
+    """An address and a dtype, which is all that a launcher reads of a tensor."""
 
     __slots__ = ("_base", "_offset", "dtype")
 
@@ -78,7 +78,7 @@ def rebaser(descriptor: Any) -> Callable[[Any], Any]:
 
 @contextmanager
 def watching(saw: Callable[[Launch], None]) -> Iterator[None]:
-    """Tell `saw` of this thread's launches, just before each. Only one thread may be watching."""
+    """Tells `saw` of this thread's launches, just before each. Only one thread may be watching."""
     describe, thread, changes = CompiledKernel.launch_metadata, threading.get_ident(), Changes()
 
     # Both a JIT function and a cached kernel call this, with exactly what they then launch.

@@ -34,8 +34,8 @@ class Graphs:
 
     def _untraceable(self) -> WorkspaceError:
         return WorkspaceError(
-            f"this {self.name} stack cannot tell when a graph is destroyed, which the `per-graph` "
-            'policy needs; set capture.policy = "keep-alive"'
+            f"this {self.name} runtime cannot tell when a graph is destroyed, which the "
+            '`per-graph` policy needs; set capture.policy = "keep-alive"'
         )
 
 

@@ -200,7 +200,7 @@ def _total(buffers: Mapping[str, Buffer]) -> int:
 
 
 def _divide(memory: Tensor, buffers: Mapping[str, Buffer], launches: int = 1) -> list[Buffers]:
-    """Divide bytes among launches, with one fill for each buffer that has an initial value."""
+    """Divides bytes among launches, with one fill for each buffer that has an initial value."""
     result: list[Buffers] = [{} for _ in range(launches)]
     parts = memory.split([launches * buffer.nbytes for buffer in buffers.values()])
     for (name, buffer), part in zip(buffers.items(), parts, strict=True):

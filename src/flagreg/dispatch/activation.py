@@ -77,7 +77,7 @@ class Activation:
             return self._installation.audit()
 
     def close(self) -> None:
-        """Undo every registration, and every patch that can be undone."""
+        """Undoes every registration, and every patch that can be undone."""
         with _lock:
             if self in _open:
                 _open.remove(self)

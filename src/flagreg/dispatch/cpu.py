@@ -11,7 +11,7 @@ from flagreg.dispatch.operands import finder
 
 
 def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Copy the operands over, and the results back. Operands that the op writes are written."""
+    """Copies the operands over, and the results back. Operands that the op writes are written."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
     devices: list[torch.device] = []
 

@@ -21,7 +21,7 @@ def attention(
     layout: Literal["bshd", "bhsd"] = "bshd",
     backend: str | None = None,
 ) -> Tensor:
-    """softmax(scale * q k^T) v. `k` and `v` may have fewer heads than `q`, by a whole factor.
+    """Computes softmax(scale * q k^T) v. The heads of `q` may be a multiple of the others'.
 
     Args:
         causal: query `i` sees the keys up to `i + Skv - Sq`. There must be no fewer keys.

@@ -12,7 +12,7 @@ from flagreg.kernels.selection import Operation
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None
 ) -> Tensor:
-    """x weight^T + bias, as `torch.nn.functional.linear`. A kernel sees `x` as M rows of K.
+    """Computes x weight^T + bias, as `F.linear` does. A kernel sees `x` as M rows of K.
 
     Args:
         backend: a kernel of the active manifest, or `"torch"`. By default it is the first kernel

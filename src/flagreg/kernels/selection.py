@@ -46,7 +46,7 @@ class Operation:
         built_in: Callable[..., Tensor],
         complete: Callable[[Args], Args] = tuple,
     ) -> None:
-        """`complete` fills in the defaults that depend on a call, before a kernel sees it."""
+        """Defines the op. `complete` fills in the defaults that depend on a call."""
         self.name, self._built_in = interface.key, built_in
         self._shape, self._complete = interface.result_shape, complete
         parameters = [f"{a.type}{'?' * a.is_optional} {a.name}" for a in interface.arguments]

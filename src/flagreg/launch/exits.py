@@ -1,4 +1,4 @@
-"""The several ways in which a Python process ends of its own accord."""
+"""Runs a callback however a Python process exits."""
 
 import atexit
 import multiprocessing.util
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 
 def before_leaving(callback: Callable[[], None]) -> None:
-    """Call back, at least once, as this process or a forked one exits or gets SIGTERM."""
+    """Calls back, at least once, as this process or a forked one exits or gets SIGTERM."""
 
     def terminated(number: int, frame: object) -> None:
         callback()

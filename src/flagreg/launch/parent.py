@@ -1,4 +1,4 @@
-"""Starts the command, and speaks for its processes when it has ended."""
+"""Starts the command, and prints its processes' reports when it has ended."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def environment(settings: Settings, folder: str) -> dict[str, str]:
 
 
 def reports(folder: str) -> list[str]:
-    """What each process that began to activate has left."""
+    """Reads the report of each process that began to activate."""
     files = sorted(Path(folder).glob("*.txt"), key=lambda file: int(file.stem))
     return [file.read_text(encoding="utf-8", errors="replace") for file in files]
 
@@ -33,7 +33,7 @@ def never_applied(settings: Settings) -> str:
 
 
 def run(command: list[str], settings: Settings) -> int:
-    """Run a command, and return its exit status as a shell would."""
+    """Runs a command, and returns its exit status as a shell would."""
     with tempfile.TemporaryDirectory(prefix="flagreg-run-", ignore_cleanup_errors=True) as folder:
         try:
             process = subprocess.Popen(command, env=environment(settings, folder), close_fds=False)

@@ -126,5 +126,5 @@ def satisfiable(wanted: str) -> bool:
 
 
 def optional_in_overlays(schema: dict[str, Any]) -> None:
-    """Editors must not demand keys that an overlay inherits."""
+    """Marks a table's keys as optional in the JSON Schema, since overlays inherit them."""
     schema.pop("required", None)

@@ -42,7 +42,7 @@ def or_integer(schema: dict[str, Any]) -> None:
 
 
 def bare_integer(value: Any, model: type[Model]) -> Any:
-    """Read an integer as both bounds."""
+    """Reads an integer as both bounds."""
     if type(value) is int:
         return {"min": value, "max": value}
     if value == {} or not isinstance(value, dict | model):

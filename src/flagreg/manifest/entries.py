@@ -1,4 +1,4 @@
-"""The entries that a manifest argues for: exclusions, drops, and what patches share with them."""
+"""The models of exclusions and drops, and the rationale that patches share with them."""
 
 import datetime
 from typing import Annotated, Literal

@@ -92,7 +92,7 @@ class Draft:
 
 
 def draft(reference: Reference, locate: Callable[[Path], Path] = Path) -> Draft:
-    """Read a manifest and its ancestors, going on past every problem that allows it.
+    """Reads a manifest and its ancestors, and collects problems rather than stopping at one.
 
     `locate` may name another file to read in place of each, such as its copy from a revision.
     """
@@ -122,7 +122,7 @@ def _not_found(reference: Reference) -> tuple[str, str]:
 
 
 def _read_chain(reference: Reference, result: Draft, locate: Callable[[Path], Path]) -> bool:
-    """Fill `result.sources`, and say whether the chain was followed to its end."""
+    """Fills `result.sources`, and says whether the chain was followed to its end."""
     path = locate(find(reference))
     if not _exists(path):
         result.problems.append(Problem(path, None, "", *_not_found(reference)))
@@ -173,7 +173,7 @@ def _add_entries(source: Source, result: Draft) -> None:
 
 
 def _merge_section(name: str, model: Any, result: Draft, *, whole: bool) -> Any:
-    """Later files replace single keys of earlier ones."""
+    """Merges [device] or [provider]. Later files replace single keys of earlier ones."""
     merged: dict[str, Any] = {}
     section, broken = None, False
     for source in result.sources:

@@ -31,7 +31,7 @@ class Toolchain(Model):
 
 
 class Device(Model):
-    """What PyTorch calls the device, and how to tell that its stack is installed."""
+    """What PyTorch calls the device, and how to tell that its software is installed."""
 
     model_config = ConfigDict(json_schema_extra=optional_in_overlays)
 
@@ -166,7 +166,7 @@ class Declaration(Generic[Spec]):
 
     @property
     def label(self) -> str:
-        """As in `attention.gluon`."""
+        """The operation and the name, as in `attention.gluon`."""
         return ".".join(self.path[1:])
 
     @property

@@ -77,7 +77,7 @@ def read_text(path: Path) -> str:
 
 
 def read(path: Path) -> Source:
-    """Parse a file, or raise `ManifestError`."""
+    """Parses a file, or raises `ManifestError`."""
     text = read_text(path)
     _limit_depth(path, text)
     try:
@@ -130,7 +130,7 @@ def decode(path: Path, content: bytes) -> str:
 
 
 def _limit_depth(path: Path, text: str) -> None:
-    """Refuse deep nesting before tomli, whose time is quadratic in a key's depth, sees it."""
+    """Refuses deep nesting before tomli, whose time is quadratic in a key's depth, sees it."""
     depth = dots = 0
     for match in _STRUCTURE.finditer(text):
         char = text[match.start()]

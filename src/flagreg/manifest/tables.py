@@ -46,7 +46,7 @@ def workspaces(
 
 
 def _children(source: Source, path: _Path, form: str, problems: list[Problem]) -> Iterator[_Path]:
-    """The tables inside a table that may hold nothing else."""
+    """Yields the named tables inside a table, and reports anything else in it."""
     table = source.get(path, {})
     if not isinstance(table, dict):
         problems.append(source.problem(path, f"`{path[-1]}` must hold tables", f"write {form}"))
@@ -88,7 +88,7 @@ def _merge(
 
 
 def _overlaid(base: Any, own: Any) -> Any:
-    """Tables merge key by key, so that an overlay can change one bound and keep the rest."""
+    """Merges tables key by key, so that an overlay can change one bound and keep the rest."""
     bounds = {"min", "max", "multiple-of"}
     if isinstance(base, dict) and type(own) is int and bounds.issuperset(base):
         own = {"min": own, "max": own}

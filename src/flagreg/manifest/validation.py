@@ -38,7 +38,7 @@ _IF_MISSING = {
 
 
 def validate(source: Source) -> tuple[Document | None, list[Problem]]:
-    """The file's model, if it is valid, apart from the tables that are merged with inherited ones.
+    """Validates a file, apart from the tables that are merged with inherited ones.
 
     Those go through `validate_section`.
     """
@@ -56,7 +56,7 @@ def validate_as(model: type[Model], source: Source, data: Any) -> tuple[Any, lis
 def validate_section(
     source: Source, path: Location, model: type[Model], merged: Any, *, final: bool
 ) -> tuple[Any, list[Problem]]:
-    """Validate a merged section. Only the last file of a chain has to make it complete."""
+    """Validates a merged section. Only the last file of a chain has to make it complete."""
     try:
         return model.model_validate(merged), []
     except ValidationError as error:
@@ -72,7 +72,7 @@ def validate_section(
 
 
 def salvage(source: Source, name: str) -> Iterator[tuple[int, Any, bool]]:
-    """What can be made of an invalid file's entries, so that they get checked as well.
+    """Recovers the valid parts of an invalid file's entries, so that they are checked too.
 
     Yields each entry's index, its model without its invalid keys, and whether none were left out.
     """
@@ -94,7 +94,7 @@ def salvage(source: Source, name: str) -> Iterator[tuple[int, Any, bool]]:
 
 
 def _distinct(errors: list[ErrorDetails]) -> list[ErrorDetails]:
-    """Leave out errors that only follow from others."""
+    """Leaves out errors that only follow from others."""
     unknown: dict[Location, list[str]] = {}
     for error in errors:
         if error["type"] == "extra_forbidden":

@@ -1,1 +1,1 @@
-"""Where each folder of vendor/ came from, and whether its files are still the recorded ones."""
+"""Records where each folder of vendor/ came from, and checks its files against that."""

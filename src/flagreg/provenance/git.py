@@ -22,11 +22,11 @@ _REDIRECTS = (
 
 
 class VendorError(Exception):
-    """Vendoring cannot go on, and has changed nothing."""
+    """A vendoring command failed, and has changed nothing."""
 
 
 class GitError(Exception):
-    """git is missing, or refused."""
+    """git is missing, or returned an error."""
 
 
 def list_tree(git: Callable[..., bytes], tree: str) -> Iterator[tuple[str, str, str]]:
@@ -88,7 +88,7 @@ class Scratch:
         return files
 
     def write(self, files: Files) -> str:
-        """Store files, and return their tree."""
+        """Stores files, and returns their tree."""
         store = ("hash-object", "-w", "--no-filters", "--stdin")
         lines = [
             b"100644 %s\t%s\0" % (self.git(*store, given=content).strip(), os.fsencode(path))

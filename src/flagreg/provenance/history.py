@@ -28,7 +28,7 @@ class Repository:
 
     @cached_property
     def files(self) -> frozenset[Path]:
-        """What is tracked, or would be by `git add`, apart from any installed packages."""
+        """The files that git tracks or would add, apart from installed packages."""
         listed = self.git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         names = (Path(os.fsdecode(name)) for name in listed.split(b"\0")[:-1])
         return frozenset(self.root / name for name in names if "site-packages" not in name.parts)
@@ -46,7 +46,7 @@ class Repository:
         return found.decode().strip()
 
     def fork_point(self, revision: str) -> str:
-        """Where HEAD left a revision, as a pull request sees it, or else the revision itself."""
+        """The commit at which HEAD left a revision, or else the revision itself."""
         commit = self.commit(revision)
         try:
             return self.git("merge-base", commit, "HEAD").decode().strip()
@@ -54,7 +54,7 @@ class Repository:
             return commit
 
     def dates(self, file: Path) -> dict[int, datetime.date]:
-        """The day that each committed line was written, where this clone goes back so far."""
+        """The day that each committed line was written, as far back as this clone goes."""
         blame = self.git("blame", "--line-porcelain", "--root", "-w", "--", str(file.resolve()))
         cut = self.git("rev-list", "--max-parents=0", "HEAD").split() if self.is_shallow else []
         lines = re.findall(rb"(?m)^([0-9a-f]+) \d+ (\d+).*\n.*\n.*\nauthor-time (\d+)$", blame)
@@ -95,7 +95,7 @@ class Revision:
         return path
 
     def locate(self, path: Path) -> Path:
-        """A file or folder as it was. What git has never been given is taken as it is now."""
+        """The revision's copy of a file or folder. An untracked one is taken as it is now."""
         path = self.original(path)
         if then := _below(path, self._blobs.keys()):
             self.copy(then)

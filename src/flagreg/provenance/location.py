@@ -25,12 +25,12 @@ class Located(NamedTuple):
 
 
 def near(manifest: Path) -> list[Path]:
-    """vendor/ beside a manifest, and beside the folder that it is in."""
+    """The vendor/ folders beside a manifest, and beside the folder that it is in."""
     return [folder / "vendor" for folder in manifest.resolve().parents[:2]]
 
 
 def has_records(vendor: Path) -> bool:
-    """Other tools keep a vendor/ too, and theirs is none of our business."""
+    """Whether a vendor/ folder is flagreg's. Other tools keep one too."""
     return any(vendor.glob(f"*/{NAME}"))
 
 

@@ -20,7 +20,7 @@ SCHEMA_VERSION = 1
 
 
 def stays_inside(path: str) -> bool:
-    """Whether a relative path names a plain place below its folder, on any system."""
+    """Whether a relative path stays below its folder, on any operating system."""
     parts = path.lower().split("/")
     return not re.search(r"[\\:\x00-\x1f\ud800-\udfff]", path) and {
         "",
@@ -89,7 +89,7 @@ class Record(Model):
 
 
 def read(folder: Path) -> tuple[Record, Source]:
-    """Raises `ManifestError` if the record is invalid."""
+    """Reads a folder's record. Raises `ManifestError` if it is invalid."""
     source = sources.read(folder / NAME)
     version = source.data.get("schema")
     if type(version) is int and version > SCHEMA_VERSION:
@@ -106,7 +106,7 @@ def digest(content: bytes) -> str:
 
 
 def contents(folder: Path) -> dict[str, Path]:
-    """What a record must list: all but itself and Python's bytecode. Links are not followed."""
+    """The files that a record must list: all but itself and bytecode. It follows no link."""
     found = {}
     for parent, folders, files in os.walk(folder):
         links = [name for name in folders if Path(parent, name).is_symlink()]

@@ -27,7 +27,7 @@ def add(folder: Path, origin: Origin, licence: str) -> None:
 
 
 def update(folder: Path, commit: str, drop: Collection[str] = ()) -> list[str]:
-    """Move to another commit. Returns the patches that it has made unnecessary."""
+    """Moves to another commit. Returns the patches that it has made unnecessary."""
     recorded, document = _open(folder)
     if recorded.origin.url is None:
         raise VendorError(f"{folder} was written in place, and has no upstream to update from")
@@ -60,7 +60,7 @@ def update(folder: Path, commit: str, drop: Collection[str] = ()) -> list[str]:
 
 
 def record(folder: Path, reason: str | None) -> str | None:
-    """Hash the files again. Returns the patch that keeps what differs from upstream, if any."""
+    """Hashes the files again. Returns the patch that keeps what differs from upstream, if any."""
     recorded, document = _open(folder)
     files, name = _read(folder), None
     if recorded.origin.commit:
@@ -81,7 +81,7 @@ def record(folder: Path, reason: str | None) -> str | None:
 
 
 def adopt(folder: Path, origin: Origin, licence: str) -> None:
-    """Write the first record of files that were written in place."""
+    """Writes the first record of files that were written in place."""
     filing.replace(folder / NAME, _with_hashes(_document(licence, origin), _read(folder)))
 
 
@@ -105,7 +105,7 @@ def _own(files: Files) -> Files:
 
 
 def _upstream(repository: Scratch, origin: Origin) -> Files:
-    """The chosen files of the origin, and the licence files at its top."""
+    """Fetches the chosen files of the origin, and the licence files at its top."""
     repository.fetch(str(origin.url), commit := str(origin.commit))
     base = PurePosixPath(origin.subdir or "")
     chosen = [base / path for path in origin.paths] or [base]
@@ -164,7 +164,7 @@ def _with_hashes(document: Any, files: Files) -> bytes:
 
 
 def _replace(folder: Path, files: Files, document: Any) -> None:
-    """Build the new folder aside, and then swap it in."""
+    """Builds the new folder aside, and then swaps it in."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     aside = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
     new, old = aside / "new", aside / "old"

@@ -1,4 +1,4 @@
-"""Problems as GitHub Actions' workflow commands, which a pull request shows beside their lines."""
+"""Formats problems as GitHub Actions annotations, which a pull request shows beside their lines."""
 
 import os
 from pathlib import Path

@@ -15,7 +15,7 @@ _MARKS = (
 
 
 def manifests(files: Iterable[Path], locate: Callable[[Path], Path] = Path) -> list[Path]:
-    """The manifests that stand alone. A file that others complete is reached through them."""
+    """Finds the complete manifests. A partial file is checked through those that extend it."""
     found = {path: loading.draft(path, locate) for path in sorted(files) if _is_manifest(path)}
     parents = {s.path.resolve() for draft in found.values() for s in draft.sources[:-1]}
     whole = [

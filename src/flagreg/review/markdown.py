@@ -16,7 +16,7 @@ _SYNTAX = re.compile(r"[\\*\[\]<>|~&#!]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def text(value: str) -> str:
-    """For use inside a line or a cell, after something of our own."""
+    """Escapes text for use inside a line or a cell, after something of our own."""
 
     def piece(match: re.Match[str]) -> str:
         if _LIVE.search(match[0]):
@@ -43,5 +43,5 @@ def evidence(found: Evidence | None) -> str:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Its cells are Markdown already."""
+    """Builds a table from cells that are Markdown already."""
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))

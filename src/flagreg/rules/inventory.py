@@ -113,7 +113,7 @@ class Inventory(BaseModel):
         return {key: name(key) for key in keys}
 
     def diagnose(self, name: str, backend: str) -> tuple[str, str]:
-        """What is wrong with a name that does not resolve, and a suggestion."""
+        """Says what is wrong with a name that does not resolve, and suggests a fix."""
         shown = one_line(name, 80)
         if keys := self.implemented_by(name, backend):
             message = f"`{shown}` is a FlagGems function, not an aten op"
@@ -137,7 +137,7 @@ class Inventory(BaseModel):
         return message, "use an aten name; `flagreg plan` lists those that FlagGems implements"
 
     def dumps(self) -> str:
-        """JSON with one op to a line, so that an upgrade gives a readable diff."""
+        """Writes JSON with one op to a line, so that an upgrade gives a readable diff."""
 
         def render(value: Any, depth: int) -> str:
             if not isinstance(value, dict) or depth == 3:
@@ -150,7 +150,7 @@ class Inventory(BaseModel):
 
 
 def load(path: Path | None = None) -> Inventory:
-    """Read an inventory file, by default the bundled one. Raises `ManifestError`."""
+    """Reads an inventory file, by default the bundled one. Raises `ManifestError`."""
     return _bundled() if path is None else _read(path)
 
 

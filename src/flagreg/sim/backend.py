@@ -50,7 +50,7 @@ class _DLTensor(ctypes.Structure):
 
 
 def _allocate(nbytes: int, index: int) -> Tensor:
-    """Bytes on the device: a CPU tensor, exported and imported with its device relabelled."""
+    """Allocates on the device, by exporting a CPU tensor and relabelling its device."""
     memory = torch.empty(max(nbytes, 16), dtype=torch.uint8, device="cpu")
     # Fresh memory reads as NaN, so that a cell which a kernel never wrote cannot look right.
     ctypes.memset(memory.data_ptr(), 0xFF, min(memory.numel(), _POISONED_BYTES))
@@ -150,7 +150,7 @@ def _convolution_backward(
 
 
 def _adapt_storages(host: Host) -> None:
-    """`deepcopy` and `torch.load` build a storage directly, which needs an allocator in C++."""
+    """Lets `deepcopy` and `torch.load` build a storage, with no allocator in C++."""
     construct = torch.UntypedStorage.__new__
 
     def new(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
@@ -164,7 +164,7 @@ def _adapt_storages(host: Host) -> None:
 
 
 def _adapt_autograd() -> None:
-    """The engine's device threads need a guard in C++, so backward stays on the calling thread."""
+    """Keeps backward on the calling thread. The engine's own would need a guard in C++."""
     run_backward = torch.autograd.graph._engine_run_backward
 
     @wraps(run_backward)

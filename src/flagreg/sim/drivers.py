@@ -1,4 +1,4 @@
-"""Triton drivers for the simulated device: a plain one, and a stand-in for Enflame's."""
+"""Triton drivers for the simulated device: a plain one, and a model of Enflame's."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ class _Driver:
         return self.benchmarker
 
     def clear_cache(self, cache: torch.Tensor) -> None:
-        """There is no cache to flush. On a GCU, flushing another device's memory is fatal."""
+        """Checks the buffer's device. On a GCU, flushing another device's memory is fatal."""
         current = torch.device(self.host.name, self.host.current_device())
         if cache.device != current:
             raise DeviceFault(f"the simulator refuses to flush {cache.device} from {current}")
@@ -57,7 +57,7 @@ class _PlainDriver(_Driver):
 
 
 def _enflame_plugin(name: str, simulated: Host) -> Any:
-    """Install modules with the names, structure and quirks of Enflame's plugin.
+    """Installs modules with the names, structure and quirks of Enflame's plugin.
 
     They follow FlagTree's `third_party/enflame/backend`, and Torch-FL's report of `COMPILE_ARCH`.
     """
@@ -133,7 +133,7 @@ def _module(name: str) -> Any:
 
 
 def install(host: Host, benchmarker: Any, enflame_plugins: tuple[str, ...] | None) -> None:
-    """Make a driver active. For Enflame it takes the manifest's first name for the plugin."""
+    """Makes a driver active. For Enflame it takes the manifest's first name for the plugin."""
     if enflame_plugins is None:
         driver = _PlainDriver(host)
     else:

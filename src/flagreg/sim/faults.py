@@ -4,4 +4,4 @@ import torch
 
 
 class DeviceFault(torch.AcceleratorError):
-    """The simulator refuses what would fault on hardware."""
+    """The simulator has refused something that would fault on hardware."""

@@ -28,13 +28,13 @@ _unowned: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakV
 
 
 class Stream:
-    """Only an identity, since every op has finished by the time it returns."""
+    """A stream with no queue, since every op has finished by the time it returns."""
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.number = next(_numbers)
 
     def wait_stream(self, other: "Stream") -> None:
-        """There is nothing to wait for."""
+        """Does nothing, since no work is ever pending."""
 
     def synchronize(self) -> None:
         refuse_under_capture("synchronising")
@@ -73,7 +73,7 @@ class Recording:
         self.nodes.append((work, tree_map(_weaken, args), tree_map(_weaken, kwargs)))
 
     def record_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        """Record an op that runs on the CPU. One that writes nothing runs once, for its shapes."""
+        """Records an op that runs on the CPU. One that writes nothing runs once, for its shapes."""
         if written := finder(op.written)(args, kwargs):
             self.record(lambda *args, **kwargs: run_on_cpu(op, args, kwargs), *args, **kwargs)
             return written[0] if len(written) == 1 else tuple(written)
@@ -109,7 +109,7 @@ class Graph:
         self.recording = None
 
     def pool(self) -> None:
-        """Pools are not modelled."""
+        """Returns None, since pools are not modelled."""
 
 
 @contextmanager

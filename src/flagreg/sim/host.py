@@ -35,7 +35,7 @@ def _unbuildable_event(**options: object) -> None:
 
 
 class Host(ModuleType):
-    """With `like_enflame`, it lacks what the GCU's host is reported to lack.
+    """The device's module. With `like_enflame`, it lacks what the GCU's is reported to lack.
 
     That is a working `Event`, Philox generators, and the vendor's name for a stream's handle.
     """
@@ -88,7 +88,7 @@ class Host(ModuleType):
         return False
 
     def synchronize(self, device: Any = None) -> None:
-        """Every op has finished by the time it returns."""
+        """Fails under capture, and otherwise has nothing to wait for."""
         graphs.refuse_under_capture("synchronising")
 
     def current_stream(self, device: Any = None) -> graphs.Stream:
@@ -129,7 +129,7 @@ class Host(ModuleType):
 
 
 class _Properties(SimpleNamespace):
-    """Vendors read these both as attributes and as keys."""
+    """A device's properties, which vendors read both as attributes and as keys."""
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

@@ -119,7 +119,7 @@ class Call:
         return self.having(tensors | named)
 
     def bound_for(self, device: torch.device | str) -> "Call":
-        """A copy whose `device` argument, if it needs one, is this."""
+        """A copy with this as its `device` argument, if it needs one."""
         takes = any(argument.name == "device" for argument in self.op.arguments)
         needs = self.arguments.get("device") is not None or not self.operands
         return self.having({"device": torch.device(device)}) if takes and needs else self
@@ -146,7 +146,7 @@ class Call:
         return tuple(map(self.value, positional)), keywords
 
     def run(self) -> Any:
-        """Dispatch the call on its operands as they are."""
+        """Dispatches the call on its operands as they are."""
         args, kwargs = self.split()
         return self.op.dispatch(*args, **kwargs)
 

@@ -92,7 +92,7 @@ class Worker:
         self._running: Any = None
 
     def call(self, function: Callable[..., R], *args: Any) -> R:
-        """Run `function(worker, *args)` in the process. Raises `Died`."""
+        """Runs `function(worker, *args)` in the process. Raises `Died`."""
         self._log.write_bytes(b"")
         self._running = self._pool.schedule(function, args=[self._info, *args])
         try:
@@ -134,7 +134,7 @@ class Pool:
         return len(self._workers)
 
     def map(self, job: Callable[[Worker, T], R], items: Iterable[T]) -> Iterator[tuple[T, R]]:
-        """Give each item a worker to itself, in order, and yield results as they come."""
+        """Gives each item a worker to itself, in order, and yields results as they come."""
 
         def run(item: T) -> tuple[T, R]:
             worker = self._idle.get()

@@ -35,10 +35,10 @@ def wall_clock(host: Any) -> type:
             return True
 
         def synchronize(self) -> None:
-            """Recording has waited already."""
+            """Does nothing, since `record` has waited already."""
 
         def wait(self, stream: object = None) -> None:
-            """Recording has waited already."""
+            """Does nothing, since `record` has waited already."""
 
     return Event
 
@@ -76,7 +76,7 @@ def unpin_device(spec: UnpinDevice, accelerator: Accelerator, changes: Changes) 
         return host.current_device()
 
     def unpin(instance: Any) -> None:
-        """Drop the attribute from a driver, and from the drivers that it wraps."""
+        """Drops the attribute from a driver, and from the drivers that it wraps."""
         if pin := vars(instance).pop(method, None):
             # A wrapper copies its inner driver's attribute, which by now is our method.
             copied = getattr(pin, "__func__", None) is current_device

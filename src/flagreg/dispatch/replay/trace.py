@@ -1,4 +1,4 @@
-"""What a kernel did for one call, in a form that can be done again for other tensors.
+"""A trace: the allocations and launches of one call, which can be replayed on other tensors.
 
 Tensors are known by their number: the call's operands in order, and then each that it allocates.
 """

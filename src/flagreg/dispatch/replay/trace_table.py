@@ -52,7 +52,7 @@ class TraceTable:
         run: Callable[[], tuple[Any, int]],
         record: Callable[[], tuple[Any, Trace | None]],
     ) -> Any:
-        """Make a call that has no trace, with `record` or with `run`, which says what it lost."""
+        """Makes a call that has no trace: with `record`, or with `run`, which returns its cost."""
         if (
             key in self.traces
             or not self._capacity

@@ -170,7 +170,7 @@ def trace(
     *,
     has_out: bool,
 ) -> tuple[Any, Trace | None]:
-    """Make a call on the stock path. Returns its result, and a trace if it has one.
+    """Makes a call on the stock path. Returns its result, and a trace if it has one.
 
     `passed` has the numbers that the trace leaves open. Each must reach the launch untouched, at
     the position that it has in the call.

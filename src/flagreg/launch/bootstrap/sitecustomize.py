@@ -43,7 +43,7 @@ class _Watcher:
         return None
 
     def activate(self, *, now: bool) -> None:
-        """With `now` it does not wait for CUDA. It may be called again, and then does nothing."""
+        """Activates once, however often it is called. With `now` it does not wait for CUDA."""
         try:
             self.depth += 1
             import_module("torch")

@@ -27,7 +27,7 @@ class CallGraph:
         self._references: dict[Any, list[Any]] = {}
 
     def reachable(self, start: Any) -> list[Any]:
-        """All that `start` refers to, at any depth."""
+        """Every function and class that `start` refers to, at any depth."""
         found: dict[Any, None] = {}
         pending = [start]
         while pending:

@@ -1,1 +1,1 @@
-"""`flagreg diff`: what a change does, whatever it looks like as text."""
+"""`flagreg diff`: compares the effect of two manifests, rather than their text."""

@@ -20,16 +20,16 @@ class Side:
     folders: vendored.Folders
 
 
-def later(reference: loading.Reference, inventory: Path | None) -> Side:
-    """The manifest under review, which has to be valid. Raises `ManifestError`."""
+def new_side(reference: loading.Reference, inventory: Path | None) -> Side:
+    """Loads the manifest under review, which has to be valid. Raises `ManifestError`."""
     checked = checking.check(reference, inventory)
     return Side(checked.table, vendored.used(checked.manifest, Path))
 
 
-def earlier(
+def old_side(
     reference: loading.Reference, inventory: Path | None, locate: Callable[[Path], Path] = Path
 ) -> Side:
-    """The manifest that it replaces, which only has to load: the change may be what mends it."""
+    """Loads the old manifest without checking it, since the change may be what fixes it."""
     draft = loading.draft(reference, locate)
     manifest = draft.manifest()
     snapshot = inventories.load(inventory or locate(draft.inventory() or inventories.BUNDLED))
@@ -37,7 +37,7 @@ def earlier(
 
 
 def stock(manifest: Manifest) -> Manifest:
-    """FlagGems on the same device, with nothing declared."""
+    """A copy of a manifest with no entries: stock FlagGems on the same device."""
     return replace(manifest, exclusions=(), patches=(), dropped={}, kernels=(), workspaces=())
 
 
@@ -58,7 +58,7 @@ def sides(name: str, old: Side, new: Side, *, is_new: bool = False) -> Compariso
 
 
 def upgrade(old: Inventory, new: Inventory, references: Sequence[str]) -> list[Comparison]:
-    """What each manifest would do with the new inventory. Raises `ValueError`.
+    """Compares each manifest's rules under two inventories. Raises `ValueError`.
 
     By default it takes the bundled manifests, and stock FlagGems for any other vendor.
     """

@@ -1,4 +1,4 @@
-"""What exclusions and patches share in a comparison: their rationale, and what became of them."""
+"""Compares the rationale of exclusions and patches, and says why one no longer applies."""
 
 from collections.abc import Hashable, Iterable
 

@@ -1,4 +1,4 @@
-"""How two plans differ in their vendored kernels: declarations, envelopes and routes."""
+"""Compares two rule tables' vendored kernels: declarations, envelopes and routes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -113,7 +113,7 @@ def _route(
 
 
 def _order(old: RuleTable, new: RuleTable) -> Iterator[Change]:
-    """The one order that matters: of kernels that compete for a call, the first declared wins."""
+    """Finds calls whose kernels are tried in another order. The first that is declared wins."""
 
     def candidates(plan: RuleTable) -> dict[str, list[str]]:
         found = {

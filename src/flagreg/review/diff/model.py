@@ -1,4 +1,4 @@
-"""A difference in effect, as data. `Diff` is the JSON that users keep, so it carries a version."""
+"""The result of `flagreg diff`. Users keep its JSON, so it carries a version."""
 
 from typing import Literal
 
@@ -50,7 +50,7 @@ State = Literal["unchanged", "changed", "added", "deleted", "invalid"]
 
 
 class Fact(BaseModel):
-    """One line of what was so before, or is so after."""
+    """One line of a change's `before` or `after`."""
 
     text: str
     origin: str | None = None
@@ -58,7 +58,7 @@ class Fact(BaseModel):
 
     @classmethod
     def at(cls, text: str, manifest: Manifest, location: Location) -> "Fact":
-        """With the place of the last file that sets `location`."""
+        """Makes a fact whose origin is the last file that sets `location`."""
         for source in reversed(manifest.sources):
             if source.get(location) is not None:
                 origin = f"{source.path.name}:{source.line(location)}"
@@ -67,7 +67,7 @@ class Fact(BaseModel):
 
 
 class Rationale(BaseModel):
-    """What an exclusion or a patch says for itself."""
+    """An exclusion's or a patch's reason, scope and evidence."""
 
     id: str | None
     origin: str

@@ -1,4 +1,4 @@
-"""How two plans differ in where each aten op's calls go, and in the exclusions behind that."""
+"""Compares where two rule tables send each aten op's calls, and the exclusions behind that."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ _SIDE_EFFECTS: tuple[OpKind, ...] = ("kernel-changed", "leak")
 
 @dataclass(frozen=True)
 class _Cause:
-    """Ops that change in the same way, for the same reason, are shown together."""
+    """A kind of change and its reason. The ops that share one are shown together."""
 
     kind: OpKind
     removed: _Rules = ()
@@ -127,7 +127,7 @@ def _remarks(cause: _Cause, keys: list[str], old: RuleTable, new: RuleTable) -> 
 def _notes(
     kind: OpKind, key: str, old: RuleTable, new: RuleTable, shown: _Rules = ()
 ) -> Iterator[str]:
-    """What a change of this kind has to say of one op that is now on FlagGems."""
+    """Remarks on one op that is now on FlagGems, for a change of this kind."""
     before, after = old.routes.get(key), new.routes.get(key)
     if after is None or not after.routed:
         return
@@ -185,7 +185,7 @@ def _scope(rule: ExclusionRule) -> Hashable:
 
 
 def _without_effect(was: _Rules, now: _Rules) -> _Cause | None:
-    """A change to the exclusions of an op whose calls go where they did."""
+    """Finds a change to an op's exclusions that moves none of its calls."""
     old, new = (
         {(_scope(r), entries.rationale(r.entry.spec)): r for r in each} for each in (was, now)
     )
@@ -205,7 +205,7 @@ def _without_effect(was: _Rules, now: _Rules) -> _Cause | None:
 
 
 def _shown(keys: list[str], old: RuleTable, new: RuleTable) -> list[str]:
-    """The keys that FlagGems has. A family in which it has none goes by its name."""
+    """The names to print: each key that FlagGems has, and a family's name where it has none."""
     rows = [key for key in keys if key in old.routes or key in new.routes]
     rest = {family(key): key for key in keys if family(key) not in map(family, rows)}
     whole = {name for name in rest if set(new.inventory.resolve(name)) <= set(keys)}

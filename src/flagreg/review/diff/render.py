@@ -1,4 +1,4 @@
-"""A diff for a terminal, as Markdown, and as JSON."""
+"""Prints a diff for a terminal, as Markdown, and as JSON."""
 
 from collections.abc import Iterator
 

@@ -20,7 +20,7 @@ _ALIKE = 0.5
 
 
 def since(revision: str, references: Sequence[str], inventory: Path | None) -> Diff:
-    """By default, for every manifest. Raises `GitError`, and `ValueError` for an unknown one."""
+    """Compares these manifests, or else all, with a revision. Raises `GitError` or `ValueError`."""
     named = [loading.find(reference).resolve() for reference in references]
     start = next((path.parent for path in named if path.exists()), Path())
     repository = Repository(start.resolve())
@@ -69,7 +69,7 @@ class _Trees:
         return sorted(pairs, key=lambda pair: str(pair[1] or pair[0]))
 
     def concerning(self, path: Path, pairs: list[_Pair]) -> list[_Pair]:
-        """A manifest's own pair. For a file that others complete, theirs."""
+        """Selects a manifest's own pair, or for a partial file the pairs that extend it."""
 
         def extends(new: Path | None) -> bool:
             sources = loading.draft(new).sources if new else []
@@ -92,13 +92,15 @@ class _Trees:
             )
         name = self._name(new)
         try:
-            after = compare.later(new, self._inventory)
+            after = compare.new_side(new, self._inventory)
         except ManifestError as error:
             problems = [str(replace(p, path=Path(self._name(p.path)))) for p in error.problems]
             comparison = Comparison(name=name, state="invalid", problems=problems)
         else:
             self._used.update(after.folders.values())
-            comparison = compare.sides(name, before, after) if before else self._anew(name, after)
+            comparison = (
+                compare.sides(name, before, after) if before else self._compare_new(name, after)
+            )
             if old and not before:
                 comparison.state = "changed"
                 comparison.note = f"It did not load before. {comparison.note}"
@@ -122,16 +124,16 @@ class _Trees:
 
     def _earlier(self, path: Path) -> Side | None:
         try:
-            return compare.earlier(path, self._inventory, self._base.locate)
+            return compare.old_side(path, self._inventory, self._base.locate)
         except ManifestError:
             return None
 
-    def _anew(self, name: str, new: Side) -> Comparison:
-        """A manifest with no past is compared with the nearest parent that stands alone."""
+    def _compare_new(self, name: str, new: Side) -> Comparison:
+        """Compares a new manifest with its nearest complete parent, or else with stock FlagGems."""
         manifest = new.plan.manifest
         for parent in reversed(manifest.sources[:-1]):
             try:
-                old = compare.earlier(parent.path, self._inventory)
+                old = compare.old_side(parent.path, self._inventory)
             except ManifestError:
                 continue
             comparison = compare.sides(name, old, new)

@@ -1,4 +1,4 @@
-"""How two plans differ in versions, [device], [provider], patches and workspaces."""
+"""Compares two rule tables' versions, [device], [provider], patches and workspaces."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -18,7 +18,7 @@ Values = dict[tuple[str, ...], str]
 
 
 def changes(old: RuleTable, new: RuleTable, *, is_new: bool) -> Iterator[Change]:
-    """A new manifest has no earlier [device] or [provider], so all of each is shown."""
+    """Yields the changes. With `is_new`, all of [device] and [provider] counts as added."""
     was, now = (plan.inventory.versions.items() for plan in (old, new))
     if was != now:
         before, after = (
@@ -44,7 +44,7 @@ def verb(before: object, after: object) -> str:
 
 
 def values(model: Model, *, without: Collection[str] = ()) -> Values:
-    """Neither a list's order nor a reason's line breaks count."""
+    """Flattens a model into keys and text, ignoring lists' order and reasons' line breaks."""
 
     def walk(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""How two copies of a folder under vendor/ differ: in their files, and in their records."""
+"""Compares two copies of a folder under vendor/: their files, and their records."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Says where a list did not do what it seems to."""
+"""Reports the entries of an imported list that did not do what they seem to."""
 
 from collections.abc import Iterable, Iterator
 
@@ -46,7 +46,7 @@ def _outcome(translation: Translation, overlay: Overlay) -> str:
 
 
 def _spelling(translation: Translation, keys: list[str]) -> str:
-    """What the entry's runtime would have understood."""
+    """How these ops are spelt in the list's own runtime."""
     if translation.listing.by_key:
         return ", ".join(key.removesuffix(".default") for key in keys)
     return ", ".join(dict.fromkeys(translation.table[key].function for key in keys))

@@ -37,14 +37,14 @@ class Commented:
         self._comments = comments
 
     def attach(self, items: list[Item], start: int = 0) -> tuple[list[Item], list[str]]:
-        """Give reasons to a list whose key is on line `start`. Also returns the other comments."""
+        """Gives reasons to a list whose key is on line `start`. Also returns the other comments."""
         reasons: dict[Item, list[str]] = {item: [] for item in items}
         families: dict[str, list[Item]] = {}
         for item in items:
             families.setdefault(family(item.name), []).append(item)
 
         def label(block: list[str], below: list[Item]) -> str:
-            """Hand out a block's labelled parts, and return the rest."""
+            """Assigns each labelled part of a comment to its entries, and returns the rest."""
             rest = []
             for names, text in _parts(block, families, below):
                 for item in _named(names, families, below):
@@ -100,7 +100,7 @@ class Commented:
 
 
 def _leading(names: Sequence[str], below: list[Item]) -> list[Item]:
-    """The first entries below a comment, while they are forms of these ops."""
+    """Selects the first entries below a comment, for as long as they are forms of these ops."""
 
     def is_form(item: Item) -> bool:
         return any(f"{family(item.name)}_".startswith(f"{family(name)}_") for name in names)
@@ -116,7 +116,7 @@ def _named(names: Sequence[str], families: dict[str, list[Item]], below: list[It
 def _parts(
     block: list[str], families: dict[str, list[Item]], below: list[Item]
 ) -> Iterator[tuple[list[str], str]]:
-    """Split a comment where a line opens with names of entries. Other parts have no names."""
+    """Splits a comment where a line opens with names of entries. Other parts have no names."""
     parts: list[tuple[list[str], list[str]]] = []
     margin = -1
     for number, line in enumerate(block):

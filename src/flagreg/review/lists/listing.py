@@ -1,4 +1,4 @@
-"""Another runtime's list, as it was read: names that nobody has checked yet."""
+"""The unchecked entries of another runtime's list."""
 
 from dataclasses import dataclass, field
 

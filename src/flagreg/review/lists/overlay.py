@@ -35,7 +35,7 @@ class Overlay:
 
 
 def arrange(translation: Translation) -> Overlay:
-    """Each name goes in once, and none that is excluded already, so that `check` passes."""
+    """Groups the names by reason. Each goes in once, unless it is excluded already."""
     inventory, listing = translation.inventory, translation.listing
     by_reason: dict[str, list[Translated]] = {}
     for entry in translation.excluded:
@@ -138,7 +138,7 @@ def _quoted(text: str) -> str:
 
 
 def _string(text: str) -> str:
-    """A long reason is folded as the bundled manifests' are, where that changes nothing."""
+    """Quotes text for TOML, and folds it if it is long and folding changes nothing."""
     lines = textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False)
     if len(text) < 90 or " ".join(lines) != text or any(x.startswith("::") for x in lines):
         return _quoted(text)

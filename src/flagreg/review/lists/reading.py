@@ -17,7 +17,7 @@ _YAML = re.compile(r"^[ \t]*(?:- |[{]|[\w\"'-]+:(?:\s|$))", re.MULTILINE)
 
 
 def read(path: Path, text: str) -> Listing:
-    """Raises `ManifestError`. `path` names the text, and places the files that it includes."""
+    """Reads a list of any kind. Its includes are relative to `path`. Raises `ManifestError`."""
     if len(text) > MAX_CHARACTERS:
         raise refusal(path, "this is too large for a list of ops", "give the list alone")
     if not text.strip():
@@ -33,7 +33,7 @@ def read(path: Path, text: str) -> Listing:
 
 
 def from_string(text: str) -> Listing:
-    """A comma-separated list, perhaps as the assignment of an environment variable."""
+    """Reads a comma-separated list, which may be the assignment of an environment variable."""
     variable = _VARIABLE.match(text)
     source = variable[1] if variable else "the command line"
     listing = _names(Path(source), printable(text))

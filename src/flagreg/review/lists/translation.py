@@ -1,4 +1,4 @@
-"""What a list's entries did in their own runtime, and which aten ops they mean."""
+"""Maps a list's entries to what they matched in their own runtime, and to aten ops."""
 
 import re
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Translation:
 
     @cached_property
     def inherited(self) -> dict[str, str]:
-        """The keys that the parent excludes whatever the call and the versions, and by what."""
+        """Maps each key that the parent always excludes to the label of that exclusion."""
         return {
             key: rule.entry.label
             for rule in self._exclusions

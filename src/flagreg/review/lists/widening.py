@@ -22,7 +22,7 @@ class Widened:
 
 
 def widen(checked: Checked, *, by_key: bool) -> Widened:
-    """The names are Torch-FL's overloads if `by_key`, and otherwise FlagGems' functions."""
+    """Lists the names to exclude: Torch-FL's overloads if `by_key`, or FlagGems' functions."""
     exact = checked.table
     # A list cannot tell which versions it is read with. With none known, no entry lapses.
     unversioned = checked.inventory.model_copy(update={"versions": {}})

@@ -90,7 +90,7 @@ def _scalar(text: str) -> str:
 
 
 def account(widened: Widened) -> str:
-    """What the list does otherwise than the manifest."""
+    """Describes how the exported list differs from the manifest."""
     sections = {
         "Widened, so that every call to these leaves FlagGems:": widened.widenings,
         "Not exported, because a list cannot express it:": widened.omissions,

@@ -101,7 +101,7 @@ class _Reader:
         return listing
 
     def _expect_no_list(self, keys: list[str]) -> None:
-        """Only a plugin's settings may lack one, and then not by a misspelling."""
+        """Raises unless a file with no list is a plugin's settings, with no misspelt key."""
         known, message = (*_AT_THE_TOP, *_ANYWHERE), "this file has no list of ops"
         for key in keys[:200]:
             if key not in (*known, *_OTHER_LAYERS) and (match := closest(key, known)):
@@ -169,7 +169,7 @@ def _pairs(node: Node, top: bool = True) -> Iterator[tuple[ScalarNode, Node, boo
 
 
 def _comments(text: str) -> dict[int, str]:
-    """A `#` starts a comment wherever the scanner finds no scalar."""
+    """Finds each line's comment. A `#` starts one wherever the scanner finds no scalar."""
     masked = list(text)
     for token in YAML(typ="safe", pure=True).scan(text):
         if isinstance(token, ScalarToken):

@@ -1,1 +1,1 @@
-"""`flagreg report`: where some manifests stand, as one page."""
+"""`flagreg report`: one page with every op's status under each manifest."""

@@ -1,4 +1,4 @@
-"""How old an entry's evidence is: by its own `date`, or else by git."""
+"""Finds the age of an entry's evidence, from its own `date` or else from git."""
 
 import datetime
 from dataclasses import dataclass

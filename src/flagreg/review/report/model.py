@@ -1,4 +1,4 @@
-"""What a report says, whichever way it is shown."""
+"""The content of a report, which the HTML and the Markdown share."""
 
 import datetime
 from collections.abc import Iterator, Sequence
@@ -49,7 +49,7 @@ class Column:
         return f"{totals}, on {self.results.platform}"
 
     def caveats(self) -> Iterator[str]:
-        """Why the results may prove less than they seem to."""
+        """Lists the reasons why the results may prove less than they seem to."""
         if (results := self.results) is None:
             return
         if results.platform.simulated:
@@ -72,7 +72,7 @@ class Column:
 
 
 @dataclass(frozen=True, eq=False)
-class Argument:
+class Rationale:
     """An exclusion or a patch. Manifests that inherit one share it."""
 
     entry: Entry[Justified]
@@ -94,7 +94,7 @@ class Argument:
         return self.entry.spec.evidence
 
     @property
-    def standing(self) -> str:
+    def evidence_status(self) -> str:
         return self.evidence.status if self.evidence else "none"
 
     @property
@@ -109,7 +109,7 @@ class Cell:
     column: Column
     key: str
     route: Route | None
-    arguments: list[Argument]
+    rationales: list[Rationale]
 
     @property
     def status(self) -> str:
@@ -144,38 +144,38 @@ class Cell:
             result = results.ops[self.key]
             totals = f"{result.passed} passed, {result.failed} failed, {result.diverted} diverted"
             yield f"Samples: {'; '.join(filter(None, [totals, result.note]))}."
-        for argument in self.arguments:
-            retests = results.exclusions.get(argument.entry.label) if results else None
+        for rationale in self.rationales:
+            retests = results.exclusions.get(rationale.entry.label) if results else None
             if retests and (retest := retests.ops.get(self.key)):
-                yield f"Retest of {argument.entry.label}: {retest.status}. {retest.detail}"
+                yield f"Retest of {rationale.entry.label}: {retest.status}. {retest.detail}"
 
 
 class Report:
     def __init__(self, columns: Sequence[Column], today: datetime.date) -> None:
         self.columns, self.today = columns, today
         self._ages = Ages(today)
-        self._arguments: dict[tuple[Path, object], Argument] = {}
+        self._rationales: dict[tuple[Path, object], Rationale] = {}
         for column in columns:
             manifest, lapsed = column.plan.manifest, column.plan.lapsed
             # A manifest's own entries go before those that it inherits.
             entries: list[Entry[Justified]] = [*manifest.exclusions, *manifest.patches]
             for entry in sorted(entries, key=lambda e: -manifest.sources.index(e.source)):
-                argument = self._argument(entry)
-                argument.manifests.append(column.name)
+                rationale = self._rationale(entry)
+                rationale.manifests.append(column.name)
                 if why := lapsed.get(entry):
-                    argument.notes.append(f"It does not apply to {column.name}: it {why}.")
+                    rationale.notes.append(f"It does not apply to {column.name}: it {why}.")
                 if column.results and (retests := column.results.exclusions.get(entry.label)):
-                    argument.notes.append(f"Retest on {column.name}: {retests.status}.")
+                    rationale.notes.append(f"Retest on {column.name}: {retests.status}.")
 
-    def _argument(self, entry: Entry[Justified]) -> Argument:
+    def _rationale(self, entry: Entry[Justified]) -> Rationale:
         place = entry.source.path.resolve(), entry.location
-        if place not in self._arguments:
-            self._arguments[place] = Argument(entry, self._ages.of(entry), [], [])
-        return self._arguments[place]
+        if place not in self._rationales:
+            self._rationales[place] = Rationale(entry, self._ages.of(entry), [], [])
+        return self._rationales[place]
 
     @property
-    def arguments(self) -> list[Argument]:
-        return list(self._arguments.values())
+    def rationales(self) -> list[Rationale]:
+        return list(self._rationales.values())
 
     @property
     def is_verified(self) -> bool:
@@ -186,7 +186,7 @@ class Report:
         def cell(column: Column, key: str) -> Cell:
             route = column.plan.routes.get(key)
             rules = route.exclusions if route else ()
-            return Cell(column, key, route, [self._argument(rule.entry) for rule in rules])
+            return Cell(column, key, route, [self._rationale(rule.entry) for rule in rules])
 
         keys = {key for column in self.columns for key in column.plan.routes}
         ordered = sorted(keys, key=lambda key: (key.lstrip("_"), key))

@@ -1,4 +1,4 @@
-"""A report as one HTML page that loads nothing, and as Markdown."""
+"""Writes a report as one self-contained HTML page, or as Markdown."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from flagreg.review import markdown as md
-from flagreg.review.report.model import Argument, Cell, Column, Report
+from flagreg.review.report.model import Cell, Column, Rationale, Report
 from flagreg.rules import envelope
 from flagreg.text import printable
 
@@ -44,7 +44,7 @@ def _literal(value: object) -> Markup:
 
 
 def _hash(text: str) -> str:
-    """How a content security policy names the one script, or style, that it allows."""
+    """The hash by which a content security policy allows one script or style."""
     return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
 
 
@@ -66,9 +66,9 @@ def as_markdown(report: Report) -> str:
     if report.is_verified:
         blocks.append("## What verify found")
         blocks += [block for column in report.columns for block in _results(column)]
-    if report.arguments:
+    if report.rationales:
         head = ["Entry", "Applies to", "Reason", "Evidence"]
-        blocks += ["## Exclusions and patches", md.table(head, map(_argument, report.arguments))]
+        blocks += ["## Exclusions and patches", md.table(head, map(_rationale, report.rationales))]
     if kernels := [row for column in report.columns for row in _kernels(column)]:
         head = ["Kernel", "Manifest", "Reason", "Takes a call only if"]
         blocks += ["## Vendored kernels", md.table(head, kernels)]
@@ -90,15 +90,15 @@ def _results(column: Column) -> Iterator[str]:
         )
 
 
-def _argument(argument: Argument) -> list[str]:
-    entry, exclusion = argument.entry, argument.exclusion
+def _rationale(rationale: Rationale) -> list[str]:
+    entry, exclusion = rationale.entry, rationale.exclusion
     scope = [md.codes(exclusion.ops) if exclusion else "patch"]
-    if argument.condition:
-        scope.append(md.text(f"when {argument.condition}"))
-    scope += [md.text(argument.versions), f"in {md.codes(argument.manifests)}"]
-    evidence = [md.evidence(argument.evidence), *map(md.text, argument.notes)]
-    if argument.evidence:
-        evidence.insert(1, str(argument.age or "age unknown"))
+    if rationale.condition:
+        scope.append(md.text(f"when {rationale.condition}"))
+    scope += [md.text(rationale.versions), f"in {md.codes(rationale.manifests)}"]
+    evidence = [md.evidence(rationale.evidence), *map(md.text, rationale.notes)]
+    if rationale.evidence:
+        evidence.insert(1, str(rationale.age or "age unknown"))
     reason = [f"**{exclusion.symptom}**"] if exclusion and exclusion.symptom else []
     reason.append(md.text(entry.spec.reason))
     name = [md.code(text) for text in dict.fromkeys([entry.label, entry.origin])]
@@ -117,6 +117,6 @@ def _kernels(column: Column) -> Iterator[list[str]]:
 
 
 def _cell(cell: Cell) -> str:
-    labels = md.codes(argument.entry.label for argument in cell.arguments)
+    labels = md.codes(rationale.entry.label for rationale in cell.rationales)
     verified = f"; verify: **{cell.verified}**" * bool(cell.verified)
     return f"{cell.status}{f' ({labels})' * bool(labels)}{verified}"

@@ -103,7 +103,7 @@ class Results(BaseModel):
 
 
 def load(path: Path) -> Results:
-    """Read a run's results.json, or the folder of one. Raises `ValueError`, with the cause."""
+    """Reads a run's results.json, or the folder of one. Raises `ValueError`, with the cause."""
     if path.is_dir():
         path /= "results.json"
     try:
@@ -113,7 +113,7 @@ def load(path: Path) -> Results:
 
 
 def merge(parts: Sequence[Results]) -> Results:
-    """Join the shards of one run. Raises `ValueError` unless they are all there, each once."""
+    """Joins the shards of one run. Raises `ValueError` unless they are all there, each once."""
     first = parts[0]
     for part in parts:
         if (part.fingerprint, part.of_shards) != (first.fingerprint, first.of_shards):

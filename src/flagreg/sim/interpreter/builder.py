@@ -18,7 +18,7 @@ _np_dtypes: dict[str, Any] = {}
 
 
 def _get_np_dtype(dtype: Any) -> Any:
-    """Triton's own builds its table anew on each call, which is a fifth of a kernel's time."""
+    """Caches Triton's look-up, which would otherwise take a fifth of a kernel's time."""
     scalar = dtype.scalar
     name = "pointer" if isinstance(scalar, tl.pointer_type) else scalar.name
     if name not in _np_dtypes:
@@ -81,13 +81,13 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     """Executes one launch."""
 
     def __init__(self, storages: list[tuple[int, int]]) -> None:
-        """`storages` holds the start and end address of each operand's memory."""
+        """Takes the start and end address of each operand's memory."""
         super().__init__()
         self.options = InterpreterOptions(sanitize_overflow=False)
         self._storages: list[tuple[int, int]] | None = storages
 
     def bind(self, arguments: dict[str, Any]) -> None:
-        """Called with the kernel's arguments, before its first program runs."""
+        """Receives the kernel's arguments, before its first program runs."""
 
     def get_bf16(self, value: float) -> Any:
         return handle_of([value], tl.bfloat16)

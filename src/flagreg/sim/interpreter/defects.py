@@ -29,7 +29,7 @@ def builder(
 
 
 class _FloatModulo(Builder):
-    """For about one exact multiple in ten, a float remainder is the dividend."""
+    """Makes a float remainder equal the dividend, for about one exact multiple in ten."""
 
     def _spoil(self, result: Any, dividend: Any) -> Any:
         numbers = np.ascontiguousarray(values(dividend), dtype=np.float32)
@@ -69,7 +69,7 @@ def _marked(handle: Any, *marks: str) -> Any:
 
 
 class _Int64Fill(_Tracking):
-    """Storing one value across a block of int64 leaves rubbish in the upper half of each."""
+    """Corrupts the upper half of each int64 when one value is stored across a block."""
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *options: Any) -> Any:
         if "splat" in value.attr and value.dtype.scalar.is_int64():
@@ -78,7 +78,7 @@ class _Int64Fill(_Tracking):
 
 
 class _ZeroStride(_Tracking):
-    """The process aborts when an address scales an index by an argument that is 0 at run time."""
+    """Aborts when an address scales an index by an argument that is 0 at run time."""
 
     def bind(self, arguments: dict[str, Any]) -> None:
         for value in arguments.values():

@@ -16,7 +16,7 @@ def prepare(
     options: dict[str, Any],
     spans: list[tuple[int, int]],
 ) -> Callable[[tuple[int, int, int]], None]:
-    """Compile a launch. The result takes its grid, and runs it."""
+    """Compiles a launch. The result takes its grid, and runs it."""
     if arch != "gfx950":
         raise NotSimulated(
             f"{function.__name__} is a Gluon kernel, and the simulator runs those for gfx950 alone"

@@ -1,4 +1,4 @@
-"""The meaning of Triton's language inside an interpreted kernel. Rewritten kernels call these."""
+"""Implements Triton's language for an interpreted kernel. Rewritten kernels call these."""
 
 import builtins
 import inspect
@@ -28,7 +28,7 @@ _steps_left = math.inf
 
 @contextmanager
 def at_most(steps: int) -> Iterator[None]:
-    """Give up after this many calls in kernels. Unlike a time, that does not vary with load."""
+    """Limits the calls that kernels make in a block. Unlike a time, that ignores the load."""
     global _steps_left
     _steps_left = steps
     try:
@@ -54,7 +54,7 @@ def _plain(value: Any) -> Any:
 
 
 def assigned(value: Any) -> Any:
-    """A number becomes a tensor when it is assigned."""
+    """Turns a number into a tensor, as Triton does when one is assigned."""
     value = _plain(value)
     return running.semantic.to_tensor(value) if isinstance(value, int | float) else value
 
@@ -70,7 +70,7 @@ def condition(value: Any) -> bool:
 
 
 def boolean(is_and: bool, *operands: Callable[[], Any]) -> Any:
-    """`and` and `or` work lane by lane on tensors, and short-circuit on constants."""
+    """Evaluates `and` or `or`: lane by lane on tensors, and short-circuiting on constants."""
     combine = running.semantic.logical_and if is_and else running.semantic.logical_or
     tensors = []
     for operand in operands:
@@ -104,7 +104,7 @@ def _static_range(arg1: Any, arg2: Any = None, step: Any = None, *hints: Any, **
 
 
 def _range(*bounds: Any, **options: Any) -> Iterator[Any]:
-    """A loop's variable is a tensor, as wide as the widest of its bounds."""
+    """Yields a loop's variable as a tensor, as wide as the widest of its bounds."""
     widths = [b.dtype.primitive_bitwidth for b in bounds[:3] if isinstance(b, tl.tensor)]
     dtype = tl.int64 if 64 in widths else tl.int32
     make = running.semantic.scalar_constant
@@ -169,7 +169,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    """Teach tensors' operators to find the running launch. They still work for the compiler."""
+    """Makes tensors' operators find the running launch. They still work for the compiler."""
 
     def with_semantic(operator: Any) -> Any:
         @wraps(operator)

@@ -77,7 +77,7 @@ class Interpreter:
         self._tuning = threading.local()
 
     def install(self) -> None:
-        """From now on, every Triton launch in this process is interpreted."""
+        """Makes every Triton launch in this process run in the interpreter."""
 
         def run(function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Compiled:
             known = {name: value for name, value in kwargs.items() if name in function.arg_names}
@@ -98,7 +98,7 @@ class Interpreter:
         triton.runtime.Autotuner.do_bench = staticmethod(self.benchmark)
 
     def benchmark(self, launch: Callable[[], None], quantiles: Any = None, **times: Any) -> Any:
-        """Go through Triton's benchmark with empty launches, and return a modelled cost.
+        """Goes through Triton's benchmark with empty launches, and returns a modelled cost.
 
         The autotuner then meets the driver's events and flushes, and picks what interprets fastest.
         """
@@ -157,7 +157,7 @@ class Interpreter:
             language.running.semantic = None
 
     def _check_devices(self, function: Any, tensors: list[torch.Tensor]) -> None:
-        """Host memory never faults across devices, so the simulator has to refuse by itself."""
+        """Refuses an operand on another device, on which host memory would not fault."""
         driver = triton.runtime.driver.active
         current = torch.device(self.host.name, driver.get_current_device())
         driver.get_current_stream(current.index)

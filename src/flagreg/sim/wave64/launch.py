@@ -20,7 +20,7 @@ _MAX_STEPS = 10**7
 
 
 class Schedule(NamedTuple):
-    """One of the orders that hardware is free to choose. A race shows under some of them."""
+    """An order in which hardware may run the waves. A race shows under some orders."""
 
     late_copies: bool
     """A copy to LDS lands only when it is waited for, rather than at once."""
@@ -48,7 +48,7 @@ def launch(
     spans: Sequence[tuple[int, int]],
     schedules: Sequence[Schedule] = SCHEDULES,
 ) -> None:
-    """Run a kernel that may touch `spans` of host memory. Workgroups take `schedules` in turn."""
+    """Runs a kernel that may touch `spans` of host memory. Workgroups take `schedules` in turn."""
     program, code = _load(text)
     segment = _argument_segment(program, arguments, grid)
     address = segment.ctypes.data
@@ -83,7 +83,7 @@ def _argument_segment(
 
 
 def _start(wave: Wave, program: Program, number: int, group: Sequence[int], segment: int) -> None:
-    """The program opens by loading the arguments that newer firmware would preload."""
+    """Sets up a wave. Its program first loads the arguments that newer firmware would preload."""
     settings = program.directives
     wave.vectors[0] = LANES + 64 * number
     pointers_before = settings["user_sgpr_dispatch_ptr"] + settings["user_sgpr_queue_ptr"]
@@ -94,7 +94,7 @@ def _start(wave: Wave, program: Program, number: int, group: Sequence[int], segm
 
 
 def _run(wave: Wave, program: Program, code: _Code) -> str:
-    """Run to a barrier or to the end, and say which."""
+    """Runs to a barrier or to the end, and says which."""
     wave.state = "running"
     for _ in range(_MAX_STEPS):
         index = wave.next

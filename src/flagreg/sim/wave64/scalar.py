@@ -39,7 +39,7 @@ def _set_and_test(wave: Wave, op: Instruction, value: int) -> None:
 
 @implements("s_(?:nop|setprio)")
 def _hint(wave: Wave, op: Instruction) -> None:
-    """These affect only timing."""
+    """Ignores an instruction that affects only timing."""
 
 
 @implements("s_(barrier|endpgm)")

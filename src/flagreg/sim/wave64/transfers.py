@@ -1,4 +1,4 @@
-"""Loads and stores: of global memory, of LDS, and from the one straight into the other."""
+"""Loads and stores of global memory and of LDS, and copies from the first to the second."""
 
 import numpy as np
 
@@ -49,7 +49,10 @@ def _in_lds(wave: Wave, addresses: Array, size: int) -> Array:
 
 @implements("buffer_(load|store)_dword(?:x([24]))?", "offen", "offset", "lds", *_CACHE_POLICY)
 def _buffer(wave: Wave, op: Instruction, direction: str, words: str | None) -> None:
-    """A lane whose offset is past the buffer's length reads zeros, and writes nothing."""
+    """Finds a buffer instruction's addresses and lanes.
+
+    A lane whose offset is past the buffer's length reads zeros, and writes nothing.
+    """
     if "offen" not in op.modifiers:
         raise unknown(op.text)
     size, immediate = 4 * int(words or 1), op.modifiers.get("offset", 0)

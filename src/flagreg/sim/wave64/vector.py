@@ -18,7 +18,7 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
 
 
 def _halves(values: Array, dtype: str) -> Array:
-    """Round to 16 bits, in the low half of a word."""
+    """Rounds to 16 bits, in the low half of a word."""
     if dtype == "f16":
         return values.astype(np.float16).view(np.uint16).astype(np.uint32)
     bits = values.view(np.uint32)
@@ -181,7 +181,7 @@ def _first_lane(wave: Wave, op: Instruction) -> None:
 
 @implements("v_permlane(16|32)_swap_b32")
 def _swap_rows(wave: Wave, op: Instruction, lanes: str) -> None:
-    """The odd rows of the first register change places with the even rows of the second."""
+    """Swaps the odd rows of the first register with the even rows of the second."""
     a, b = (wave.word(operand).reshape(-1, 2, int(lanes)) for operand in op.operands)
     swapped = np.stack([a[:, 0], b[:, 0]], axis=1), np.stack([a[:, 1], b[:, 1]], axis=1)
     for operand, value in zip(op.operands, swapped, strict=True):
@@ -190,7 +190,9 @@ def _swap_rows(wave: Wave, op: Instruction, lanes: str) -> None:
 
 @implements("v_mfma_f32_(32x32x16|16x16x32)_(b?f16)")
 def _matrix_product(wave: Wave, op: Instruction, shape: str, dtype: str) -> None:
-    """Lane `l` has row `l % size` of A, and that column of B and of the result.
+    """Runs an MFMA instruction.
+
+    Lane `l` has row `l % size` of A, and that column of B and of the result.
 
     The groups of `size` lanes divide the depth between them, and take the result's rows in fours.
     """

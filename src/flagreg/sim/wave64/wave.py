@@ -42,7 +42,7 @@ class Memory:
         ]
 
     def locate(self, addresses: Array, size: int) -> tuple[Array, Array]:
-        """A region, and the index in it of `size` bytes from each address."""
+        """Finds the region of some addresses, and the index in it of `size` bytes from each."""
         lowest, highest = int(addresses.min()), int(addresses.max())
         for start, region in self._regions:
             if start <= lowest and highest + size <= start + len(region):
@@ -65,7 +65,7 @@ class Wave:
         self.set_scalar(EXEC, -1)
 
     def scalar(self, operand: Operand) -> int:
-        """An unsigned value of any width. A constant is extended to 64 bits."""
+        """Reads an unsigned value of any width. A constant is extended to 64 bits."""
         if operand.kind == "constant":
             return operand.value & 2**64 - 1
         words = self.scalars[operand.value : operand.value + operand.words]
@@ -95,7 +95,7 @@ class Wave:
         return np.ascontiguousarray(self.vectors[operand.value : operand.value + operand.words].T)
 
     def set_vector(self, operand: Operand, value: Array) -> None:
-        """Write the active lanes. `value` has an item or a row for each lane, of any dtype."""
+        """Writes the active lanes. `value` has an item or a row for each lane, of any dtype."""
         words = np.ascontiguousarray(value).reshape(64, -1).view(np.uint32).T
         target = self.vectors[operand.value : operand.value + operand.words]
         np.copyto(target, words.reshape(target.shape), where=self.active)

@@ -40,7 +40,7 @@ def difference(ours: torch.Tensor, native: torch.Tensor, exact: torch.Tensor) ->
 
 
 def impossible(call: Call, draws: torch.Tensor) -> str | None:
-    """An outcome whose probability is 0, so that one occurrence is enough."""
+    """Finds a draw whose probability is 0, of which one is enough to fail a kernel."""
     name = family(call.key)
     if not draws.numel():
         return None

@@ -13,7 +13,7 @@ Values = dict[str, Any]
 
 
 def _within(indices: Tensor, size: int) -> Tensor:
-    """On a device, an index that is out of range would end the process."""
+    """Raises for an index that is out of range, which on a device would end the process."""
     if indices.numel() and not 0 <= indices.min() <= indices.max() < size:
         raise IndexError
     return indices
@@ -38,7 +38,7 @@ def _with_indices(call: Call, values: Values) -> Values:
 
 
 def _ranked(call: Call, values: Values) -> Values:
-    """`sort` and `topk` may order equal elements freely, but name each element once."""
+    """Rewrites `sort` and `topk`, which may order ties freely but name each element once."""
     if call.value("stable"):
         return values
     dim, indices = call.value("dim"), values["result[1]" if len(values) > 1 else "result"]
@@ -55,7 +55,7 @@ def _pooled(call: Call, values: Values) -> Values:
 
 
 def _unique(call: Call, values: Values) -> Values:
-    """The inverse and the counts are undefined unless they were asked for."""
+    """Rewrites `unique`, whose inverse and counts are undefined unless they were asked for."""
     found = values["result[0]"]
     ordered = call.value("sorted", True)
     order = torch.arange(len(found)) if ordered and found.ndim else found.argsort()
@@ -103,7 +103,7 @@ def defined(call: Call, values: Values) -> Values:
 
 
 def canonical(call: Call, values: Values) -> Values:
-    """Raises `IndexError` or `RuntimeError` if a result holds an index that is out of range."""
+    """Rewrites a call's results. Raises `IndexError` or `RuntimeError` for a bad index."""
     name = family(call.key)
     if "empty" in name.split("_"):
         return {}

@@ -1,4 +1,4 @@
-"""A call in float64 on the CPU: the measure of the reference's own error, and of a valid call."""
+"""Runs a call in float64 on the CPU, to measure the reference's own error and validate the call."""
 
 from typing import Any
 
@@ -26,7 +26,10 @@ def _values(call: Call) -> dict[str, Any]:
 
 
 def exact(call: Call) -> dict[str, Any]:
-    """Raises for a call that has no one right answer, or that could trip a device's assertion."""
+    """Computes a call's results in float64.
+
+    Raises for a call that has no one right answer, or that could trip a device's assertion.
+    """
     if writes_twice(call):
         raise ValueError("several values go to one element, in no defined order")
     values = _values(_widened(call))

@@ -1,4 +1,4 @@
-"""What the comparison finds. It needs no torch, because journals hold it."""
+"""A difference between a kernel and the reference. Journals hold these, so it needs no torch."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Runs a call on a device, and brings back all that it did."""
+"""Runs a call on a device, and collects its results and its effects on memory."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -26,7 +26,7 @@ class Outcome:
 
     @staticmethod
     def of(call: Call, returned: Any) -> "Outcome":
-        """Of a call that has just run on its own operands. Nothing is copied."""
+        """The outcome of a call that has just run on its own operands. Nothing is copied."""
         results, operands = named(returned), call.operands
         tensors = {name: value for name, value in results.items() if isinstance(value, Tensor)}
         owners = {tensor.untyped_storage(): place for place, tensor in operands.items()}
@@ -44,7 +44,7 @@ class Outcome:
 
 
 def filler(dtype: torch.dtype) -> float:
-    """What the margins hold. An integer may be read as an index, so it is a small one."""
+    """The value for guard cells. An integer may be read as an index, so it is a small one."""
     return 77.0 if dtype.is_floating_point else 1
 
 
@@ -64,7 +64,7 @@ def _view(memory: Tensor, like: Tensor) -> Tensor:
 
 
 def _packed(tensor: Tensor) -> Tensor:
-    """A tensor of one element counts as contiguous whatever its stride."""
+    """Flattens a tensor to a stride of 1, which `contiguous` does not ensure for one element."""
     flat = tensor.flatten()
     return flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
 
@@ -81,7 +81,7 @@ def observe(
     device: torch.device,
     during: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Outcome:
-    """`during` is entered for the call alone, and not while operands are moved."""
+    """Runs a call on guarded copies of its operands. `during` is entered for the call alone."""
     before = {place: _memory(tensor) for place, tensor in call.operands.items()}
     memory = {
         at: m.to("cpu" if at in call.on_cpu else device, copy=True) for at, m in before.items()

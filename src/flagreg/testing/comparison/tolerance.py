@@ -26,7 +26,7 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def pieces(*tensors: Tensor, most: int = 0) -> Iterator[tuple[Tensor, ...]]:
-    """Matching views of tensors of one shape, so that arithmetic on them needs little memory."""
+    """Splits tensors of one shape alike, so that arithmetic on them needs little memory."""
     shape, numel = tensors[0].shape, tensors[0].numel()
     most = most or max(numel // _PIECES, _SMALLEST_PIECE)
     if numel <= most:
@@ -39,7 +39,7 @@ def pieces(*tensors: Tensor, most: int = 0) -> Iterator[tuple[Tensor, ...]]:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In float64, unless that would be asked of a device that may lack it."""
+    """Casts to float64, or to float32 on a device, which may lack float64."""
     return tensor.double() if tensor.is_cpu or tensor.dtype is torch.float64 else tensor.float()
 
 
@@ -57,7 +57,7 @@ def _magnitudes(tensor: Tensor, below: float = math.inf) -> tuple[float, float]:
 
 
 class Tolerance:
-    """For one result of one call. A `coarse` one lets through all but gross errors."""
+    """The error allowed in one result of one call. A `coarse` one catches only gross errors."""
 
     def __init__(self, call: Call, name: str, native: Tensor, *, coarse: bool = False) -> None:
         self._call, self._name, self._pointwise = call, name, is_pointwise(call.key)
@@ -77,7 +77,7 @@ class Tolerance:
             self._absolute = unit * min(self._relative, torch.finfo(torch.float32).eps)
 
     def exceeded(self, ours: Tensor, native: Tensor, exact: Tensor | None) -> Tensor:
-        """Which elements are wrong. With no `exact`, these may be pieces of the result."""
+        """Marks the elements that are wrong. With no `exact`, these may be pieces of the result."""
         truth = native if exact is None else exact
         excused = ours.isnan() & (native.isnan() | truth.isnan())
         if not self._pointwise:
@@ -103,5 +103,5 @@ class Tolerance:
         return wrong
 
     def _bounded(self, tensor: Tensor) -> Tensor:
-        """An infinity counts as the largest float, so that rounding up to it is a small error."""
+        """Clamps an infinity to the largest float, so that rounding up to it is a small error."""
         return widened(tensor).clamp(-self._largest, self._largest)

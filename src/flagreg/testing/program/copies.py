@@ -1,4 +1,4 @@
-"""Copies of a call's operands, for a kernel that is not trusted with the program's own."""
+"""Copies a call's operands, so that a kernel under test cannot damage the program's own."""
 
 from dataclasses import dataclass
 

@@ -39,7 +39,7 @@ class Timing(BaseModel):
 
 
 class Record(BaseModel):
-    """One of the fields after `key` is set."""
+    """One thing that a process reports. One of the fields after `key` is set."""
 
     key: str = ""
     platform: Platform | None = None
@@ -53,7 +53,7 @@ class Record(BaseModel):
 
 
 class Counts(BaseModel):
-    """Calls, by op."""
+    """The numbers of calls, by op."""
 
     calls: Counter[str] = Counter()
     checked: Counter[str] = Counter()
@@ -132,10 +132,10 @@ class Reader:
         return dict(sorted(self._known.items()))
 
     def records(self) -> Iterator[Record]:
-        """Those that have not been read yet."""
+        """The records that have not been read yet."""
         for journal in self._journals().values():
             yield from journal.new_records()
 
     def statuses(self) -> dict[int, Status]:
-        """By process id."""
+        """Each process's latest status, by its id."""
         return {pid: status for pid, each in self._journals().items() if (status := each.status())}

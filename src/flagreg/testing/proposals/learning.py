@@ -6,7 +6,7 @@ from functools import cache
 from itertools import combinations
 
 from flagreg.rules.conditions import ALWAYS, Absent, Clause, Condition, dtypes
-from flagreg.testing.proposals.vocabulary import COSTS, INCIDENTAL, UNUSUAL, cost
+from flagreg.testing.proposals.vocabulary import COSTS, EDGE_CASES, INCIDENTAL, cost
 from flagreg.testing.trial import Trial
 
 _VALUE_KINDS = frozenset(
@@ -74,7 +74,7 @@ def _best(failures: Sequence[Trial], passes: Sequence[Trial]) -> Condition:
 
 def _loss(trial: Trial) -> float:
     """How much it matters that a condition takes this passing call away from FlagGems."""
-    if not trial.facts.isdisjoint(UNUSUAL):
+    if not trial.facts.isdisjoint(EDGE_CASES):
         return 0.05
     return 1 if trial.dtype == "float32" else 0.25
 
@@ -87,7 +87,7 @@ def _candidates(failure: Trial, passes: Sequence[Trial]) -> Iterator[Condition]:
     by_value = failure.statistical or not _VALUE_KINDS.isdisjoint(failure.kinds)
     if by_value:
         # No condition sees values, and the shape of the sample that held them is no evidence.
-        facts = [fact for fact in facts if fact in UNUSUAL or "dtype" in fact.key]
+        facts = [fact for fact in facts if fact in EDGE_CASES or "dtype" in fact.key]
         if {"absent", "fractions"}.isdisjoint(failure.kinds):
             facts = [fact for fact in facts if not isinstance(fact, Absent)]
     if _FLOATING in facts and "mixed-dtypes" not in failure.kinds:

@@ -18,7 +18,7 @@ def in_range(key: str, least: int | None = None, most: int | None = None) -> InR
     return InRange(key, Range(min=least, max=most))
 
 
-UNUSUAL = (
+EDGE_CASES = (
     *(Flag(key, True) for key in ("empty", "expanded", "mixed-devices", "scalar")),
     in_range("rank", 0, 0),
     Flag("contiguous", False),
@@ -39,7 +39,7 @@ _DTYPES = {
 }
 
 COSTS: dict[Clause, float] = {
-    **dict.fromkeys((*UNUSUAL, Flag("broadcasting", True), Flag("mixed-shapes", True)), 1.0),
+    **dict.fromkeys((*EDGE_CASES, Flag("broadcasting", True), Flag("mixed-shapes", True)), 1.0),
     **{dtypes("dtypes", *names): cost for names, cost in _DTYPES.items()},
     **{one_of("dtype", *names): cost + 0.1 for names, cost in _DTYPES.items()},
     **{dtypes("all-dtypes", *names): cost + 0.2 for names, cost in _DTYPES.items()},

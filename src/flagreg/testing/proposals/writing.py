@@ -48,7 +48,7 @@ def evidence_from(platform: Platform) -> Evidence:
 
 
 def check_target(path: Path, base: Checked) -> None:
-    """Raise now, rather than after a long run, if proposals could not be written to `path`."""
+    """Raises now, rather than after a long run, if proposals could not be written to `path`."""
     if not os.access(path.resolve().parent, os.W_OK):
         raise ValueError(f"cannot write {path}: its folder does not exist, or is read-only")
     if path.exists() and check(path).manifest.provider.backend != base.manifest.provider.backend:
@@ -58,7 +58,7 @@ def check_target(path: Path, base: Checked) -> None:
 def write(
     path: Path, base: Checked, proposals: Sequence[Proposal | RouteOff]
 ) -> tuple[int, list[Problem]]:
-    """Add the proposals that the file does not cover already.
+    """Adds the proposals that the file does not cover already.
 
     Returns how many entries were added, and any of the file's own that they make redundant.
     """

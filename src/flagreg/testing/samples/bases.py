@@ -1,4 +1,4 @@
-"""Chooses the few recorded calls that, between them, show every side of an op."""
+"""Chooses a few recorded calls that together cover an op's kinds of argument."""
 
 import math
 import re
@@ -21,15 +21,17 @@ Bases = dict[torch.dtype, list[Call]]
 """For each group, the ordinary call comes first, and then the others by how much they add."""
 
 _MOST = 48
-_DONORS = 3
+_SIMILAR_FAMILIES = 3
 
 
 def collect(key: str, seed: int) -> Bases:
     own = _from_family(family(key), key, seed)
-    return own or next(filter(None, (_from_family(name, key, seed) for name in _donors(key))), {})
+    return own or next(
+        filter(None, (_from_family(name, key, seed) for name in _similar_families(key))), {}
+    )
 
 
-def _donors(key: str) -> list[str]:
+def _similar_families(key: str) -> list[str]:
     """Families that take the same arguments, for an op that no entry calls."""
 
     def required(op: ops.Op) -> list[tuple[str, str]]:
@@ -41,7 +43,7 @@ def _donors(key: str) -> list[str]:
         alike - {family(key)},
         key=lambda name: (-opinfo.likeness(name, family(key)), len(name), name),
     )
-    return ranked[:_DONORS]
+    return ranked[:_SIMILAR_FAMILIES]
 
 
 def _from_family(name: str, key: str, seed: int) -> Bases:
@@ -129,7 +131,7 @@ def _features(call: Call) -> frozenset[Any]:
 
 
 def _kind(value: Any) -> Any:
-    """What a kernel is likely to treat differently about a value."""
+    """Reduces a value to the features that a kernel is likely to branch on."""
     if isinstance(value, Tensor):
         return min(value.ndim, 5), value.dtype
     if isinstance(value, list | tuple):

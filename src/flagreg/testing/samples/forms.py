@@ -18,7 +18,7 @@ class Inapplicable(Exception):
 
 
 def adapt(call: Call, op: Op) -> Call:
-    """Match arguments by name, or else by position. `out=` is left for `with_outputs` to add."""
+    """Matches arguments by name, or else by position. `out=` is left for `with_outputs` to add."""
     sources = {argument.name: argument for argument in call.op.arguments}
     by_position = {a.position: a for a in call.op.arguments if a.position is not None}
     arguments = {}
@@ -57,7 +57,7 @@ def _functional(key: str) -> Op:
 
 
 def with_outputs(call: Call) -> Call:
-    """Add any `out=` tensors, in the shapes and dtypes that the functional form returns."""
+    """Adds any `out=` tensors, in the shapes and dtypes that the functional form returns."""
     names = [argument.name for argument in call.op.arguments if argument.is_out]
     if not names:
         return call

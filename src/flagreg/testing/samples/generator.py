@@ -1,4 +1,4 @@
-"""A sample is a spec: a recorded call, a dtype, and steps that vary it. This chooses them."""
+"""Chooses and builds an op's samples. Each is a recorded call, a dtype, and steps that vary it."""
 
 import itertools
 import random
@@ -43,7 +43,7 @@ class SampleSpec:
         return replace(self, steps=(*self.steps, *steps))
 
     def simpler(self) -> Iterator["SampleSpec"]:
-        """Recipes with one thing less that could be to blame."""
+        """Yields specs with one possible cause of a failure removed."""
         for step in self.steps:
             yield replace(self, steps=tuple(other for other in self.steps if other != step))
         if self.base:
@@ -75,14 +75,14 @@ SIMULATOR = Scale(row=1200, rows=18, elements=2**13, draws=2**16, past_2_31=Fals
 
 
 class SampleGenerator:
-    """One op's specs. The same op, seed and versions always give the same samples."""
+    """Generates one op's samples. The same op, seed and versions give the same ones."""
 
     def __init__(self, key: str, bases: Bases, seed: int, scale: Scale) -> None:
         self.key, self._bases, self._seed, self.scale = key, bases, seed, scale
         self.dtypes = [name for name, group in DTYPES.items() if group in bases]
 
     def build(self, spec: SampleSpec) -> Call:
-        """Raises if a step does not apply, or the op rejects what comes of it."""
+        """Builds a spec's call. Raises if a step does not apply, or the op rejects the result."""
         group, dtype = DTYPES[spec.dtype], getattr(torch, spec.dtype)
         call = self._bases[group][spec.base].cast(lambda old: dtype if old is group else old)
         for stage in Stage:
@@ -95,7 +95,7 @@ class SampleGenerator:
         return call
 
     def specs(self, depth: int) -> list[SampleSpec]:
-        """The ordinary call comes first."""
+        """Lists the specs to test, with the ordinary call first."""
         if not self.dtypes:
             return []
         ordinary = SampleSpec(self.dtypes[0])
@@ -145,7 +145,7 @@ class SampleGenerator:
         ]
 
     def _vectorised(self, spec: SampleSpec) -> list[str]:
-        """A step that makes sizes multiples of 16, which is what kernels' fast paths wait for."""
+        """A step that makes sizes multiples of 16, which selects kernels' vectorised paths."""
         call = self._base(spec)
         sizes = [size for size in shapes.sizes(call) if size > 1][:3]
         side = min(shapes.room(call, sizes, self.scale.elements), 4 * self.scale.rows, 160)
@@ -210,7 +210,7 @@ class SampleGenerator:
 
 
 def _checks_shapes(call: Call) -> bool:
-    """Private and backward ops trust their callers, and read past an operand that is too small."""
+    """Whether an op validates its operands' shapes. Private and backward ops do not."""
     private = call.key.startswith(("_", "native_")) or "backward" in call.key
     return forms.is_pointwise(call.key) or not private
 

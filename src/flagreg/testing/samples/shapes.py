@@ -42,7 +42,7 @@ def _shapes(call: Call) -> list[list[int]]:
 
 
 def room(call: Call, grown: list[int], elements: int) -> int:
-    """How large some sizes can all become, before a shape in the call has this many elements."""
+    """The largest that some sizes can all be, before a shape in the call has this many elements."""
     limits = [
         (elements / max(math.prod(size for size in shape if size not in grown), 1)) ** (1 / times)
         for shape in _shapes(call)
@@ -52,7 +52,7 @@ def room(call: Call, grown: list[int], elements: int) -> int:
 
 
 def resized(call: Call, changes: dict[int, int]) -> Call:
-    """Replace each size that is a key of `changes`. Slices are drawn alike in every operand."""
+    """Replaces each size that is a key of `changes`. Slices are drawn alike in every operand."""
     if not changes or 0 in changes or not changes.keys() <= set(sizes(call)):
         raise Inapplicable
     if any(math.prod(changes.get(n, n) for n in shape) > _LARGEST for shape in _shapes(call)):
@@ -89,7 +89,7 @@ def resized(call: Call, changes: dict[int, int]) -> Call:
 
 
 def as_matrices(call: Call) -> Call:
-    """Give operands of one shape two unequal dimensions, so that they can be transposed."""
+    """Gives operands of one shape two unequal dimensions, so that they can be transposed."""
     found = {tensor.shape for tensor in call.inputs.values() if tensor.ndim}
     if is_pointwise(call.key) and len(found) == 1 and (count := found.pop().numel()):
         return call.mapped(
@@ -101,7 +101,7 @@ def as_matrices(call: Call) -> Call:
 
 
 def broadcast(call: Call, place: str) -> Call:
-    """Give one operand a size of 1 where it had more, and keep its rank."""
+    """Gives one operand a size of 1 where it had more, and keeps its rank."""
     tensor = call.inputs[place]
     dims = [dim for dim, size in enumerate(tensor.shape) if size > 1]
     if not dims:

@@ -70,7 +70,7 @@ def observe(
     device: torch.device,
     during: Callable[[], AbstractContextManager[object]],
 ) -> list[Outcome]:
-    """The outcomes of the first tile and of the last."""
+    """Runs a tiled call, and returns the outcomes of its first and last tiles."""
     placed = how.apply(call.mapped(lambda tensor: tensor.to(device, copy=True))).bound_for(device)
     with during():
         values = named(placed.run()) | {
@@ -86,7 +86,7 @@ def observe(
 
 @contextmanager
 def room_on_device(folder: Path, device: torch.device, host: Any) -> Iterator[None]:
-    """Wait until the device has room. A lock on a file is freed when its worker dies."""
+    """Waits until the device has room. The lock is a file's, so a dead worker frees it."""
     slots = max(host.get_device_properties(device.index).total_memory // _BYTES_PER_SLOT, 1)
     paths = [folder / f"huge-{device.index}-{slot}.lock" for slot in range(slots)]
     attempts = [(path, fcntl.LOCK_NB) for path in paths] + [

@@ -59,7 +59,7 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 
 def _sliced(tensor: Tensor) -> Tensor:
-    """Every other column of a wider tensor."""
+    """Lays a tensor out as every other column of a wider one."""
     if not tensor.ndim:
         return tensor
     wider = torch.ones(*tensor.shape[:-1], 2 * tensor.size(-1), dtype=tensor.dtype)
@@ -71,7 +71,7 @@ def _misaligned(tensor: Tensor) -> Tensor:
 
 
 def _expanded(call: Call, target: str) -> Call:
-    """One value in every element, as in the gradient of a sum."""
+    """Expands one value to every element, as the gradient of a sum does."""
     if call.writes(target):
         raise Inapplicable
     tensor = call.inputs[target]
@@ -101,7 +101,7 @@ def _mixed(call: Call, target: str) -> Call:
 
 
 def _number(call: Call, target: str) -> Call:
-    """A Python number, for a tensor or for a Scalar of another type."""
+    """Passes a Python number, for a tensor or for a Scalar of another type."""
     place, _, kind = target.partition("=")
     return call.having({place: {"float": 2.3, "int": 3}[kind]})
 
@@ -127,7 +127,7 @@ def _floats(call: Call) -> dict[str, Tensor]:
 
 
 def _large(call: Call, target: str) -> Call:
-    """Floats whose products overflow float16, and integers that no float32 can tell apart."""
+    """Scales floats until products overflow float16, or shifts integers past float32's digits."""
     changes = {at: t * (400 / t.abs().max().clamp(min=1e-2)) for at, t in _floats(call).items()}
     if changes:
         return _planted(_EDGES)(call.having(changes), target)
@@ -144,7 +144,7 @@ def _large(call: Call, target: str) -> Call:
 
 
 def _cancelling(call: Call, target: str) -> Call:
-    """Products that overflow float16, and whose signs alternate so that their sums do not."""
+    """Gives products that overflow float16, with alternating signs so that sums do not."""
     floats = _floats(call)
     if len(floats) < 2:
         raise Inapplicable
@@ -158,7 +158,7 @@ def _cancelling(call: Call, target: str) -> Call:
 
 
 def _rounded(call: Call, target: str) -> Call:
-    """Halves, and so ties and zeros. In float64, some differ only past float32's digits."""
+    """Rounds to halves, for ties and zeros. In float64, some differ past float32's digits."""
 
     def halves(tensor: Tensor) -> Tensor:
         return (tensor / 2).round() / 2 * (1 + torch.randint_like(tensor, 2) * 1e-9)
@@ -180,7 +180,7 @@ def _planted(values: Iterable[float]) -> Callable[[Call, str], Call]:
 
 
 def _multiples(call: Call, target: str) -> Call:
-    """`self` is an exact multiple of `other`, so a remainder is 0 and a quotient is whole."""
+    """Makes `self` an exact multiple of `other`, so a remainder is 0 and a quotient is whole."""
     dividend, divisor = call.arguments.get("self"), call.arguments.get("other")
     if not isinstance(dividend, Tensor) or divisor is None or dividend.dtype is torch.bool:
         raise Inapplicable
@@ -193,7 +193,7 @@ def _multiples(call: Call, target: str) -> Call:
 
 
 def _ignored(call: Call, target: str) -> Call:
-    """A padding label, next to one whose cell a kernel would hit by taking it for a class."""
+    """Adds an ignored label, beside the cell that a kernel would hit by taking it for a class."""
     labels, scores = call.arguments["target"].clone(), call.arguments["self"]
     labels[0], labels[1] = scores.size(1) - 1, -1
     return call.having({"target": labels, "ignore_index": -1})

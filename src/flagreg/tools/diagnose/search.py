@@ -21,7 +21,7 @@ class Oracle:
         self._verdicts: defaultdict[Ops | None, list[bool]] = defaultdict(list)
 
     def fails(self, ops: Collection[str] | None, times: int = 1, *, again: bool = False) -> bool:
-        """The verdict of `times` runs, or with `again` of one more than there have been."""
+        """Whether the program fails, in `times` runs, or with `again` in one more than so far."""
         chosen = None if ops is None else frozenset(ops)
         verdicts = self._verdicts[chosen]
         for _ in range(len(verdicts), max(times, len(verdicts) + again)):
@@ -34,12 +34,15 @@ class Oracle:
         return self.fails(ops, self.repeats)
 
     def forget(self) -> None:
-        """Once an op is set aside, only the verdict with no ops still stands."""
+        """Drops the verdicts that diverting an op invalidates: all but the one with no ops."""
         self._verdicts = defaultdict(list, {frozenset(): self._verdicts[frozenset()]})
 
 
 def minimal(ops: Sequence[str], oracle: Oracle) -> list[str]:
-    """Given that all of `ops` fail and none pass. Each member takes about log2(len(ops)) runs."""
+    """Finds a smallest failing subset of `ops`.
+
+    Given that all of `ops` fail and none pass. Each member takes about log2(len(ops)) runs.
+    """
     found: list[str] = []
     rest = list(ops)
     while rest and not (found and oracle.fails(found)):
@@ -53,7 +56,7 @@ def minimal(ops: Sequence[str], oracle: Oracle) -> list[str]:
 
 
 def _confirmed(found: list[str], oracle: Oracle) -> list[str]:
-    """One unlucky verdict misleads a search, so its answer is put to the test afresh."""
+    """Tests a search's answer again, since one unlucky verdict can mislead it."""
     if not oracle.always_fails(found):
         raise Flaky(None, 0, 0)
     for op in found if len(found) > 1 else ():

@@ -9,7 +9,7 @@ _SHADOW = "flagreg.tools.diagnose.shadow.observer:ShadowObserver"
 
 
 def shadow(program: Program, options: RunOptions, findings: Findings) -> Run:
-    """Returns the last run. An op is blamed for a death only if it has killed two processes."""
+    """Runs the program until it ends, and returns that run. An op must crash twice to be blamed."""
     suspects: set[str] = set()
     unconfirmed: dict[str, Death] = {}
     while True:

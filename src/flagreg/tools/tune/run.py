@@ -27,7 +27,7 @@ def _require_success(run: Run, circumstance: str) -> None:
 
 
 def profile(program: Program, plan: RuleTable, tuning: Tuning) -> None:
-    """Fill in what each op costs."""
+    """Fills in what each op costs."""
     timings: defaultdict[str, list[Timing]] = defaultdict(list)
     overheads = []
 
@@ -96,7 +96,7 @@ def proposals(tuning: Tuning) -> list[Proposal | RouteOff]:
 
 
 def time_proposal(program: Program, overlay: Path, repeats: int) -> Speedup:
-    """Time the whole program under its manifest and under the overlay, with no observer."""
+    """Times the whole program under its manifest and under the overlay, with no observer."""
     options, seconds = RunOptions(observer=None, manifest=""), list[list[float]](([], []))
     # Profiling has warmed each kernel. Who goes first alternates, so that a drift favours neither.
     for proposed in (bool(n % 2 ^ n // 2 % 2) for n in range(2 * repeats)):

@@ -11,7 +11,7 @@ _HEADINGS = ("op", "calls", "host us", "device us", "ms", "ms if excluded", "adv
 
 def _row(cost: OpCost) -> tuple[object, ...]:
     def mean(field: str) -> str:
-        """On FlagGems, and on the previous kernel."""
+        """The mean time on FlagGems and on the previous kernel, as text."""
         weights = [each.calls for each in cost.signatures]
         if not sum(weights):
             return "-"

@@ -48,7 +48,7 @@ class Timer:
         ]
 
     def _batch(self, work: Work, calls: int) -> tuple[float, float]:
-        """Microseconds for a call: until it returns, and until the device has finished it."""
+        """Times a call in microseconds: until it returns, and until the device has finished it."""
         self._host.synchronize(self._device)
         began = time.perf_counter()
         for _ in range(calls):

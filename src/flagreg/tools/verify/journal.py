@@ -28,7 +28,7 @@ class Record(BaseModel):
 
 
 class OpJournal(Journal[Record, Trial]):
-    """Its status is the trial that is running, with what to conclude should the worker die."""
+    """One op's trials and report. Its status is the running trial, should the worker die."""
 
     def __init__(self, folder: Path, key: str) -> None:
         super().__init__(folder, key, Record, Trial)

@@ -21,7 +21,7 @@ def write(results: Results, folder: Path) -> None:
 
 
 def junit(results: Results) -> bytes:
-    """A case for each op, and for each exclusion. An untested op is skipped, and never passed."""
+    """Writes JUnit XML, with a case for each op and exclusion. An untested op is skipped."""
 
     def add(
         parent: ElementTree.Element, tag: str, text: str = "", **attributes: str

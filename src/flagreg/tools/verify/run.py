@@ -46,7 +46,7 @@ class Run:
         return self._journals.is_dir()
 
     def forget(self) -> None:
-        """Delete the journals of earlier runs."""
+        """Deletes the journals of earlier runs."""
         parent = self._journals.parent
         for journal in (*parent.rglob("*.jsonl"), *parent.rglob("*.status")):
             journal.unlink()

@@ -14,7 +14,7 @@ _ONCE = "but not when it ran again"
 
 
 def survey(pool: Pool, settings: Settings) -> tuple[Platform, list[str], str | None]:
-    """Start every worker. Raises `ActivationError` if the stack is absent or broken."""
+    """Starts every worker. Raises `ActivationError` if the device is absent or broken."""
     try:
         answers = list(
             pool.map(lambda worker, _: worker.call(tasks.survey, settings), range(len(pool)))
@@ -31,7 +31,7 @@ def test_ops(
     folder: Path,
     done: Callable[[str, OpJournal], None],
 ) -> None:
-    """Test each op that has no report in `folder` yet."""
+    """Tests each op that has no report in `folder` yet."""
     folder.mkdir(parents=True, exist_ok=True)
     # Each death costs a new process, so by default one is enough to uphold an exclusion.
     settled: set[str] = set()
@@ -49,7 +49,7 @@ def test_ops(
 def _run_to_report(
     worker: Worker, settings: Settings, key: str, folder: Path, settled: frozenset[str]
 ) -> OpJournal:
-    """Run an op's job until it has a report.
+    """Runs an op's job until it has a report.
 
     After a death, the job starts again in a fresh process, where the suspect trial is the first to
     run. It is blamed only if it fails there too.
@@ -76,7 +76,7 @@ def _run_to_report(
 
 
 def _conclude(journal: OpJournal, death: Died, *, repeated: bool) -> bool:
-    """Record a death's cause, unless it must be confirmed first. Returns whether it did."""
+    """Records a death's cause, unless it must be confirmed first. Returns whether it did."""
     pending = journal.status()
     if pending is None and repeated:
         note = f"before any sample ran, {death}"

@@ -14,7 +14,7 @@ from flagreg.rules.table import build_table
 
 
 def named(names: Iterable[str], manifest: Manifest, inventory: Inventory) -> set[str]:
-    """Raises `ValueError` for a name that is no aten op."""
+    """The keys that these names stand for. Raises `ValueError` for one that is no aten op."""
     keys = set()
     for name in names:
         if not (found := inventory.resolve(name)):
@@ -52,7 +52,7 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
 
 
 def _setup(manifest: Manifest) -> object:
-    """All that bears on every op."""
+    """The parts of a manifest that affect every op."""
     patches = [e.spec.model_dump(exclude={"id", "reason", "evidence"}) for e in manifest.patches]
     return manifest.device, manifest.provider, patches
 

@@ -1,4 +1,4 @@
-"""Applies verify's comparison to a live call, at a cost that a program can bear."""
+"""Applies verify's comparison to a live call, cheaply enough for a real program."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -149,7 +149,7 @@ class OpTest:
         return failure
 
     def _smallest(self, failure: _Failure) -> _Failure:
-        """Cut the largest size for as long as the failure stays. Each cut may need compiling."""
+        """Cuts the largest size for as long as the failure stays. Each cut may need compiling."""
         for _ in range(0 if failure.trial.died else _MOST_SHRINKS):
             sizes = shapes.sizes(failure.sample.call)
             if failure.spec is None or math.prod(sizes) <= _SMALL_ENOUGH:

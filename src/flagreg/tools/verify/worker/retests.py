@@ -53,7 +53,7 @@ def retest(test: OpTest, rule: ExclusionRule) -> tuple[Retest, Trial | None]:
 
 
 def _samples(test: OpTest, rule: ExclusionRule) -> Iterator[Sample]:
-    """The calls that an exclusion covers. A rare defect must be looked for before it is retired."""
+    """Yields the samples that an exclusion covers, with extra ones for a rare defect."""
     spec, observer, samples = rule.entry.spec, test.runner.observer, test.samples
     rules = observer.routes[test.key].all_exclusions
     others = [other.condition for other in rules if other is not rule and other.condition]

@@ -67,7 +67,7 @@ def survey(worker: pool.WorkerInfo, settings: Settings) -> tuple[Platform, list[
 def test_op(
     worker: pool.WorkerInfo, settings: Settings, key: str, folder: Path, settled: Collection[str]
 ) -> None:
-    """Test an op, and leave the report in its journal. `settled` exclusions are not retested."""
+    """Tests an op, and leaves the report in its journal. `settled` exclusions are not retested."""
     observer, journal = _observer(worker, settings), OpJournal(folder, key)
     try:
         report = _report(worker, settings, key, observer, journal, settled)

@@ -57,7 +57,7 @@ class TrialRunner:
         self._info, self._settings = worker, settings
 
     def prepare(self, key: str, name: str, build: Callable[[], Any]) -> Any:
-        """Make a sample, or return None. That runs the op on the CPU, which can crash too."""
+        """Makes a sample, or returns None. That runs the op on the CPU, which can crash too."""
         if (name := f"preparing {name}") in self.journal.trials:
             return None
         self.journal.set_status(Trial(id=name, key=key))
@@ -168,7 +168,7 @@ class TrialRunner:
 
 @contextmanager
 def _unless_missing() -> Iterator[None]:
-    """Suppress the error for a missing kernel, though not that for an unsupported dtype."""
+    """Suppresses the error for a missing kernel, though not that for an unsupported dtype."""
     try:
         yield
     except NotImplementedError as error:
@@ -178,7 +178,7 @@ def _unless_missing() -> Iterator[None]:
 
 @contextmanager
 def _scanning() -> Iterator[set[CompilerLimit]]:
-    """Read the IR of the kernels that a block launches on the simulator."""
+    """Reads the IR of the kernels that a block launches on the simulator."""
     found: set[CompilerLimit] = set()
 
     def read(metadata: Any) -> None:
