@@ -1,4 +1,5 @@
 import functools
+import os
 
 import hypothesis
 import pytest
@@ -19,6 +20,9 @@ on-error = "fall-back"
 name = "device-name"
 reason = "FlagGems calls the device cuda."
 """
+
+# Tests run side by side, on tensors so small that further threads would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

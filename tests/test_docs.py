@@ -11,6 +11,7 @@ from support import ROOT, execute, flagreg, python
 
 from flagreg.rules import envelope
 from flagreg.rules.check import check
+from flagreg.rules.conditions import Condition
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,17 +23,16 @@ def blocks(page, language):
 def test_adding_a_vendor_takes_toml_alone(tmp_path):
     page = "docs/adding-a-vendor.md"
     (tmp_path / "acme.toml").write_text(blocks(page, "toml")[0])
-    prelude = f'set -e; flagreg() {{ "{sys.executable}" -m flagreg "$@"; }}\n'
+    setup = f'set -e; flagreg() {{ "{sys.executable}" -m flagreg "$@"; }}\n'
     env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
     look, run, find, again = (
-        execute("bash", "-c", prelude + block, cwd=tmp_path, env=env)
+        execute("bash", "-c", setup + block, cwd=tmp_path, env=env)
         for block in (*blocks(page, "sh"), blocks(page, "sh")[-1])
     )
     assert [step.returncode for step in (look, run, find, again)] == [0, 0, 1, 0], run.stderr
     assert "flag_gems.ops.erf:erf" in run.stderr
-    assert [
-        str(entry.spec.when) for entry in check(tmp_path / "acme.toml").manifest.exclusions
-    ] == [
+    exclusions = check(tmp_path / "acme.toml").manifest.exclusions
+    assert [str(Condition.of(entry.spec.when)) for entry in exclusions] == [
         "an operand is integer or bool",
         "an operand is float64",
     ]

@@ -108,18 +108,23 @@ def refuses(*args, **kwargs):
     raise ValueError("unsupported")
 
 
-@pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("outcome", ["kernel", "diverted", "fallback"])
-def test_each_outcome_gives_the_cpus_result(activate, plant, outcome, use):
+def test_each_outcome_gives_the_cpus_result(activate, plant, outcome, subtests):
     body = drop("zero-stride")
     if outcome == "diverted":
         body += exclude(*KEYS, when='dtypes = ["float32"]')
     for key in KEYS if outcome == "fallback" else ():
         plant(key, refuses)
     act = activate(body)
-    result = USES[use](X.to("flagos"))
-    torch.testing.assert_close(result, USES[use](X), check_device=False, atol=1e-3, rtol=1e-3)
-    assert act.stats()["mul.Tensor"][outcome] > 0
+
+    def count():
+        return act.stats().get("mul.Tensor", {}).get(outcome, 0)
+
+    for name, use in USES.items():
+        with subtests.test(name):
+            before, result = count(), use(X.to("flagos"))
+            torch.testing.assert_close(result, use(X), check_device=False, atol=1e-3, rtol=1e-3)
+            assert count() > before
 
 
 def test_a_number_keeps_its_gradient_under_a_mode(activate):

@@ -38,11 +38,10 @@ def calls(result):
 
 
 def test_a_program_keeps_its_arguments_output_and_status(script):
-    result = simulate(
-        sys.executable, script("import sys; work(); print(sys.argv[1:]); exit(7)"), "-x"
-    )
+    program = script("import sys; work(); print(sys.argv[1:]); exit(7)")
+    result = simulate(sys.executable, program, "-x", manifest="gcu300")
     assert (result.returncode, result.stdout) == (7, "['-x']\n")
-    assert re.search(r"process \d+: gfx950 on the simulator .*1 call ran", result.stderr)
+    assert re.search(r"process \d+: gcu300 on the simulator .*1 call ran", result.stderr)
 
 
 def test_a_program_may_reach_torch_through_flagreg(script):
