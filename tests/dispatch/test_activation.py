@@ -16,8 +16,10 @@ from support import drop, exclude, isolated, python
 import flagreg
 from flagreg.compat import ops
 from flagreg.compat.registration import Registrations, is_ours
+from flagreg.dispatch import router
 from flagreg.rules import inventory
 from flagreg.rules.check import check
+from flagreg.rules.conditions import ALWAYS
 
 
 def owners():
@@ -205,7 +207,8 @@ def test_a_kernel_outlives_any_number_of_closings_and_what_it_holds_does_not():
         calls = [pool.submit(call) for _ in range(2)]
         for _ in range(300):
             with closing(Registrations()) as registrations:
-                kernels.add(kernel := op.previous("CPU"))
+                kernel = router.first_that_holds([(ALWAYS, op.previous("CPU"))], op, None)
+                kernels.add(kernel)
                 registrations.add(op, "CPU", kernel, with_keyset=True)
                 time.sleep(0.001)
         stop.set()

@@ -1,7 +1,6 @@
 """The comparison, with kernels planted on the CPU."""
 
 import contextlib
-import functools
 import math
 
 import pytest
@@ -30,7 +29,7 @@ def planted(key, kernel):
         previous = op.previous("CPU")
 
         def route(keyset, *args, **kwargs):
-            return kernel(functools.partial(previous, keyset), *args, **kwargs)
+            return kernel(ops.as_kernel(previous, keyset), *args, **kwargs)
 
         registrations.add(op, "CPU", route, with_keyset=True)
         with contextlib.closing(registrations):

@@ -17,8 +17,8 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Kernel = Callable[..., Any]
 """Takes an op's arguments."""
-Step = Callable[..., Any]
-"""Takes a call's dispatch key set, and then the op's arguments."""
+Step = Callable[[Any, Args, Kwargs], Any]
+"""Takes a call's dispatch key set, and its arguments. Unpacking them at each step would be slow."""
 
 # The types that torch prints in another way than a schema does.
 _TYPE_NAMES = {"NumberType": "Scalar", "SymIntType": "SymInt"}
@@ -93,7 +93,7 @@ class Op:
         tensors = [a for a in self.arguments if a.is_tensor and not (a.is_list or a.is_optional)]
         slots = [a.position for a in tensors if a.position is not None]
 
-        def previous(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def previous(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             for slot in slots:
                 if type(args[slot]) in NUMBERS:
                     return with_numbers(partial(call, keyset, *args, **kwargs))
@@ -114,11 +114,15 @@ class Op:
         return self.overload._op_dk(getattr(torch._C.DispatchKey, dispatch_key), *args, **kwargs)
 
 
+def as_kernel(step: Step, keyset: Any) -> Kernel:
+    return lambda *args, **kwargs: step(keyset, args, kwargs)
+
+
 class NoPreviousKernel(NotImplementedError):
     """A call was diverted, and the device has no other kernel for its op."""
 
 
-def _no_kernel(key: str, dispatch_key: str, /, *args: Any, **kwargs: Any) -> Any:
+def _no_kernel(key: str, dispatch_key: str, *call: Any) -> Any:
     raise NoPreviousKernel(f"{key} had no {dispatch_key} kernel before activation to divert to")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from flagreg.compat.ops import Kernel, Op, Step
+from flagreg.compat.ops import Kernel, Op
 
 # The dispatcher holds no reference to a kernel while it runs, or while its thread waits for the
 # GIL. So no moment is provably safe for freeing one, and a handle to each is kept for good.
@@ -16,7 +16,7 @@ class _Forwarder:
     """Calls a function that can be replaced. As a slot, `__call__` adds no Python frame."""
 
     __slots__ = ("__call__",)
-    __call__: Step
+    __call__: Kernel
 
 
 class Registrations:

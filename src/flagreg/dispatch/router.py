@@ -32,12 +32,13 @@ class Registration(NamedTuple):
 
 def first_that_holds(
     cases: Sequence[tuple[Condition, Step]], op: Op, accelerator: Accelerator
-) -> Step:
-    """Returns a step that runs the first case whose condition holds. One must always hold."""
+) -> Kernel:
+    """Returns a kernel that takes the key set, and runs the first case whose condition holds."""
     if not cases[0][0]:
-        return cases[0][1]
+        step = cases[0][1]
+        return lambda keyset, /, *args, **kwargs: step(keyset, args, kwargs)
     select: Any = evaluator.first_match(cases, op, accelerator)
-    return lambda keyset, /, *args, **kwargs: select(args, kwargs)(keyset, *args, **kwargs)
+    return lambda keyset, /, *args, **kwargs: select(args, kwargs)(keyset, args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,14 @@ class Router:
     def registrations(self, route: Route) -> Iterator[Registration]:
         """What to register for an op. Read them all first: they capture its present kernels."""
         op, backend = ops.op(route.key), self.context.accelerator.device.dispatch_key
-        step = self._compile(self._target(op, route, backend))
+        kernel = self._compile(self._target(op, route, backend))
         rules = (*route.diversions, *route.kernel_path)
         if self.observers or any(self.action(rule).calls_previous for rule in rules):
-            yield Registration(backend, step)
+            yield Registration(backend, kernel)
         elif len(rules) == 1:
             yield Registration(backend, self.context.kernels[op.key].function, False)
         else:
-            yield Registration(backend, partial(step, None), False)
+            yield Registration(backend, partial(kernel, None), False)
 
         # A composite op gets its gradient by decomposing, which a backend kernel turns off. A row
         # that asks for the Autograd key says that its function is differentiable.
@@ -88,7 +89,7 @@ class Router:
             target = replace(target, kernel=self.action(rule).build(target) or target.kernel)
         return target
 
-    def _compile(self, target: Target) -> Step:
+    def _compile(self, target: Target) -> Kernel:
         route = target.route
         steps = [(rule, self.action(rule).build(target)) for rule in route.diversions]
         if self._reaches_kernel(route):
@@ -103,7 +104,7 @@ class Router:
             step = observer.wrap(target, rule, step)
         return step
 
-    def _guarded(self, target: Target, key: str, *, differentiable: bool) -> Step:
+    def _guarded(self, target: Target, key: str, *, differentiable: bool) -> Kernel:
         """Routes calls at a key above the device's own, unless that would skip something below.
 
         Modes, transforms and subclasses lie below, and so may autograd. A key such as Conjugate is
@@ -122,11 +123,11 @@ class Router:
 
         def guarded(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_shared and not keyset.has(device):
-                return previous(keyset, *args, **kwargs)
+                return previous(keyset, args, kwargs)
             if not is_plain(keyset) or (
                 skips_autograd and torch_runtime.needs_gradient(operands(args, kwargs))
             ):
-                return decompose(keyset, *args, **kwargs)
+                return decompose(keyset, args, kwargs)
             result = routed(keyset, *args, **kwargs)
             if skips_autograd:
                 torch.autograd.graph.increment_version(written(args, kwargs))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flagreg.aten.names import family
-from flagreg.compat.ops import Step
+from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.rules.rule import PROVIDER_KERNEL, VENDORED_KERNEL, Rule
@@ -44,8 +44,8 @@ class Usage(Observer):
         calls, place = self._calls, Place(target.op.key, outcome, rule.why)
         calls.setdefault(place, 0)
 
-        def counted(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = step(keyset, *args, **kwargs)
+        def counted(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            result = step(keyset, args, kwargs)
             calls[place] += 1
             return result
 

@@ -14,4 +14,4 @@ class CpuArithmetic(Action):
         op = target.op
         if op.is_view or op.key in _TRANSFERS:
             return None
-        return lambda keyset, /, *args, **kwargs: run_on_cpu(op, args, kwargs)
+        return lambda keyset, args, kwargs: run_on_cpu(op, args, kwargs)

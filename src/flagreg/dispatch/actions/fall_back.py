@@ -25,16 +25,16 @@ class FallBack(Action):
         # The signatures for which the kernel does not compile. Trying again may take seconds.
         uncompilable: set[signature.Key] = set()
 
-        def attempt(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def attempt(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if uncompilable and signature.for_compiler(args, kwargs) in uncompilable:
                 return self._fall_back(target, "", keyset, args, kwargs)
             try:
-                return kernel(keyset, *args, **kwargs)
+                return kernel(keyset, args, kwargs)
             except Exception as caught:
                 error = caught
             # Outside the handler, so that an error from `previous` reads as it would without us.
             try:
-                again = partial(kernel, keyset, *args, **kwargs)
+                again = partial(kernel, keyset, args, kwargs)
                 if recovery.is_fault(error, self.accelerator.device.fault_messages):
                     raise error
                 if not recovery.wrote_nothing(target.op, args, kwargs, again, error):
@@ -57,7 +57,7 @@ class FallBack(Action):
         self, target: Target, cause: str, keyset: Any, args: Args, kwargs: Kwargs
     ) -> Any:
         # If this raises too, the call was at fault rather than the kernel.
-        result, key = target.previous(keyset, *args, **kwargs), target.op.key
+        result, key = target.previous(keyset, args, kwargs), target.op.key
         if self.context.usage.fell_back(key, cause):
             kernel = f"{self.accelerator.provider.title} kernel"
             message = f"{key} fell back, because its {kernel} raised {cause}"

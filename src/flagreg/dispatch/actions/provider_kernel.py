@@ -10,4 +10,4 @@ class ProviderKernel(Action):
 
     def build(self, target: Target) -> Step:
         function = self.context.kernels[target.op.key].function
-        return lambda keyset, /, *args, **kwargs: function(*args, **kwargs)
+        return lambda keyset, args, kwargs: function(*args, **kwargs)

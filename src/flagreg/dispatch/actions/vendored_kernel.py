@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flagreg.compat.ops import Step
+from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
 
@@ -15,7 +15,7 @@ class VendoredKernel(Action):
         kernel = self.context.vendored.kernels[interface.key][self.entry.name]
         convert = interface.converters[target.op.key]
 
-        def launch(keyset: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Tensor:
             converted, shape = convert(*args, **kwargs)
             result = kernel.launch(converted)
             return result if result.shape == shape else result.view(shape)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flagreg.compat import torch_runtime, triton_hooks
-from flagreg.compat.ops import Args, Kernel, Op, Step
+from flagreg.compat.ops import Args, Kernel, Kwargs, Op, Step
 from flagreg.dispatch import signature
 from flagreg.dispatch.replay import tracing
 from flagreg.dispatch.replay.trace import Trace
@@ -54,7 +54,7 @@ class ReplayCache:
         extend, default_dtype = signature.extend, torch.get_default_dtype
         current_device, current_stream = self._current_device, triton_hooks.stream_getter()
 
-        def launch(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             index = current_device()
             tensors: list[Tensor] = []
             addresses: list[int] = []
@@ -66,7 +66,7 @@ class ReplayCache:
             if writes and len(tensors) > 1:
                 parts += signature.shared_storages(tensors)
             if (trace := table.traces.get(key := tuple(parts))) is None:
-                call = partial(kernel, keyset, *args, **kwargs)
+                call = partial(kernel, keyset, args, kwargs)
                 record = partial(self._trace, call, tensors, index, has_out)
                 return table.miss(key, partial(self._run_op, call), record)
             table.replays += 1

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
 from flagreg.compat import triton_hooks
-from flagreg.compat.ops import Step
+from flagreg.compat.ops import Args, Kwargs, Step, as_kernel
 from flagreg.dispatch import evaluator
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
@@ -63,9 +62,9 @@ class ProgramObserver(Observer):
         conditions = self.options.diverted.get(key, ()) if only is None or key in only else [ALWAYS]
         is_diverted = conditions and evaluator.any_of(conditions, op, self.accelerator)
 
-        def observed(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def observed(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             call = LiveCall(
-                op, partial(step, keyset), partial(target.previous, keyset), args, kwargs
+                op, as_kernel(step, keyset), as_kernel(target.previous, keyset), args, kwargs
             )
             if not recorder.status.pending:
                 self._launched.clear()

@@ -53,19 +53,19 @@ class Profiler(ProgramObserver):
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
         observed, timing, op = super().wrap(target, rule, step), self._timing, target.op
 
-        def unless_timing(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def unless_timing(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if timing.anything:  # it skips all of our own bookkeeping
-                return (step if timing.kernel else target.previous)(keyset, *args, **kwargs)
-            return observed(keyset, *args, **kwargs)
+                return (step if timing.kernel else target.previous)(keyset, args, kwargs)
+            return observed(keyset, args, kwargs)
 
-        def counted(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def counted(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if rule.action == VENDORED_KERNEL:
                 self.recorder.counts.vendored[op.key] += 1
             elif not (timing.anything or reference.thread.reference_only or is_capturing()):
                 if not self._timers:  # the overhead must be measured, even if nothing else is
                     self._timer(self.device_of(Call.bind(op, args, kwargs)))
                 self.recorder.counts.diverted[op.key] += 1
-            return step(keyset, *args, **kwargs)
+            return step(keyset, args, kwargs)
 
         is_capturing = self.accelerator.is_capturing
         if rule.action in (PREVIOUS_KERNEL, VENDORED_KERNEL) and rule is not DECOMPOSES:

@@ -103,7 +103,7 @@ class TrialObserver(Observer):
                 self._note_inner(seen, target.op, args, kwargs)
             return target.previous
 
-        return lambda keyset, /, *args, **kwargs: choose(args, kwargs)(keyset, *args, **kwargs)
+        return lambda keyset, args, kwargs: choose(args, kwargs)(keyset, args, kwargs)
 
     def _note_inner(
         self, seen: Observation, op: ops.Op, args: ops.Args, kwargs: ops.Kwargs
