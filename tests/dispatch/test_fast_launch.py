@@ -1,6 +1,7 @@
 """The `fast-launch` patch, on the simulator and on a GPU."""
 
 import gc
+import itertools
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -276,23 +277,36 @@ def test_verify_holds_each_kind_of_trace_to_the_stock_path(activate, plant, alte
     )
 
 
-@pytest.mark.parametrize(("reduction", "blamed"), [(1, "result[1]"), (2, None)])
-def test_verify_ignores_the_bits_of_an_undefined_result(reduction, blamed):
-    """Only a mean uses the total weight. For a sum, FlagGems returns uninitialised memory."""
-    cache, call = (
-        ReplayCache("cpu", 8),
-        Call("nll_loss2d_forward.default", {"reduction": reduction}),
-    )
+def checked(weights, reduction=1):
+    """Checks a loss whose total weight is 77 at first, and then takes these values in turn."""
+    cache, weights = ReplayCache("cpu", 8), itertools.chain(weights, itertools.repeat(77.0))
+    call = Call("nll_loss2d_forward.default", {"reduction": reduction})
 
     def outcome(weight):
         return Outcome.of(call, (torch.tensor(1.0), torch.tensor(weight)))
 
     def attempt():
         cache.ops.replays += 1
-        return outcome(5.0 if cache.ops.replays == 1 else 77.0)
+        return outcome(next(weights))
 
-    result = replay_check.check(cache, call, attempt, outcome(77.0))
+    return replay_check.check(cache, call, attempt, outcome(77.0))
+
+
+EVERY_REPLAY = [5.0] * (1 + replay_check._REPEATS)
+
+
+@pytest.mark.parametrize(("reduction", "blamed"), [(1, "result[1]"), (2, None)])
+def test_verify_ignores_the_bits_of_an_undefined_result(reduction, blamed):
+    """Only a mean uses the total weight. For a sum, FlagGems returns uninitialised memory."""
+    result = checked(EVERY_REPLAY, reduction)
     assert (result.identical, result.mismatch and result.mismatch.subject) == (not blamed, blamed)
+
+
+@pytest.mark.parametrize("weights", [[5.0], [5.0] * 40], ids=["one replay", "the first call"])
+def test_bits_that_differ_once_are_held_to_the_reference(weights):
+    result = checked(weights)
+    assert (result.identical, result.mismatch) == (False, None)
+    assert [each.values["result[1]"].item() for each in result.unlike_stock] == [5.0]
 
 
 @on(*BOTH)

@@ -516,6 +516,7 @@ def test_the_benchmarks_gate_runs_on_the_emulator():
 def test_opcheck(target):
     q, k, v = target.put(*operands())
     with target.activate('[provider]\nexisting-kernels = "keep"'):
+        gluon(q, k, v)  # the op is defined when `flagreg.attention` is first used
         for options in ((True, None, "bshd", "gluon"), (False, 0.2, "bshd", "torch")):
             results = torch.library.opcheck(torch.ops.flagreg.attention, (q, k, v, *options))
             assert set(results.values()) == {"SUCCESS"}

@@ -203,6 +203,7 @@ def test_the_custom_op(target):
     backend = "aot_eager" if target.simulated else "inductor"
     compiled = torch.compile(lambda *t: split_k(*t), backend=backend, fullgraph=True, dynamic=True)
     with target.activate('[provider]\nexisting-kernels = "keep"'):
+        split_k(*placed)  # the op is defined when `flagreg.linear` is first used
         results = torch.library.opcheck(torch.ops.flagreg.linear, (*placed, "split-k"))
         assert set(results.values()) == {"SUCCESS"}
         for rows in (6, 10):

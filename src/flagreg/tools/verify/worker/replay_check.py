@@ -1,6 +1,6 @@
 """Checks that `fast-launch` gives the same bits as the stock path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from flagreg.testing.comparison.outcome import Outcome, same_bits
 
 _CALLS_TO_REPLAY = 3
 """A call is seen, traced, and then replayed."""
-_STOCK_RUNS = 16
+_REPEATS = 16
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,26 @@ def _replayed(table: TraceTable, attempt: Callable[[], Outcome]) -> list[Outcome
 def check(
     cache: ReplayCache, call: Call, attempt: Callable[[], Outcome], stock: Outcome
 ) -> ReplayResult:
-    with cache.kernels.paused():
-        outcomes = _replayed(cache.ops, attempt)
-    with cache.ops.paused():
-        outcomes += _replayed(cache.kernels, attempt)
-    names = [name for outcome in outcomes if (name := _difference(call, outcome, stock))]
-    if not names:
-        return ReplayResult(identical=bool(outcomes))
+    """Blames the patch if its bits always differ, and the stock path's never do.
+
+    Atomics may take another order only once in many calls, on either path.
+    """
+
+    def repeats() -> Iterator[str | None]:
+        return (_difference(call, attempt(), stock) for _ in range(_REPEATS))
+
+    outcomes, differing, lasting = [], [], []
+    for table, other in ((cache.ops, cache.kernels), (cache.kernels, cache.ops)):
+        with other.paused():
+            for outcome in _replayed(table, attempt):
+                outcomes.append(outcome)
+                if name := _difference(call, outcome, stock):
+                    differing.append(outcome)
+                    lasting += [name] if all(repeats()) else []
     with cache.paused():
-        if any(_difference(call, attempt(), stock) for _ in range(_STOCK_RUNS)):
-            return ReplayResult(unlike_stock=outcomes)
-    return ReplayResult(
-        mismatch=Mismatch("values", names[0], f"{names[0]} differs under fast-launch")
-    )
+        if lasting and not any(repeats()):
+            name = lasting[0]
+            return ReplayResult(
+                mismatch=Mismatch("values", name, f"{name} differs under fast-launch")
+            )
+    return ReplayResult(identical=bool(outcomes) and not differing, unlike_stock=differing)
