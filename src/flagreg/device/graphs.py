@@ -11,7 +11,7 @@ from flagreg.errors import WorkspaceError
 
 
 class Graphs:
-    """For a device of which we know only what PyTorch and Triton tell."""
+    """Graph capture on a device of which only what PyTorch and Triton tell is known."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.name, self.host = accelerator.device.name, accelerator.host
@@ -40,7 +40,7 @@ class Graphs:
 
 
 class CudaGraphs(Graphs):
-    """For CUDA and HIP."""
+    """Graph capture on CUDA and HIP."""
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
         try:

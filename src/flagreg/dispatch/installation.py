@@ -24,7 +24,7 @@ from flagreg.rules.table import RuleTable, applicable_patches, build_table
 
 
 class Installation:
-    """It can be installed and removed many times, and keeps its counts."""
+    """A manifest's patches and registrations. It keeps its counts when it is installed again."""
 
     table: RuleTable
     find_observer: ClassVar["Callable[[Installation], Observer | None] | None"] = None

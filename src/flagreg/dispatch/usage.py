@@ -28,7 +28,7 @@ Counts = Counter[Place]
 
 
 class Usage(Observer):
-    """Without `record` it observes nothing, and counts only fallbacks."""
+    """Counts each op's calls by where they ran. Without `record`, it counts only fallbacks."""
 
     def __init__(self, accelerator: Accelerator, *, record: bool) -> None:
         self.record, self._accelerator = record, accelerator

@@ -56,7 +56,7 @@ Inside = Annotated[StrictStr, AfterValidator(_inside)]
 
 
 class Origin(Model):
-    """Either a `statement`, for files that were written in place, or a git `url` and `commit`."""
+    """Where files came from: a `statement` if written in place, or a git `url` and `commit`."""
 
     statement: NonEmpty | None = None
     cites: tuple[NonEmpty, ...] = ()

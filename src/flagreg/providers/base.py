@@ -33,7 +33,7 @@ class Implementation:
 
 
 class Provider(ABC):
-    """Only `kernels` is required. The defaults suit a library with no global state."""
+    """A library of kernels. One that has no global state need only implement `kernels`."""
 
     stock_context: ClassVar[str | None] = None
     """`module:name` of a context manager that registers every kernel, for reproducers."""

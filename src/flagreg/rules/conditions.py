@@ -45,7 +45,10 @@ class Flag(Clause):
 
 
 class DTypes(Clause):
-    """`data` is for patches. It looks at a dtype argument, and at inputs other than indices."""
+    """Tests operands' dtypes.
+
+    The key `data` is for patches. It looks at a dtype argument, and at inputs other than indices.
+    """
 
     def __str__(self) -> str:
         subject = {"dtypes": "an operand", "all-dtypes": "every input", "data": "the data"}
@@ -56,7 +59,7 @@ class DTypes(Clause):
 
 
 class InRange(Clause):
-    """`all-ranks` is what `rank` means in an envelope."""
+    """Bounds a rank or a size. `all-ranks` is what `rank` means in an envelope."""
 
     def __str__(self) -> str:
         if self.key == "numel":

@@ -44,7 +44,7 @@ class Route:
 
     @cached_property
     def all_exclusions(self) -> tuple[ExclusionRule, ...]:
-        """These include the conditional exclusions that an outright one hides."""
+        """The op's exclusions, with the conditional ones that an outright one hides."""
         return tuple(rule for rule in self.diversions if isinstance(rule, ExclusionRule))
 
     @cached_property
@@ -117,7 +117,7 @@ class RuleTable:
         ]
 
     def counts(self) -> dict[str, int]:
-        """`registered` includes the conditional routes, and splits into `vendor` and `generic`."""
+        """Counts routes by status. `registered` includes `conditional`, and is split by origin."""
         routed = [route for route in self.routes.values() if route.routed]
         statuses = [route.status for route in self.routes.values()]
         vendor = sum(route.row.vendor for route in routed)

@@ -26,7 +26,7 @@ class Context:
 
 
 class Action(ABC):
-    """One instance serves every op whose rules name it with the same manifest entry."""
+    """Builds the step that runs a rule's calls. There is one for each manifest entry."""
 
     calls_previous: ClassVar[bool] = True
     """Whether it needs the call's dispatch key set, which costs time to pass."""

@@ -29,7 +29,7 @@ class FlagGems(Provider):
         return self.root / "runtime" / "backend"
 
     def load(self) -> None:
-        """FlagGems reads its vendor once, at import, and cannot change it."""
+        """Imports FlagGems, which reads its vendor then and cannot change it."""
         vendor, wanted = self.spec.vendor, self.spec.arch
         if self.imported is None:
             if not (self._backends / f"_{vendor}").is_dir():
@@ -63,7 +63,7 @@ class FlagGems(Provider):
             _log.debug("FlagGems printed: %s", printed.getvalue())
 
     def kernels(self) -> dict[str, Implementation]:
-        """A row of FlagGems' table is `(key, function[, condition[, extra dispatch keys]])`."""
+        """Reads FlagGems' table, whose rows are `(key, function[, condition[, extra keys]])`."""
         flag_gems = self.imported
         unused = set(flag_gems.registrar((), lib=None).get_vendor_unused_op())
         table: dict[str, Implementation] = {}
