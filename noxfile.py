@@ -1,5 +1,6 @@
 """The project's tasks. `nox --list` describes them."""
 
+import fcntl
 import importlib.metadata
 import importlib.util
 import os
@@ -21,6 +22,7 @@ nox.options.reuse_existing_virtualenvs = True
 
 ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+STACK = nox.project.dependency_groups(PROJECT, "stack")
 PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 CORE_TESTS = ("tests/manifests", "tests/provenance", "tests/released", "tests/review")
 CORE_TESTS += ("--ignore=tests/review/test_page.py",)  # it imports playwright
@@ -33,8 +35,27 @@ SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing abou
 
 
 def install(session: nox.Session, group: str) -> None:
+    wanted = nox.project.dependency_groups(PROJECT, group)
+    if set(STACK) <= set(wanted):
+        add_stack(session)
     # Python compiles the modules that are imported, which are few of those that torch ships.
-    session.install("--no-compile", *nox.project.dependency_groups(PROJECT, group), "-e", ".")
+    session.install("--no-compile", *wanted, "-e", ".")
+
+
+def add_stack(session: nox.Session) -> None:
+    """Lets a session import torch, Triton and FlagGems, which are installed once for all."""
+    if session.venv_backend == "none":
+        return
+    site = next(Path(session.virtualenv.location).glob("lib/python*/site-packages"))
+    folder = session.cache_dir.resolve() / "-".join([site.parent.name, *STACK])
+    with (session.cache_dir / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = session.cache_dir / "partial"
+            shutil.rmtree(partial, ignore_errors=True)
+            session.install("--no-compile", "--target", str(partial), *STACK)
+            partial.rename(folder)
+    (site / "stack.pth").write_text(f"{folder}\n")
 
 
 @nox.session(default=False)
@@ -198,7 +219,7 @@ def package(session: nox.Session) -> None:
         )
         session.run("flagreg", "diff", "sm90", "my.toml", silent=True)
         session.run("flagreg", "report", "my.toml", silent=True)
-        session.install("--no-compile", *nox.project.dependency_groups(PROJECT, "stack"))
+        add_stack(session)
         shutil.copy(ROOT / "examples" / "train_block.py", folder)
         session.run("python", "train_block.py", silent=True)
 

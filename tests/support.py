@@ -2,15 +2,20 @@
 
 import atexit
 import functools
+import inspect
 import json
+import multiprocessing
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -74,6 +79,24 @@ def call_in_new_process(function, /, **kwargs):
     return python(source, ROOT / "tests", file, function.__name__, arguments)
 
 
+def error_in_fork(function, /, **kwargs):
+    """The traceback of a test file's function, or None. torch is imported once for all of them."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "torch"])
+    call = function.__code__.co_filename, function.__name__, kwargs
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_error, scratch, *call).result(timeout=300)
+
+
+def _error(scratch, file, name, kwargs):
+    tempfile.tempdir = scratch  # this process runs no exit handler
+    try:
+        inspect.unwrap(runpy.run_path(file)[name])(**kwargs)
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
 def isolated(test):
     """Run a test in a process of its own. A process has one device, and one FlagGems vendor."""
 
@@ -81,6 +104,17 @@ def isolated(test):
     def wrapper(**kwargs):
         result = call_in_new_process(test, **kwargs)
         assert result.returncode == 0, result.stdout + result.stderr
+
+    return wrapper
+
+
+def forked(test):
+    """As `isolated`, and seconds quicker, for a test that may find torch imported already."""
+
+    @functools.wraps(test)
+    def wrapper(**kwargs):
+        error = error_in_fork(test, **kwargs)
+        assert error is None, error
 
     return wrapper
 

@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 import triton
-from support import REASON, call_in_new_process, drop, isolated, write_overlay
+from support import REASON, drop, error_in_fork, forked, write_overlay
 from torch import nn
 
 import flagreg
@@ -69,12 +69,11 @@ def work(path, name):
 
 @pytest.mark.parametrize("name", [entry.label for entry in check("gcu300").manifest.patches])
 def test_each_patch_is_needed(overlay, name):
-    without = call_in_new_process(work, path=overlay(RAISE + drop(name)), name=name)
-    assert without.returncode == 1
-    assert NEEDS[name][1] in without.stderr.strip().split("\n")[-1]
+    without = error_in_fork(work, path=overlay(RAISE + drop(name)), name=name)
+    assert NEEDS[name][1] in without.strip().split("\n")[-1]
 
 
-@isolated
+@forked
 def test_with_every_patch_the_same_work_succeeds(tmp_path):
     for name in NEEDS:
         work(write_overlay(tmp_path, RAISE), name)
@@ -179,7 +178,7 @@ def test_the_driver_is_renamed_under_both_of_its_names(activate, monkeypatch):
 @pytest.mark.parametrize(
     "device", ['name = "gcu"', 'plugins = ["triton_gcu.triton"]', 'name = "acme"']
 )
-@isolated
+@forked
 def test_other_names_for_the_host_and_the_plugin(tmp_path, device):
     path = write_overlay(tmp_path, f"{RAISE}[device]\n{device}")
     with flagreg.activate(path, simulate=True, record=True, strict=True) as act:

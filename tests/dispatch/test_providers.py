@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import exclude, isolated
+from support import exclude, forked
 
 import flagreg
 from flagreg import providers
@@ -49,7 +49,7 @@ reason = "Small calls are slow."
 """
 
 
-@isolated
+@forked
 def test_a_ten_line_provider(tmp_path):
     folder = Path(tmp_path)
     (folder / "providers").mkdir()

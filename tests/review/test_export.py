@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import exclude, isolated
+from support import exclude, forked
 
 from flagreg import activate
 from flagreg.aten.names import to_key
@@ -99,7 +99,7 @@ def test_it_replaces_only_its_own_output(cli, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gcu300", "sm90"])
-@isolated
+@forked
 def test_flaggems_itself_registers_nothing_that_the_manifest_excludes(name, tmp_path):
     import torch
 

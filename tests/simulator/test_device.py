@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import isolated
+from support import forked
 from torch import nn
 
 import flagreg
@@ -77,9 +77,9 @@ def test_half_precision(activate, dtype):
 
 
 @pytest.mark.parametrize(("name", "mm"), [("sm90", "hopper"), ("gfx950", "flag_gems")])
-@isolated
+@forked
 def test_other_vendors_kernels_run_and_leave_no_cache(tmp_path, name, mm):
-    os.environ |= {"HOME": tmp_path, "FLAGGEMS_CACHE_DIR": f"{tmp_path}/cache", "PATH": ""}
+    os.environ |= {"HOME": str(tmp_path), "FLAGGEMS_CACHE_DIR": f"{tmp_path}/cache", "PATH": ""}
     os.environ["FLAGGEMS_DB_URL"] = f"sqlite:///{tmp_path}/tuning.db"
     act = flagreg.activate(name, simulate=True, record=True, strict=True)
     torch.manual_seed(0)
@@ -101,7 +101,7 @@ def test_a_process_has_one_vendor(simulator):
         flagreg.activate("sm90", simulate=True, strict=True)
 
 
-@isolated
+@forked
 def test_it_explains_a_taken_backend():
     torch.utils.rename_privateuse1_backend("npu")
     with pytest.raises(flagreg.ActivationError, match="belongs to `npu`"):

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 from fault_kinds import check_every_kind
-from support import ROOT, exclude, execute, flagreg, interruptible, isolated, planting
+from support import ROOT, exclude, execute, flagreg, forked, interruptible, planting
 
 
 def verify(manifest, folder, *options, env=None, workers=1):
@@ -179,7 +179,7 @@ def test_gcu300_keeps_clear_of_them_and_its_probes_see_them(tmp_path):
     assert standing["float-modulo"] == standing["int64-fill"] == "still fails"
 
 
-@isolated
+@forked
 def test_each_kind_of_fault_gives_the_right_value_on_simulated_sm90():
     check_every_kind("sm90", simulate=True)
 

@@ -1,7 +1,7 @@
 import math
 
 import torch
-from support import isolated
+from support import forked
 
 from flagreg.testing.proposals import facts as finding
 from flagreg.testing.samples import bases, generator
@@ -79,7 +79,7 @@ def no_sample_is_enormous():
             ), call
 
 
-@isolated
+@forked
 def test_samples():
     """In one process of its own: importing OpInfo is slow, and changes torch's global flags."""
     every_kind_is_what_it_says()
