@@ -46,12 +46,13 @@ def add_stack(session: nox.Session) -> None:
     """Lets a session import torch, Triton and FlagGems, which are installed once for all."""
     if session.venv_backend == "none":
         return
-    site = next(Path(session.virtualenv.location).glob("lib/python*/site-packages"))
-    folder = session.cache_dir.resolve() / "-".join([site.parent.name, *STACK])
-    with (session.cache_dir / "lock").open("w") as lock:
+    venv = Path(session.virtualenv.location)
+    site, cache = next(venv.glob("lib/python*/site-packages")), venv.parent / ".cache"
+    folder, partial = cache / "-".join([site.parent.name, *STACK]), cache / "partial"
+    cache.mkdir(exist_ok=True)
+    with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            partial = session.cache_dir / "partial"
             shutil.rmtree(partial, ignore_errors=True)
             session.install("--no-compile", "--target", str(partial), *STACK)
             partial.rename(folder)
