@@ -76,7 +76,10 @@ def tests(session: nox.Session) -> None:
 @nox.session(default=False)
 def quick(session: nox.Session) -> None:
     """Test the core, which needs no torch: manifests, rules, provenance and review."""
-    install(session, "quick")
+    # Building flagreg itself on each run would take a fifth of the time.
+    wanted = [*PROJECT["project"]["dependencies"], *nox.project.dependency_groups(PROJECT, "quick")]
+    session.install(*wanted)
+    session.env["PYTHONPATH"] = str(ROOT / "src")
     session.run("pytest", *PARALLEL, "-m", "not slow", *CORE_TESTS, *session.posargs)
 
 

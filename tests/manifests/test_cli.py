@@ -10,6 +10,8 @@ from support import ROOT, drop, exclude, flagreg, python
 from flagreg.manifest.loading import bundled
 from flagreg.rules import inventory
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("args", ["check", "plan sm90", "explain gcu300 sort", "schema"])
 def test_no_torch_is_needed(args):
@@ -122,7 +124,6 @@ def test_the_bundled_manifests_point_to_the_current_schema():
         jsonschema.validate({"schema": 1, "exclude": [{"ops": ["gelu"]}]}, schema)
 
 
-@pytest.mark.slow
 def test_inventory_writes_a_file_and_notices_drift(tmp_path):
     path = tmp_path / "inventory.json"
     assert flagreg("inventory", "gfx950", "-o", path).returncode == 0

@@ -240,6 +240,7 @@ def test_files_written_in_place_are_recorded_and_hashed_again(upstream, tmp_path
     assert "no upstream" in vendor("update", "mine", "--commit", upstream.first).output
 
 
+@pytest.mark.slow
 def test_an_unrecorded_change_warns_at_activation(activate, tmp_path):
     shutil.copytree(ROOT / "vendor" / "split_k", tmp_path / "vendor" / "split_k")
     edit(tmp_path / "vendor/split_k/launch.py", "_DEPTH = 128", "_DEPTH = 64")

@@ -51,6 +51,7 @@ def test_the_comparison_allows_additions_and_nothing_else():
     assert [place.split(":")[0] for place in lost(old, {"a": [{}], "c": 2})] == ["/a/0/b", "/c"]
 
 
+@pytest.mark.slow  # some of the names import torch
 @pytest.mark.parametrize("name", stored("python"))
 def test_python_names_and_signatures(name):
     def without_new_options(parameters, released):

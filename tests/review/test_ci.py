@@ -12,6 +12,8 @@ import yaml
 from packaging.requirements import Requirement
 from support import ROOT, exclude, execute, python
 
+pytestmark = pytest.mark.slow
+
 WORKFLOW = ROOT / ".github" / "workflows" / "review.yml"
 WITH_FLAGREG = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
 
@@ -90,7 +92,6 @@ def test_all_with_nothing_to_check_is_not_a_pass(git, cli, tmp_path):
     assert cli("check", "--all").status == 2
 
 
-@pytest.mark.slow
 def test_the_workflow_passes_actionlint(program):
     result = execute(program("actionlint"), WORKFLOW)
     assert (result.returncode, result.stdout) == (0, "")
@@ -110,7 +111,6 @@ def test_the_workflows_steps_put_the_diff_in_the_summary(git, manifest, tmp_path
     assert "gelu.default" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.slow
 def test_the_review_session(git, manifest, tmp_path):
     for name in ("noxfile.py", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
@@ -125,7 +125,6 @@ def test_the_review_session(git, manifest, tmp_path):
 
 
 @pytest.mark.parametrize("file", [".pre-commit-hooks.yaml", ".pre-commit-config.yaml"])
-@pytest.mark.slow
 def test_the_hook_stops_a_commit_that_breaks_a_manifest(git, manifest, tmp_path, file):
     config = yaml.safe_load((ROOT / file).read_text())
     if isinstance(config, list):  # the published hook, but with the flagreg that is installed
@@ -140,7 +139,6 @@ def test_the_hook_stops_a_commit_that_breaks_a_manifest(git, manifest, tmp_path,
         git.commit(env=env)
 
 
-@pytest.mark.slow
 def test_hw_tests_collects_every_hardware_test_with_only_what_it_installs():
     noxfile, tests = runpy.run_path(ROOT / "noxfile.py"), ROOT / "tests"
     ignored = [option.partition("--ignore=")[2] for option in noxfile["HARDWARE_TESTS"]]
