@@ -36,7 +36,7 @@ def test_each_planted_fault_is_blamed_on_its_own_op(bare, tmp_path):
     }
     env = planting(tmp_path, plants)
     ops = ",".join([*plants, "logical_not.default"])
-    result, results = verify(bare, tmp_path, "--ops", ops, "--timeout", 15, env=env, workers=2)
+    result, results = verify(bare, tmp_path, "--ops", ops, "--timeout", 10, env=env, workers=2)
 
     assert result.returncode == 1
     found = blamed(results)
