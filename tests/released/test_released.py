@@ -115,3 +115,7 @@ def test_each_tools_results_open_and_keep_their_fields(name, model):
 def test_commands_read_stored_results():
     merged = support.flagreg("merge", STORED / "results.json", "--json")
     assert lost(stored("results"), json.loads(merged.stdout)) == []
+
+
+def test_the_bundled_inventory_is_where_a_diff_looks_in_earlier_commits():
+    assert inventory.BUNDLED.parts[-3:] == ("flagreg", "ops", "inventory.json")

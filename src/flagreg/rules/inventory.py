@@ -17,7 +17,8 @@ from flagreg.rules import migration
 from flagreg.text import closest, one_line
 
 FORMAT = 1
-BUNDLED = Path(__file__).with_name("inventory.json")
+BUNDLED = Path(__file__).parents[1] / "ops" / "inventory.json"
+"""It must not move: `diff --base` reads it at the same path in an earlier commit."""
 
 
 class Row(BaseModel):
