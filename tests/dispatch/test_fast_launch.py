@@ -1,6 +1,7 @@
 """The `fast-launch` patch, on the simulator and on a GPU."""
 
 import gc
+import inspect
 import itertools
 import math
 import weakref
@@ -391,5 +392,5 @@ def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
         tables = [d for t in (cache.ops, cache.kernels) for d in (t._losses, t.traces)]
         assert 0 < max(*sizes, *map(len, tables)) <= 9
         generated = PointwiseDynamicFunction.__call__
-    assert (LibEntry.run is patched.__wrapped__, any(tables)) == (True, False)
+    assert (LibEntry.run is inspect.unwrap(patched), any(tables)) == (True, False)
     assert PointwiseDynamicFunction.__call__ is generated.__wrapped__

@@ -34,6 +34,12 @@ def is_available() -> bool:
     return _function("GraphRetainUserObject") is not None
 
 
+def forget_refused_launch() -> None:
+    """Clears the error that HIP keeps, for which PyTorch's next launch would be blamed."""
+    if torch.version.hip and (clear := _function("GetLastError")):
+        clear()
+
+
 def _call(name: str, *arguments: Any) -> None:
     if status := _function(name)(*arguments):
         _function("GetLastError")()  # or PyTorch's next call would be blamed

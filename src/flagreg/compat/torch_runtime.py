@@ -1,5 +1,6 @@
 """torch's modes, autograd state, allocators and pytrees."""
 
+import ctypes
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -81,6 +82,17 @@ def device_getter(host: Any) -> Callable[[], int]:
 def device_sleep(host: Any) -> Callable[[int], None] | None:
     """The function that keeps the current stream busy for some cycles, if the device has one."""
     return getattr(host, "_sleep", None)
+
+
+def keep_identity(generator: torch.Generator) -> None:
+    """Makes the dispatcher hand Python kernels this very object, and so keep its class.
+
+    A generator in C++ points to its Python object only if C++ made that, as it does for a clone.
+    """
+    clone: Any = torch.default_generator.clone_state()
+    words = ctypes.c_size_t * 32
+    slot = list(words.from_address(clone._cdata)).index(id(clone))
+    words.from_address(generator._cdata)[slot] = id(generator)  # type: ignore[attr-defined]
 
 
 def modes_are_off() -> bool:

@@ -1,6 +1,7 @@
 """Triton's launch hooks, streams, errors and autotuner."""
 
 import math
+import re
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -43,6 +44,12 @@ def is_compile_error(error: BaseException) -> bool:
         frame.f_globals.get("__name__") == "triton.compiler.compiler" for frame in frames
     )
     return compiling or isinstance(error, TritonError) or "cannot compile" in str(error)
+
+
+def is_refused_launch(error: BaseException) -> bool:
+    """Whether the driver turned a launch down, as for too large a grid. The device is unharmed."""
+    pattern = r"Triton Error \[\w+\]:.* invalid (configuration )?argument"
+    return re.match(pattern, str(error)) is not None
 
 
 def describe_error(error: BaseException) -> str:

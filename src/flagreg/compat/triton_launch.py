@@ -76,23 +76,38 @@ def rebaser(descriptor: Any) -> Callable[[Any], Any]:
     return rebase
 
 
+_watchers: list[tuple[int, Callable[[Launch], None]]] = []
+_watching, _watchers_lock = Changes(), threading.Lock()
+
+
 @contextmanager
 def watching(saw: Callable[[Launch], None]) -> Iterator[None]:
-    """Tells `saw` of this thread's launches, just before each. Only one thread may be watching."""
-    describe, thread, changes = CompiledKernel.launch_metadata, threading.get_ident(), Changes()
-
-    # Both a JIT function and a cached kernel call this, with exactly what they then launch.
-    def launch_metadata(kernel: Any, grid: Any, stream: Any, *arguments: Any) -> Any:
-        if threading.get_ident() == thread:
-            x, y, z = (*grid, 1, 1)[:3]
-            saw(Launch(kernel, (x, y, z), stream, arguments))
-        return describe(kernel, grid, stream, *arguments)
-
-    changes.set(CompiledKernel, "launch_metadata", launch_metadata)
+    """Tells `saw` of this thread's launches, just before each."""
+    watcher = threading.get_ident(), saw
+    with _watchers_lock:
+        if not _watchers:
+            _watching.set(CompiledKernel, "launch_metadata", _told(CompiledKernel.launch_metadata))
+        _watchers.append(watcher)
     try:
         yield
     finally:
-        changes.undo()
+        with _watchers_lock:
+            _watchers.remove(watcher)
+            if not _watchers:
+                _watching.undo()
+                _watching.log.clear()
+
+
+def _told(describe: Callable[..., Any]) -> Callable[..., Any]:
+    # Both a JIT function and a cached kernel call this, with exactly what they then launch.
+    def launch_metadata(kernel: Any, grid: Any, stream: Any, *arguments: Any) -> Any:
+        x, y, z = (*grid, 1, 1)[:3]
+        for thread, saw in _watchers.copy():
+            if thread == threading.get_ident():
+                saw(Launch(kernel, (x, y, z), stream, arguments))
+        return describe(kernel, grid, stream, *arguments)
+
+    return launch_metadata
 
 
 def relauncher(launch: Launch) -> Relaunch:

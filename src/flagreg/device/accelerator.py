@@ -15,6 +15,8 @@ from flagreg.errors import ActivationError
 from flagreg.manifest.models import Manifest
 
 if TYPE_CHECKING:
+    import torch
+
     from flagreg.device.graphs import Graphs
 
 
@@ -98,6 +100,21 @@ class Accelerator:
     def step_limit(self, steps: int) -> AbstractContextManager[None]:
         """Makes the simulator give up on a block, so that a slow call is not taken for a hang."""
         return nullcontext()
+
+    def generator(self, device: "torch.device | str") -> "torch.Generator":
+        """A new generator for a device's random ops."""
+        import torch
+
+        return torch.Generator(device)
+
+    def draw_configs(self, seed: int | None) -> None:
+        """Makes autotuners draw a configuration by the seed while a manifest is installed.
+
+        They then time nothing, and leave their caches alone. None ends that. It follows `start`.
+        """
+        from flagreg.compat import tuners
+
+        tuners.draw(seed)
 
     def describe(self) -> str:
         return self.device.name

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
-from flagreg.compat import ops, registration
+from flagreg.compat import ops, registration, tuners
 from flagreg.compat.changes import Changes
 from flagreg.device import patches
 from flagreg.device.accelerator import Accelerator
@@ -73,6 +73,8 @@ class Installation:
                 self._vendored = Registry.of(self.manifest, self.accelerator)
             kernels = self.provider.kernels()
             self._context = actions.Context(self.accelerator, kernels, self._vendored, self.usage)
+            tuners.install(changes := self._undoable())
+            self.provider.follow_tuners(changes)
             self._patch("after-import")
             self._undo.callback(self._vendored.leave)
             self._vendored.enter()

@@ -3,14 +3,16 @@
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from flagreg.compat import triton_hooks
+from flagreg.compat import triton_hooks, triton_launch
 from flagreg.compat.ops import Args, Kwargs, Op, op_of
 from flagreg.compat.torch_runtime import DispatchMode
 from flagreg.dispatch.operands import finder
+from flagreg.manifest.models import Device
 
 _FAULTS = (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError)
 _FAULT_MESSAGES = (
@@ -35,11 +37,13 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def is_fault(error: BaseException, messages: Iterable[str]) -> bool:
     """Whether the device failed or ran out of memory, even if a library wrapped the error."""
-    markers = [message.lower() for message in (*_FAULT_MESSAGES, *messages)]
-    return any(
-        isinstance(cause, _FAULTS) or any(marker in str(cause).lower() for marker in markers)
-        for cause in causes(error)
-    )
+    own = [message.lower() for message in messages]
+
+    def shows_fault(cause: BaseException) -> bool:
+        markers = own if triton_hooks.is_refused_launch(cause) else (*_FAULT_MESSAGES, *own)
+        return isinstance(cause, _FAULTS) or any(each in str(cause).lower() for each in markers)
+
+    return any(map(shows_fault, causes(error)))
 
 
 class _WouldWrite(BaseException):
@@ -49,13 +53,17 @@ class _WouldWrite(BaseException):
 class _WriteDetector(DispatchMode):
     """Stops a kernel just before its first Triton launch, or its first op that writes `targets`."""
 
-    def __init__(self, targets: list[torch.Tensor]) -> None:
+    def __init__(self, targets: list[torch.Tensor], device: Device) -> None:
         super().__init__()
+        self._device, self._will_be_refused = device, False
         self._storages = {target.untyped_storage() for target in targets}
         self._thread: int | None = threading.get_ident()
 
+    def on_grid(self, launch: triton_launch.Launch) -> None:
+        self._will_be_refused = self._device.refuses(launch.grid)
+
     def on_launch(self, metadata: object) -> None:
-        if self._thread == threading.get_ident():
+        if self._thread == threading.get_ident() and not self._will_be_refused:
             raise _WouldWrite
 
     def __torch_dispatch__(
@@ -73,18 +81,20 @@ class _WriteDetector(DispatchMode):
 
 
 def wrote_nothing(
-    op: Op, args: Args, kwargs: Kwargs, call: Callable[[], object], error: Exception
+    op: Op, args: Args, kwargs: Kwargs, call: Callable[[], object], error: Exception, device: Device
 ) -> bool:
     """Whether a kernel raised `error` before it could have changed an operand.
 
     Watching every call would slow those that succeed. So a call that failed gets a dry run, and
-    counts as harmless only if it fails in the same way before anything that could write.
+    counts as harmless only if it fails in the same way before anything that could write. A launch
+    beyond the device's grid limits cannot.
     """
     if not op.mutates:
         return True
-    detector = _WriteDetector(finder(op.written)(args, kwargs))
+    detector = _WriteDetector(finder(op.written)(args, kwargs), device)
+    grids = triton_launch.watching(detector.on_grid) if device.grid_limits else nullcontext()
     try:
-        with triton_hooks.before_each_launch(detector.on_launch) as watching, detector:
+        with triton_hooks.before_each_launch(detector.on_launch) as watching, grids, detector:
             if watching:
                 call()
     except _WouldWrite:

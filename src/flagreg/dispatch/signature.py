@@ -60,7 +60,7 @@ def extend(key: list[Any], values: Iterable[Any], tensors: list[Tensor], seen: l
             key.append(OPAQUE)
             extend(key, [value.as_subclass(Tensor)], tensors, seen)
         else:
-            key += (OPAQUE, kind if kind is torch.Generator else repr(value))
+            key += (OPAQUE, kind if isinstance(value, torch.Generator) else repr(value))
 
 
 def of(args: Args, kwargs: Kwargs) -> Key:

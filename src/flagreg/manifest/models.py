@@ -4,11 +4,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, StrictInt, StrictStr
+from pydantic import AfterValidator, ConfigDict, Field, StrictInt, StrictStr
 
 from flagreg.aten.interfaces import INTERFACES, Interface
 from flagreg.errors import Problem, Severity
-from flagreg.manifest.base import Dotted, Id, Model, Name, NonEmpty, one_of, optional_in_overlays
+from flagreg.manifest.base import (
+    Dotted,
+    Id,
+    Model,
+    Name,
+    NonEmpty,
+    invalid,
+    one_of,
+    optional_in_overlays,
+)
 from flagreg.manifest.entries import Drop, Exclusion, Justified
 from flagreg.manifest.kernels import Kernel, Workspace
 from flagreg.manifest.patches import Patch
@@ -20,6 +29,19 @@ PROVIDERS = {"flag_gems": "FlagGems"}
 """The name of each provider's folder in `flagreg.providers`, and its name in messages."""
 
 CompilerLimit = Literal["int64-widening", "float-modulo"]
+
+
+def _three_axes(limits: tuple[int, ...]) -> tuple[int, ...]:
+    if len(limits) != 3:
+        raise invalid("`grid-limits` needs x, y and z", "write it like [65535, 255, 255]")
+    return limits
+
+
+GridLimits = Annotated[
+    tuple[Annotated[StrictInt, Field(ge=1)], ...],
+    AfterValidator(_three_axes),
+    Field(json_schema_extra={"minItems": 3, "maxItems": 3}),
+]
 
 
 class Toolchain(Model):
@@ -48,6 +70,14 @@ class Device(Model):
     compiler_cannot: tuple[CompilerLimit, ...] = Field(
         (), description="What its compiler gets wrong. `verify` lists the kernels that do it."
     )
+    grid_limits: GridLimits | None = Field(
+        None, description="The most programs that a launch may have along x, y and z."
+    )
+
+    def refuses(self, grid: tuple[int, ...]) -> bool:
+        """Whether a launch's grid is beyond the limits. An empty one is never launched."""
+        sizes = zip(grid, self.grid_limits or (), strict=False)
+        return all(grid) and any(size > most for size, most in sizes)
 
 
 _known_provider, _provider_schema = one_of("provider", PROVIDERS)

@@ -106,6 +106,9 @@ class Provider(ABC):
     def rebind_sub_ops(self, changes: Changes) -> None:  # noqa: B027
         """Points generic kernels' direct calls at the vendor's versions."""
 
+    def follow_tuners(self, changes: Changes) -> None:  # noqa: B027
+        """Keeps the library's launch caches from outliving a drawn or guessed configuration."""
+
     def prepare_replay(  # noqa: B027
         self, changes: Changes, capacity: int, wrap: Callable[[Function], Function]
     ) -> None:

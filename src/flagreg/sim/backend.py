@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from flagreg.compat import ops
-from flagreg.dispatch.cpu import run_on_cpu
 from flagreg.dispatch.operands import span
-from flagreg.sim import graphs
+from flagreg.sim import generators, graphs
 from flagreg.sim.host import Host
 
 fallback_calls: Counter[str] = Counter()
@@ -123,6 +122,8 @@ def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tenso
     if graph := graphs.recording():
         if target.is_cpu:
             graphs.refuse_under_capture("copying to the CPU")
+        if isinstance(source, Tensor) and source.is_cpu:
+            graphs.refuse_under_capture("copying from the CPU")
         graph.record(_copy_from, source, target)
         return target
     _on_host(target).copy_(_on_host(source) if isinstance(source, Tensor) else source)
@@ -134,7 +135,7 @@ def _fallback(overload: Any, *args: Any, **kwargs: Any) -> Any:
     fallback_calls[op.key] += 1
     if graph := graphs.recording():
         return graph.record_op(op, args, kwargs)
-    return run_on_cpu(op, args, kwargs)
+    return generators.run_and_advance(op, args, kwargs)
 
 
 def _item(tensor: Tensor) -> Any:
@@ -199,3 +200,4 @@ def register(host: Host) -> None:
     _libraries.extend((aten, everything))
     _adapt_storages(host)
     _adapt_autograd()
+    generators.adapt_torch(host)

@@ -8,7 +8,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,10 @@ from torch import Tensor
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.compat.torch_runtime import tree_leaves, tree_map
 from flagreg.device.graphs import Graphs
-from flagreg.dispatch.cpu import run_on_cpu
 from flagreg.dispatch.operands import finder
+from flagreg.dispatch.synchronising import reads_values
 from flagreg.sim.faults import DeviceFault
+from flagreg.sim.generators import run_and_advance
 
 _numbers = itertools.count()
 _thread = threading.local()
@@ -68,26 +69,60 @@ class Recording:
     def __init__(self) -> None:
         self.number = next(_numbers)
         self.nodes: list[tuple[Callable[..., object], Args, Kwargs]] = []
+        self.broken_by: str | None = None
 
     def record(self, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         self.nodes.append((work, tree_map(_weaken, args), tree_map(_weaken, kwargs)))
 
     def record_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        """Records an op that runs on the CPU. One that writes nothing runs once, for its shapes."""
-        if written := finder(op.written)(args, kwargs):
-            self.record(lambda *args, **kwargs: run_on_cpu(op, args, kwargs), *args, **kwargs)
-            return written[0] if len(written) == 1 else tuple(written)
+        """Records an op that runs on the CPU, and returns tensors that a replay will fill."""
+        if reads_values(op, args, kwargs):
+            refuse_under_capture(f"reading a value, as {op.key} does,")
         with _set("recording", None):
-            result = run_on_cpu(op, args, kwargs)
-        if not (outputs := _tensors(result)):
+            result = _unfilled_result(op, args, kwargs)
+        written = finder(op.written)(args, kwargs)
+        outputs = [None if any(t is w for w in written) else t for t in _tensors(result)]
+        if not (outputs or written):
             refuse_under_capture("reading a value")
 
         def again(*args: Any, **kwargs: Any) -> None:
-            for output, value in zip(outputs, _tensors(run_on_cpu(op, args, kwargs)), strict=True):
-                output.data.copy_(value)
+            values = _tensors(run_and_advance(op, args, kwargs))
+            for output, value in zip(outputs, values, strict=True):
+                if output is not None:
+                    output.data.copy_(value)
 
         self.record(again, *args, **kwargs)
         return result
+
+
+def _unfilled_result(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """What an op returns, from a run on copies of its operands.
+
+    Those may not have been computed yet. If the op refuses their values, it gets zeros, then ones.
+    """
+    operands, written = finder(op.arguments)(args, kwargs), finder(op.written)(args, kwargs)
+    place = next((t.device for t in operands if not t.is_cpu), None)
+
+    def attempt(fill: Callable[[Tensor], Tensor]) -> Any:
+        copies = {id(t): t if t.is_cpu else fill(t.cpu()) for t in operands}
+        given = tree_map(lambda value: copies.get(id(value), value), (args, kwargs))
+        result = run_and_advance(op, *given)
+        for tensor in written:
+            if tensor.shape != (shape := copies[id(tensor)].shape):
+                tensor.resize_(shape)
+        originals = {id(copies[id(tensor)]): tensor for tensor in written}
+
+        def back(value: Any) -> Any:
+            if id(value) in originals or not isinstance(value, Tensor):
+                return originals.get(id(value), value)
+            return value.to(place) if place and "device" not in kwargs else value
+
+        return tree_map(back, result)
+
+    for fill in (Tensor.detach, torch.zeros_like):
+        with suppress(RuntimeError, IndexError):
+            return attempt(fill)
+    return attempt(torch.ones_like)
 
 
 def _tensors(result: Any) -> list[Tensor]:
@@ -133,6 +168,8 @@ def capturing(
     captured = Recording()
     with on_stream(stream or Stream()), _set("recording", captured):
         yield
+    if captured.broken_by:
+        raise DeviceFault(f"the capture failed, because of an earlier error: {captured.broken_by}")
     graph.recording = captured
 
 
@@ -145,8 +182,10 @@ def recording() -> Recording | None:
 
 
 def refuse_under_capture(what: str) -> None:
-    if recording():
-        raise RuntimeError(f"{what} is not permitted while a graph is being captured")
+    """Fails under capture. As on a GPU, the capture is then lost even if the error is caught."""
+    if captured := recording():
+        captured.broken_by = f"{what} is not permitted while a graph is being captured"
+        raise DeviceFault(captured.broken_by)
 
 
 class ModelledGraphs(Graphs):

@@ -9,25 +9,9 @@ from typing import Any
 import torch
 
 from flagreg.device.patches.driver import wall_clock
-from flagreg.sim import graphs
+from flagreg.sim import generators, graphs
 
 DEVICES = 2
-
-
-class _Philox:
-    """A generator's state as FlagGems reads it from a GPU: a seed and an offset."""
-
-    def __init__(self) -> None:
-        self.manual_seed(0)
-
-    def manual_seed(self, seed: int) -> None:
-        self._state = torch.tensor([seed % 2**63, 0], device="cpu").view(torch.uint8)
-
-    def get_state(self) -> torch.Tensor:
-        return self._state.clone()
-
-    def set_state(self, state: torch.Tensor) -> None:
-        self._state = state.clone()
 
 
 def _unbuildable_event(**options: object) -> None:
@@ -44,8 +28,8 @@ class Host(ModuleType):
         super().__init__(f"torch.{name}")
         self.name, self._capability = name, capability
         self._thread = threading.local()
-        generator: Any = torch.Generator if like_enflame else _Philox
-        self.default_generators = tuple(generator() for _ in range(DEVICES))
+        self._generator = generators.Mersenne if like_enflame else generators.Philox
+        self.default_generators = tuple(map(self.Generator, range(DEVICES)))
         self.Event = _unbuildable_event if like_enflame else wall_clock(self)
         self._DeviceGuard = self.device
         self.Stream, self.stream = graphs.Stream, graphs.on_stream
@@ -96,6 +80,12 @@ class Host(ModuleType):
 
     def is_current_stream_capturing(self) -> bool:
         return graphs.recording() is not None
+
+    def Generator(self, device: Any = None) -> torch.Generator:
+        return self._generator(self.name, self.index(device))
+
+    def manual_seed(self, seed: int) -> None:
+        self.default_generators[self.current_device()].manual_seed(seed)
 
     def manual_seed_all(self, seed: int) -> None:
         for generator in self.default_generators:

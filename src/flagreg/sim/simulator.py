@@ -72,6 +72,7 @@ class Simulator(Accelerator):
 
         self.provider.use_cache(changes, Path(_cache_folder()))
         changes.set(machine.current().interpreter, "defects", self.defects)
+        changes.set(machine.current().interpreter, "device", self.device)
         if self._is_renamed:
             self.provider.rename_device(changes, self.device.name, self.device.dispatch_key)
 
@@ -87,9 +88,15 @@ class Simulator(Accelerator):
         return wants_cuda or isinstance(error, NotSimulated)
 
     def step_limit(self, steps: int) -> AbstractContextManager[None]:
-        from flagreg.sim.interpreter import language
+        from flagreg.sim.interpreter import budget
 
-        return language.at_most(steps)
+        return budget.at_most(steps)
+
+    def draw_configs(self, seed: int | None) -> None:
+        from flagreg.compat import tuners
+        from flagreg.sim import machine
+
+        tuners.draw(seed, machine.current().interpreter.trial)
 
     def describe(self) -> str:
         modelled = f", modelling {', '.join(sorted(self.defects))}" if self.defects else ""

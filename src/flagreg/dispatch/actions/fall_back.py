@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flagreg.compat import triton_hooks
+from flagreg.compat import cuda_runtime, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch import recovery, signature
 from flagreg.dispatch.actions import Action
@@ -34,11 +34,13 @@ class FallBack(Action):
                 error = caught
             # Outside the handler, so that an error from `previous` reads as it would without us.
             try:
-                again = partial(kernel, keyset, args, kwargs)
-                if recovery.is_fault(error, self.accelerator.device.fault_messages):
+                again, device = partial(kernel, keyset, args, kwargs), self.accelerator.device
+                if recovery.is_fault(error, device.fault_messages):
                     raise error
-                if not recovery.wrote_nothing(target.op, args, kwargs, again, error):
+                if not recovery.wrote_nothing(target.op, args, kwargs, again, error, device):
                     raise error
+                if any(map(triton_hooks.is_refused_launch, recovery.causes(error))):
+                    cuda_runtime.forget_refused_launch()
                 cause = one_line(f"{type(error).__name__}: {error}", 200)
                 is_lasting = any(map(triton_hooks.is_compile_error, recovery.causes(error)))
             finally:

@@ -1,8 +1,10 @@
 """The `fast-launch` patch: replays the allocations and launches of a call that it has seen."""
 
+from functools import partial
+
 import torch
 
-from flagreg.compat import triton_launch
+from flagreg.compat import triton_launch, tuners
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Step
 from flagreg.dispatch.actions import Action
@@ -19,6 +21,8 @@ class FastLaunch(Action):
         self.cache = ReplayCache(self.accelerator.device.name, capacity)
         self.accelerator.provider.prepare_replay(changes, capacity, self.cache.wrap_pointwise)
         changes.on_undo(self.cache.clear)
+        tuners.on_new_draw.append(self.cache.clear)
+        changes.on_undo(partial(tuners.on_new_draw.remove, self.cache.clear))
 
     def build(self, target: Target) -> Step | None:
         # A random op's launches differ in their offset. A kernel with further dispatch keys may

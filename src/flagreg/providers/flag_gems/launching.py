@@ -37,6 +37,33 @@ def triton_problem() -> str | None:
     return None
 
 
+def _forget(entry: Any) -> None:
+    # Another thread may be reading the old tables.
+    entry.kernel_cache = tuple({} for _ in entry.kernel_cache)
+
+
+def follow_tuners(changes: Changes) -> None:
+    """Empties a kernel's table of launches after a guessed configuration, or for a new draw."""
+    from flagreg.compat import tuners
+
+    entry = _find(_LIBENTRY, "LibEntry")
+    run, thread = entry.run, tuners.thread
+
+    @wraps(run)
+    def following(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "flagreg_draw", None) is not tuners.drawing:
+            self.flagreg_draw = tuners.drawing
+            _forget(self)
+        guesses = thread.guesses
+        try:
+            return run(self, *args, **kwargs)
+        finally:
+            if thread.guesses != guesses:
+                _forget(self)
+
+    changes.set(entry, "run", following)
+
+
 def bound_caches(changes: Changes, most: int) -> None:
     """Bounds each kernel's table of launches, which is keyed by exact sizes and never shrinks."""
     entry = _find(_LIBENTRY, "LibEntry")
@@ -44,8 +71,8 @@ def bound_caches(changes: Changes, most: int) -> None:
 
     @wraps(run)
     def bounded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if sum(map(len, self.kernel_cache)) > most:  # another thread may be reading the old ones
-            self.kernel_cache = tuple({} for _ in self.kernel_cache)
+        if sum(map(len, self.kernel_cache)) > most:
+            _forget(self)
         return run(self, *args, **kwargs)
 
     changes.set(entry, "run", bounded, f"remembers at most {most} launches of each kernel")

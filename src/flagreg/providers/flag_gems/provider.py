@@ -129,6 +129,9 @@ class FlagGems(Provider):
     def rebind_sub_ops(self, changes: Changes) -> None:
         rebinding.rebind(changes, list(self.loaded_modules()), self._overridden())
 
+    def follow_tuners(self, changes: Changes) -> None:
+        launching.follow_tuners(changes)
+
     def prepare_replay(
         self, changes: Changes, capacity: int, wrap: Callable[[Function], Function]
     ) -> None:

@@ -44,7 +44,7 @@ def verb(before: object, after: object) -> str:
 
 
 def values(model: Model, *, without: Collection[str] = ()) -> Values:
-    """Flattens a model into keys and text, ignoring lists' order and reasons' line breaks."""
+    """Flattens a model into keys and text, ignoring sets' order and reasons' line breaks."""
 
     def walk(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
         if isinstance(value, dict):
@@ -53,7 +53,8 @@ def values(model: Model, *, without: Collection[str] = ()) -> Values:
         elif path == ("reason",) and value:
             yield path, f'"{" ".join(value.split())}"'
         elif value not in (None, ()):
-            value = sorted(set(value)) if isinstance(value, tuple) else value
+            is_set = isinstance(value, tuple) and path != ("grid-limits",)
+            value = sorted(set(value)) if is_set else value
             yield path, json.dumps(value, ensure_ascii=False)
 
     return dict(walk((), model.model_dump(by_alias=True, exclude=set(without))))

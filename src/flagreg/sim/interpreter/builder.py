@@ -174,6 +174,10 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         self._check_write(pointers, mask)
         return super().create_masked_store(pointers, value, mask, *options)
 
+    def create_atomic_cas(self, pointers: Any, *rest: Any) -> Any:
+        self._check_write(pointers, TensorHandle(np.ones(pointers.data.shape, bool), tl.int1))
+        return super().create_atomic_cas(pointers, *rest)
+
     def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         self._check_write(pointers, mask)
         if not value.dtype.scalar.is_bf16():

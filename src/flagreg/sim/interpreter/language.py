@@ -2,11 +2,9 @@
 
 import builtins
 import inspect
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache, partial, reduce, wraps
 from types import SimpleNamespace
 from typing import Any
@@ -17,35 +15,15 @@ from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
-from flagreg.errors import NotSimulated
-from flagreg.sim.interpreter import reductions
+from flagreg.sim.interpreter import budget, reductions
 from flagreg.sim.interpreter.rewrite import rewritten
 
 running = threading.local()
 """`running.semantic` is the semantic of the launch that this thread is executing."""
-_steps_left = math.inf
-
-
-@contextmanager
-def at_most(steps: int) -> Iterator[None]:
-    """Limits the calls that kernels make in a block. Unlike a time, that ignores the load."""
-    global _steps_left
-    _steps_left = steps
-    try:
-        yield
-    finally:
-        _steps_left = math.inf
-
-
-def _step() -> None:
-    global _steps_left
-    _steps_left -= 1
-    if _steps_left < 0:
-        raise NotSimulated("the simulator would take too long over it")
 
 
 def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _step()
+    budget.step()
     return rewritten(kernel, sys.modules[__name__])(*args, **kwargs)
 
 
@@ -108,7 +86,7 @@ def _range(*bounds: Any, **options: Any) -> Iterator[Any]:
     widths = [b.dtype.primitive_bitwidth for b in bounds[:3] if isinstance(b, tl.tensor)]
     dtype = tl.int64 if 64 in widths else tl.int32
     make = running.semantic.scalar_constant
-    return (make(index, dtype) for index in _static_range(*bounds, **options))
+    return (make(index, dtype) for index in budget.iterations(_static_range(*bounds, **options)))
 
 
 def _extremum(python: Callable[..., Any], triton: Any, *values: Any, **options: Any) -> Any:
@@ -152,7 +130,7 @@ def _wants_generator(function: Any) -> bool:
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _step()
+    budget.step()
     function = _plain(function)
     if isinstance(function, JITFunction):
         return run(function, *args, **kwargs)
@@ -174,7 +152,7 @@ def install() -> None:
     def with_semantic(operator: Any) -> Any:
         @wraps(operator)
         def supplied(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
-            _step()
+            budget.step()
             semantic = _semantic or getattr(running, "semantic", None)
             return operator(*args, _semantic=semantic, **kwargs)
 

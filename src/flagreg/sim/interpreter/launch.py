@@ -1,6 +1,5 @@
 """Launches kernels: checks their devices, converts their arguments, and runs each program."""
 
-import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -21,14 +20,16 @@ from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Kwargs
 from flagreg.compat.torch_runtime import tree_leaves
 from flagreg.compat.triton_launch import tensor_behind
+from flagreg.manifest.models import Device
 from flagreg.sim import graphs
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
-from flagreg.sim.interpreter import defects, gluon, language
+from flagreg.sim.interpreter import budget, defects, gluon, language
 from flagreg.sim.interpreter.builder import handle_of
 
 # The block volume at which a program's arithmetic takes as long as interpreting its statements.
 _BREAK_EVEN = 2**14
+_STEPS_FOR_A_TRIAL = 4000
 _BEFORE_ARGUMENTS = 5  # a launcher takes the function, two kinds of metadata and two hooks
 
 
@@ -74,6 +75,8 @@ class Interpreter:
     def __init__(self, host: Host, arch: str | None) -> None:
         self.host, self.arch = host, arch
         self.defects: frozenset[str] = frozenset()
+        self.device: Device | None = None
+        """As the active manifest describes it."""
         self._tuning = threading.local()
 
     def install(self) -> None:
@@ -109,35 +112,48 @@ class Interpreter:
             self._tuning.costs = None
         return [costs[0]] * len(quantiles) if quantiles else costs[0]
 
+    def trial(self, launch: Callable[[], None]) -> None:
+        """Makes a tuner's one trial launch, or gives up if its configuration is slow here."""
+        self.benchmark(launch)
+        with budget.at_most(min(budget.left(), _STEPS_FOR_A_TRIAL)):
+            launch()
+
     def launch(
         self, function: Any, grid: Any, arguments: dict[str, Any], options: dict[str, Any]
     ) -> None:
         self._check_devices(function, _tensors(arguments))
         grid = (*map(int, grid), 1, 1)[:3]
         if (costs := getattr(self._tuning, "costs", None)) is not None:
+            self._check_grid(function, grid)
             constants = [arguments[p.name] for p in function.params if p.is_constexpr]
             blocks = [value for value in constants if type(value) is int and value > 0]
             costs.append(math.prod(grid) * (1 + math.prod(blocks) / _BREAK_EVEN))
-        elif graph := graphs.recording():
-            graph.record(partial(self._execute, function, grid, options), **arguments)
-        else:
-            self._execute(function, grid, options, **arguments)
-
-    def _execute(
-        self, function: Any, grid: Any, options: dict[str, Any], /, **arguments: Any
-    ) -> None:
-        storages = [tensor.untyped_storage() for tensor in _tensors(arguments)]
-        spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
-        if function.is_gluon():  # Triton's interpreter does not run Gluon
-            run = gluon.prepare(self.arch, function, arguments, options, spans)
-        else:
-            builder = defects.builder(self.defects, function, arguments, spans)
-            run = partial(self._interpret, function, builder, arguments)
+            return
+        run = self._prepare(function, options, arguments)
         if hook := triton.knobs.runtime.launch_enter_hook:
             metadata = {"name": function.__name__, "function": function, "arguments": arguments}
             hook(SimpleNamespace(get=lambda: metadata | {"stream": 0}))
-        with torch_runtime.outside_modes():  # a real kernel's arithmetic is no aten op
+        self._check_grid(function, grid)
+        if graph := graphs.recording():
+            graph.record(lambda **given: self._prepare(function, options, given)(grid), **arguments)
+        else:
             run(grid)
+
+    def _prepare(self, function: Any, options: Kwargs, arguments: Kwargs) -> Callable[[Any], None]:
+        """Does what a compiler would. The result takes a grid, and runs it."""
+        storages = [tensor.untyped_storage() for tensor in _tensors(arguments)]
+        spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        if function.is_gluon():  # Triton's interpreter does not run Gluon
+            execute = gluon.prepare(self.arch, function, arguments, options, spans)
+        else:
+            builder = defects.builder(self.defects, function, arguments, spans)
+            execute = partial(self._interpret, function, builder, arguments)
+
+        def run(grid: Any) -> None:
+            with torch_runtime.outside_modes():  # a real kernel's arithmetic is no aten op
+                execute(grid)
+
+        return run
 
     def _interpret(self, function: Any, builder: Any, arguments: dict[str, Any], grid: Any) -> None:
         constant = {p.name for p in function.params if p.is_constexpr}
@@ -149,12 +165,22 @@ class Interpreter:
                 for name, value in arguments.items()
             }
             builder.bind(arguments)
+
+            def run(program: budget.Program) -> None:
+                builder.set_grid_idx(*program)
+                language.run(function, **arguments)
+
             with np.errstate(all="ignore"):
-                for z, y, x in itertools.product(*map(range, reversed(grid))):
-                    builder.set_grid_idx(x, y, z)
-                    language.run(function, **arguments)
+                budget.run_grid(grid, run)
         finally:
             language.running.semantic = None
+
+    def _check_grid(self, function: Any, grid: tuple[int, ...]) -> None:
+        if self.device and self.device.refuses(grid):
+            raise RuntimeError(
+                f"Triton Error [simulator]: invalid argument: the grid of {function.__name__} is "
+                f"{grid}, and the device's limits are {self.device.grid_limits}"
+            )
 
     def _check_devices(self, function: Any, tensors: list[torch.Tensor]) -> None:
         """Refuses an operand on another device, on which host memory would not fault."""

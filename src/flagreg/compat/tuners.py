@@ -1,0 +1,176 @@
+"""Makes Triton's autotuners, and their subclasses, choose a configuration without timing any."""
+
+import copy
+import hashlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any
+
+from flagreg.compat.changes import Changes
+from flagreg.compat.ops import Args, Kwargs
+from flagreg.errors import NotSimulated
+
+Trial = Callable[[Callable[[], None]], None]
+"""Makes a tuner's trial launch."""
+
+# A product of wide floats is unrolled, so that compiling takes far longer above this tile a warp.
+_QUICK_VOLUME = 2**16
+_WIDE = ("torch.float32", "torch.float64")
+
+
+@dataclass(frozen=True)
+class _Draw:
+    seed: int
+    trial: Trial
+    chosen: dict[Any, Any] = field(default_factory=dict)
+    """By tuner and tuning key. None leaves the choice to the tuner."""
+
+
+class _Thread(threading.local):
+    may_time = True
+    guesses = 0
+    """How many launches have taken a configuration only because timing was forbidden."""
+
+
+class _NotTuned(Exception):
+    """A tuner has no result for a key."""
+
+
+thread = _Thread()
+drawing: _Draw | None = None
+on_new_draw: list[Callable[[], None]] = []
+"""Each drops a cache of launches, whose configurations came from the draw before."""
+
+
+def draw(seed: int | None, trial: Trial = lambda launch: launch()) -> None:
+    """Makes tuners take a configuration by the seed, or with None time them again."""
+    global drawing
+    if seed != (drawing.seed if drawing else None):
+        drawing = None if seed is None else _Draw(seed, trial)
+        for forget in on_new_draw:
+            forget()
+
+
+@contextmanager
+def without_timing() -> Iterator[None]:
+    """Makes this thread's tuners guess for a key that they have not tuned, and store nothing."""
+    before, thread.may_time = thread.may_time, False
+    try:
+        yield
+    finally:
+        thread.may_time = before
+
+
+def install(changes: Changes) -> None:
+    """Lets `draw` and `without_timing` act on every kind of tuner that has been imported."""
+    from triton.runtime import Autotuner
+
+    kinds = [Autotuner]
+    for kind in kinds:
+        kinds += [each for each in kind.__subclasses__() if each not in kinds]
+        if "run" in vars(kind):
+            changes.set(kind, "run", _steered(kind.run))
+
+
+def _steered(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(tuner.configs) > 1:
+            if not thread.may_time:
+                return _run_untimed(stock, tuner, args, kwargs)
+            if drawing and (config := _drawn(drawing, tuner, args, kwargs)):
+                return _run_as(stock, tuner, args, kwargs, configs=[config])
+        return stock(tuner, *args, **kwargs)
+
+    return run
+
+
+def _variant(tuner: Any, args: Args, **attributes: Any) -> Any:
+    """A copy of a tuner, in the state in which `run` calls its other methods."""
+    variant = copy.copy(tuner)
+    vars(variant).update(attributes, nargs=dict(zip(tuner.arg_names, args, strict=False)))
+    return variant
+
+
+def _run_as(stock: Any, tuner: Any, args: Args, kwargs: Kwargs, **attributes: Any) -> Any:
+    """Runs a variant of a tuner. One with a single configuration touches no cache."""
+    variant = _variant(tuner, args, **attributes)
+    result = stock(variant, *args, **kwargs)
+    tuner.best_config = variant.best_config
+    return result
+
+
+def _run_untimed(stock: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+    def on_miss(kwargs: Kwargs) -> None:
+        raise _NotTuned
+
+    if not drawing:
+        with suppress(_NotTuned):  # a tuner prunes only when its cache has no answer
+            return _run_as(stock, tuner, args, kwargs, prune_configs=on_miss)
+    thread.guesses += 1
+    *others, last = _candidates(tuner, args, kwargs)
+    for config in others:
+        with suppress(*_unusable()):
+            return _run_as(stock, tuner, args, kwargs, configs=[config])
+    return _run_as(stock, tuner, args, kwargs, configs=[last])
+
+
+def _unusable() -> tuple[type[Exception], ...]:
+    """The errors for which Triton's tuner passes over a configuration."""
+    from triton.compiler.errors import CompileTimeAssertionFailure
+    from triton.runtime.errors import OutOfResources, PTXASError
+
+    return OutOfResources, CompileTimeAssertionFailure, PTXASError
+
+
+def _dtypes(args: Args, kwargs: Kwargs) -> list[str]:
+    values = (getattr(value, "base", value) for value in (*args, *kwargs.values()))
+    return [str(value.dtype) for value in values if hasattr(value, "dtype")]
+
+
+def _candidates(tuner: Any, args: Args, kwargs: Kwargs) -> list[Any]:
+    """The pruned configurations, in the order in which to try them.
+
+    A draw's order ignores the tuning key, so that a kernel is compiled in few configurations.
+    """
+    configs = _variant(tuner, args).prune_configs(kwargs)
+    if not drawing:
+        return sorted(configs, key=lambda config: config is not vars(tuner).get("best_config"))
+    name = f"{drawing.seed} {tuner.base_fn.__name__}"
+    is_wide = next(iter(_dtypes(args, kwargs)), None) in _WIDE
+
+    def rank(config: Any) -> tuple[bool, bytes]:
+        tile = [n for key, n in config.kwargs.items() if key.startswith(("BLOCK", "TILE"))]
+        is_slow = is_wide and math.prod(filter(None, tile)) > _QUICK_VOLUME * config.num_warps
+        return is_slow, hashlib.sha256(f"{name} {config}".encode()).digest()
+
+    return sorted(configs, key=rank)
+
+
+def _drawn(draw: _Draw, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+    named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+    key = (tuner, *map(named.get, tuner.keys), *_dtypes(args, kwargs))
+    if key not in draw.chosen:
+        try:
+            draw.chosen[key] = _first_usable(draw.trial, tuner, args, kwargs)
+        except NotSimulated:  # the simulator's own choice is the quickest to interpret
+            draw.chosen[key] = None
+    return draw.chosen[key]
+
+
+def _first_usable(trial: Trial, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Makes a trial launch as tuning would, so that a kernel that must not run twice shows it."""
+
+    def once(launch: Callable[[], None], quantiles: Any) -> list[float]:
+        trial(launch)
+        return [1.0] * len(quantiles)
+
+    variant, configs = _variant(tuner, args, do_bench=once), _candidates(tuner, args, kwargs)
+    bench = partial(variant._bench, *args, **kwargs)
+    config = next((each for each in configs if math.isfinite(bench(config=each)[0])), configs[0])
+    variant.pre_hook(variant.nargs | kwargs | config.all_kwargs(), reset_only=True)
+    return config
