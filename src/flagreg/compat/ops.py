@@ -50,6 +50,11 @@ class Op:
         """Whether the result may share an operand's memory, with nothing computed."""
         return self.overload.is_view or torch.Tag.inplace_view in self.overload.tags
 
+    @cached_property
+    def is_pointwise(self) -> bool:
+        """Whether any overload of its family has the tag, which many lack."""
+        return any(torch.Tag.pointwise in other.overload.tags for other in relatives(self.key))
+
     @property
     def takes_numbers(self) -> bool:
         """Whether Python's operators may hand this op a number in place of a tensor."""

@@ -16,6 +16,10 @@ TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 """The dispatch key at which a call enters the transforms of `torch.func`."""
 
 
+shares_storage = torch._C._is_alias_of
+negative_view = torch._neg_view
+
+
 def extension_path() -> str:
     """The shared object through which every library that torch links can be reached."""
     return str(torch._C.__file__)

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from flagreg.aten.interfaces import Interface
 from flagreg.aten.schema import Argument, Arguments
-from flagreg.compat import torch_runtime
+from flagreg.compat import ops, torch_runtime
 from flagreg.compat.numbers import NUMBERS
 from flagreg.compat.ops import Args, Kwargs
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import signature
+from flagreg.dispatch import refusals, signature
 from flagreg.dispatch.bound_call import BoundCall
-from flagreg.dispatch.operands import finder
+from flagreg.dispatch.operands import finder, is_expanded, span
 from flagreg.manifest.conditions import Range, expand_dtypes
 from flagreg.rules import envelope
 from flagreg.rules.conditions import Absent, Clause, Condition, DTypes, Flag, InRange, OneOf
@@ -53,6 +53,7 @@ _FLAGS = {
     "mixed-devices": ("operands", "{t}.device != {first}.device", True),
     "mixed-shapes": ("operands", "{t}.shape != {first}.shape", True),
     "broadcasting": ("inputs", "{t}.shape != {first}.shape", True),
+    "lazy-bits": ("operands", "{t}.is_neg() or {t}.is_conj()", True),
     "empty": ("inputs", "not {t}.numel()", True),
 }
 
@@ -68,7 +69,8 @@ def first_match(
     inputs = [argument for argument in operands if not argument.is_out]
     scope: dict[str, Any] = {
         "Tensor": Tensor,
-        "is_expanded": _is_expanded,
+        "is_expanded": is_expanded,
+        "span": span,
         "find_inputs": finder(inputs),
         "find_operands": finder(operands),
     }
@@ -147,6 +149,8 @@ def _source(
         case Flag("scalar", wanted):
             slots = [op.getter(argument) for argument in op.arguments if argument.is_tensor]
             yield on_call(lambda *call: any(type(get(*call)) in NUMBERS for get in slots), wanted)
+        case Flag(key, wanted) if key in refusals.TESTS:
+            yield on_call(refusals.TESTS[key](ops.op(op.key)), wanted)
         case Flag(key, wanted):
             group, test, answer = _FLAGS[key]
             yield holds(some(group, test), wanted == answer)
@@ -163,6 +167,13 @@ def _source(
             yield holds(some("inputs", f"{{t}}.numel() >= {constant(allowed.min or 0)}"))
             if allowed.max is not None:
                 yield holds(some("inputs", f"{{t}}.numel() > {constant(allowed.max)}"), False)
+        case InRange("span", allowed):
+            length = " <= ({t}.numel() if {t}.is_contiguous() else span({t}.shape, {t}.stride())) <= "
+            yield holds(some("operands", length.join(map(constant, allowed.bounds))))
+        case InRange(_, allowed) if clause.name:
+            name, dim = clause.name.split(".")
+            argument = next(each for each in op.arguments if each.name == name)
+            yield on_call(_has_size(op.getter(argument), int(dim), allowed))
         case InRange(key, allowed):
             inside = " <= {t}.ndim <= ".join(map(constant, allowed.bounds))
             if key == "rank":
@@ -173,7 +184,7 @@ def _source(
             argument = next(each for each in op.arguments if each.name == clause.name)
             value = on_call(op.getter(argument))
             if isinstance(clause, Absent):
-                yield f"{value} is None"
+                yield holds(f"{value} is None", clause.value)
             else:
                 yield f"{constant(_one_of(clause.written, argument))}({value})"
         case Within(_, kernel) if accelerator:
@@ -199,9 +210,15 @@ def _has_data(dtypes: frozenset[torch.dtype], op: Schema) -> Test:
     return has_data
 
 
-def _is_expanded(tensor: Tensor) -> bool:
-    layout = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.numel() > 0 and any(size > 1 and not stride for size, stride in layout)
+def _has_size(get: Test, dim: int, allowed: Range) -> Test:
+    low, high = allowed.bounds
+
+    def has_size(args: Args, kwargs: Kwargs) -> bool:
+        tensor = get(args, kwargs)
+        has_dim = isinstance(tensor, Tensor) and -tensor.ndim <= dim < tensor.ndim
+        return has_dim and low <= tensor.shape[dim] <= high  # type: ignore[attr-defined]
+
+    return has_size
 
 
 def _one_of(choices: tuple[Any, ...], argument: Argument) -> Callable[[Any], bool]:

@@ -33,3 +33,8 @@ def finder(arguments: Iterable[Argument]) -> Finder:
 def span(size: Any, stride: Any) -> int:
     """The number of elements from a layout's first to its last."""
     return 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    layout = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(size > 1 and not stride for size, stride in layout)

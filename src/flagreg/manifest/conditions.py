@@ -1,9 +1,11 @@
 """The keys of a `when` table. `flagreg.rules.conditions` gives them their meaning."""
 
 import json
+import re
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import (
+    AfterValidator,
     ConfigDict,
     Field,
     PlainValidator,
@@ -121,6 +123,19 @@ FLAGS = {
     "broadcasting": ("the inputs' shapes differ", "the inputs share one shape"),
     "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
     "capturing": ("a graph is being captured", "no graph is being captured"),
+    "lazy-bits": (
+        "an operand is a conjugate or negative view",
+        "no operand is a conjugate or negative view",
+    ),
+    "overlapping": (
+        "a written operand overlaps itself or another operand",
+        "no written operand overlaps itself or another operand",
+    ),
+    "unsafe-cast": (
+        "an input cannot be cast to a written operand's dtype",
+        "every input can be cast to each written operand's dtype",
+    ),
+    "refused": ("PyTorch's meta kernel refuses the call", "PyTorch's meta kernel accepts the call"),
 }
 
 
@@ -149,11 +164,32 @@ class Conditions(Model):
     absent: tuple[Name, ...] = Field((), description="Each named optional argument is None.")
 
 
+def _dimension(text: str) -> str:
+    if not re.fullmatch(r"0|-?[1-9][0-9]?", text):
+        raise invalid(f"`{text}` is not a dimension", "write shape.self.0, or shape.self.-1")
+    return text
+
+
+_Dimension = Annotated[StrictStr, AfterValidator(_dimension)]
+
+
 class When(Conditions):
     """Conditions on a call, all of which must hold.
 
     Operands are the call's tensors, those in lists too. Inputs are the operands other than `out=`.
     """
+
+    lazy_bits: StrictBool | None = _flag("lazy-bits")
+    overlapping: StrictBool | None = _flag("overlapping")
+    unsafe_cast: StrictBool | None = _flag("unsafe-cast")
+    refused: StrictBool | None = _flag("refused")
+    span: Range | None = Field(
+        None, description="Some operand reaches over this many elements, its gaps included."
+    )
+    shape: dict[Name, Annotated[dict[_Dimension, Range], Field(min_length=1)]] = Field(
+        {}, description="Each named operand has this size in this dimension, as in shape.self.0."
+    )
+    given: tuple[Name, ...] = Field((), description="Each named optional argument is not None.")
 
     @model_validator(mode="after")
     def _not_empty(self) -> "When":

@@ -4,20 +4,22 @@ import math
 
 from flagreg.aten.schema import Argument, Arguments
 from flagreg.manifest.conditions import DTYPE_GROUPS, DTYPES, Range, Value, show_value
-from flagreg.rules.conditions import Absent, Condition, OneOf
+from flagreg.rules.conditions import Absent, Condition, InRange, OneOf
 from flagreg.text import closest
 
 _NUMBERS = ("int", "SymInt", "float", "Scalar")
-_NEED_AN_OPERAND = ("dtypes", "expanded")
+_NEED_AN_OPERAND = ("dtypes", "expanded", "lazy-bits", "span")
 _NEED_AN_INPUT = ("all-dtypes", "rank", "numel", "empty")
 
 
 def contradiction(condition: Condition) -> str | None:
     """Why no call to any op can meet a condition, or None."""
     get = condition.get
-    for key in ("rank", "numel"):
-        if (allowed := get(key)) and allowed.bounds[1] < max(allowed.bounds[0], 0):
-            return f"no tensor has a {key} of {allowed}"
+    for clause in condition:
+        if isinstance(clause, InRange) and clause.value.bounds[1] < max(clause.value.bounds[0], 0):
+            return f"no tensor has a {'size' if clause.name else clause.key} of {clause.value}"
+        if isinstance(clause, Absent) and not clause.value and get(f"absent.{clause.name}"):
+            return f"`{clause.name}` cannot be both given and absent"
     for clause in (clause for clause in condition if isinstance(clause, OneOf)):
         if all(isinstance(c, Range) and c.bounds[0] > c.bounds[1] for c in clause.value):
             return f"the range for `{clause.name}` is empty"
@@ -44,6 +46,8 @@ def obstacle(condition: Condition, arguments: Arguments) -> str | None:
             return "has no tensor input (for a factory's dtype, write args.dtype)"
     if any(map(get, ("mixed-dtypes", "mixed-devices", "mixed-shapes"))) and _single(operands):
         return "has fewer than two tensor operands"
+    if (get("overlapping") or get("unsafe-cast")) and not any(a.is_written for a in operands):
+        return "writes to no operand"
     if get("broadcasting") and _single(inputs):
         return "has fewer than two tensor inputs"
     if get("scalar") and all(argument.is_list for argument in inputs):
@@ -75,12 +79,15 @@ def _single_input(condition: Condition, *, alone: bool) -> str | None:
 
 
 def _named_arguments(condition: Condition, arguments: dict[str, Argument]) -> str | None:
-    for clause in (clause for clause in condition if isinstance(clause, OneOf | Absent)):
-        name = clause.name
+    for clause in (clause for clause in condition if isinstance(clause, OneOf | Absent | InRange)):
+        if not (name := clause.name.partition(".")[0]):
+            continue
         if (argument := arguments.get(name)) is None:
             match = closest(name, arguments)
             hint = f"did you mean `{match}`?" if match else f"it has {', '.join(arguments)}"
             return f"has no argument `{name}` ({hint})"
+        if isinstance(clause, InRange) and (argument.is_list or not argument.is_tensor):
+            return f"does not take one tensor for `{name}`"
         if isinstance(clause, Absent) and not argument.is_optional:
             return f"never has None for `{name}`"
         if isinstance(clause, OneOf) and not any(_fits(c, argument) for c in clause.written):

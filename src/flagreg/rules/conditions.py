@@ -64,6 +64,10 @@ class InRange(Clause):
     def __str__(self) -> str:
         if self.key == "numel":
             return f"the largest input has {self.value} elements"
+        if self.key == "span":
+            return f"an operand spans {self.value} elements"
+        if self.name:
+            return "{}.size({}) is {}".format(*self.name.split("."), self.value)
         return f"{'an input' if self.key == 'rank' else 'every operand'}'s rank is {self.value}"
 
     def implies(self, other: Clause) -> bool:
@@ -86,11 +90,13 @@ class OneOf(Clause):
 
 
 class Absent(Clause):
+    """An optional argument is None. Under the key `given`, the value is false: it is not None."""
+
     def __str__(self) -> str:
-        return f"{self.name} is None"
+        return f"{self.name} is {'None' if self.value else 'given'}"
 
     def toml(self) -> str:
-        return f"absent = {_literal((self.name,))}"
+        return f"{self.key.partition('.')[0]} = {_literal((self.name,))}"
 
 
 def dtypes(key: str, *names: str) -> DTypes:
@@ -111,8 +117,11 @@ def clauses(keys: Iterable[tuple[str, Any]]) -> Iterator[Clause]:
             yield Flag(key, value)
         elif key == "args":
             yield from (one_of(argument, *choices) for argument, choices in value.items())
-        elif key == "absent":
-            yield from (Absent(f"absent.{argument}", True) for argument in value)
+        elif key in ("absent", "given"):
+            yield from (Absent(f"{key}.{argument}", key == "absent") for argument in value)
+        elif key == "shape":
+            for operand, sizes in value.items():
+                yield from (InRange(f"shape.{operand}.{d}", size) for d, size in sizes.items())
         else:
             yield InRange(key, value) if isinstance(value, Range) else dtypes(key, *value)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from flagreg.aten.schema import Argument
 from flagreg.compat import ops
 from flagreg.compat.ops import Args, Kwargs, Op
+from flagreg.compat.torch_runtime import negative_view
 from flagreg.dispatch.operands import span
 from flagreg.text import one_line
 
@@ -26,18 +27,42 @@ def misalignment(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) % max(ALIGNMENT // tensor.element_size(), 1)
 
 
+def with_bits_of(tensor: Tensor, like: Tensor) -> Tensor:
+    """A view with each lazy bit flipped that `like` has set."""
+    tensor = tensor.conj() if like.is_conj() else tensor
+    return negative_view(tensor) if like.is_neg() else tensor
+
+
 def cells(tensor: Tensor) -> Tensor:
-    """The memory that a tensor spans, with the gaps between its elements."""
-    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
+    """The memory that a tensor spans, with the gaps between its elements and no lazy bit."""
+    return with_bits_of(tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,)), tensor)
+
+
+def laid_out(memory: Tensor, like: Tensor, offset: int = 0) -> Tensor:
+    """Views memory with another tensor's shape, strides, alignment and lazy bits."""
+    view = memory.as_strided(like.shape, like.stride(), offset + misalignment(like))
+    return with_bits_of(view, like)
+
+
+def _blank(like: Tensor, device: str, spare: int = 0) -> Tensor:
+    length = misalignment(like) + span(like.shape, like.stride()) + spare
+    return torch.zeros(length, dtype=like.dtype, device=device)
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """A copy on the CPU, with the same strides and alignment."""
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    offset = misalignment(tensor)
-    memory = torch.zeros(offset + span(tensor.shape, tensor.stride()), dtype=tensor.dtype)
-    memory[offset:] = cells(tensor).cpu()
-    return memory.as_strided(tensor.shape, tensor.stride(), offset)
+    """A copy on the CPU, with the same layout."""
+    memory = _blank(tensor, "cpu")
+    memory[misalignment(tensor) :] = cells(tensor.detach()).cpu()
+    return laid_out(memory, tensor)
+
+
+class Alias(NamedTuple):
+    """An input that lies in the memory of an operand which the op writes."""
+
+    place: str
+    owner: str
+    shift: int
+    """In elements. At 0, the two are the same view."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +72,9 @@ class Call:
     """By their names in the schema. Those left out take their defaults."""
     on_cpu: frozenset[str] = frozenset()
     """The places of the operands that stay on the CPU when the others go to the device."""
+    alias: Alias | None = None
+    captured: bool = False
+    """Whether it is captured in a graph, and runs when that is replayed."""
 
     @staticmethod
     def bind(op: Op, args: Args, kwargs: Kwargs) -> "Call":
@@ -81,6 +109,12 @@ class Call:
         return {
             at: t for at, t in inputs if t.is_floating_point() or not self.argument(at).is_index
         }
+
+    @property
+    def dtype(self) -> str | None:
+        """The name of the first data's dtype, or of the one that a factory is asked for."""
+        found = next((t.dtype for t in self.data.values()), self.arguments.get("dtype"))
+        return found and dtype_name(found)
 
     def argument(self, place: str) -> Argument:
         name = place.partition("[")[0]
@@ -126,16 +160,19 @@ class Call:
 
     def outline(self) -> "Call":
         """The call with no data, for conditions to be tested on."""
+        memory = {
+            at: _blank(t, "cpu" if at in self.on_cpu else "meta", spare=ALIGNMENT)
+            for at, t in self.operands.items()
+        }
+        return self.placed_in(memory)
 
-        def without_data(tensor: Tensor, device: str) -> Tensor:
-            offset = misalignment(tensor)
-            memory = torch.empty(
-                offset + span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=device
-            )
-            return memory.as_strided(tensor.shape, tensor.stride(), offset)
-
-        homes = {at: "cpu" if at in self.on_cpu else "meta" for at in self.operands}
-        return self.having({at: without_data(t, homes[at]) for at, t in self.operands.items()})
+    def placed_in(self, memory: Mapping[str, Tensor], offset: int = 0) -> "Call":
+        """A copy whose operands are views of these flat tensors."""
+        views = {at: laid_out(memory[at], t, offset) for at, t in self.operands.items()}
+        if self.alias:
+            place, owner, shift = self.alias
+            views[place] = laid_out(memory[owner], self.operands[owner], offset + shift)
+        return self.having(views)
 
     def split(self) -> tuple[Args, Kwargs]:
         """Positional and keyword arguments, as a kernel receives them."""
@@ -165,15 +202,19 @@ class Call:
                 text += f" strides {list(tensor.stride())}"
             if misalignment(tensor):
                 text += f" offset {misalignment(tensor)}"
+            text += " conjugate" * tensor.is_conj() + " negative" * tensor.is_neg()
+            if self.alias and self.alias.place == place:
+                text += f" at {self.alias.owner} + {self.alias.shift}"
             return text + " on the CPU" * (place in self.on_cpu)
 
-        shown = self.having(
-            {at: Verbatim(show(at, t)) for at, t in self.operands.items()}
-        ).arguments
+        named = {at: Verbatim(show(at, t)) for at, t in self.operands.items()}
+        if self.arguments.get("generator") is not None:
+            named["generator"] = Verbatim("Generator()")
+        shown = self.having(named).arguments
         parts = [
             f"{k}={v!r}" for k, v in shown.items() if k not in ("device", "layout", "pin_memory")
         ]
-        return f"{self.key}({', '.join(parts)})"
+        return f"{self.key}({', '.join(parts)})" + " in a graph" * self.captured
 
 
 class Verbatim(str):

@@ -69,6 +69,17 @@ def _differences(
             yield from _draws(call, name, mine, theirs, truth)
         else:
             yield from _values(call, name, mine, theirs, None if exact is None else truth, coarse)
+    for name in sorted(expected.keys() & native.formats.keys() & ours.formats.keys()):
+        if lost := _promised(call, native.formats[name]) - ours.formats[name]:
+            yield Mismatch("strides", name, f"{name} is not {min(lost)}, as PyTorch's is")
+
+
+def _promised(call: Call, formats: frozenset[str]) -> frozenset[str]:
+    """Of the formats of the reference's result, the one that a caller may rely on, if any."""
+    if "contiguous" not in formats:
+        return formats
+    is_plain = all(tensor.is_contiguous() for tensor in call.operands.values())
+    return frozenset(["contiguous"] * is_plain)
 
 
 def _form(name: str, actual: Any, expected: Any) -> Iterator[str]:

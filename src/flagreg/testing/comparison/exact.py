@@ -16,7 +16,12 @@ _DRAWS = 3
 
 
 def _widened(call: Call) -> Call:
-    call = call.cast(lambda dtype: torch.float64 if dtype.is_floating_point else dtype)
+    def wide(dtype: torch.dtype) -> torch.dtype:
+        if dtype.is_complex:
+            return torch.complex128
+        return torch.float64 if dtype.is_floating_point else dtype
+
+    call = call.cast(wide)
     return call.having({"half_to_float": False}) if "half_to_float" in call.arguments else call
 
 
@@ -25,7 +30,7 @@ def _values(call: Call) -> dict[str, Any]:
     return named(call.run()) | {at: t for at, t in call.operands.items() if call.writes(at)}
 
 
-def exact(call: Call) -> dict[str, Any]:
+def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
     """Computes a call's results in float64.
 
     Raises for a call that has no one right answer, or that could trip a device's assertion.
@@ -33,7 +38,8 @@ def exact(call: Call) -> dict[str, Any]:
     if writes_twice(call):
         raise ValueError("several values go to one element, in no defined order")
     values = _values(_widened(call))
-    if any(isinstance(v, Tensor) and v.numel() > _LARGEST_RESULT for v in values.values()):
+    sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
+    if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
         raise ValueError("the result is too large to compare")
     return values
 

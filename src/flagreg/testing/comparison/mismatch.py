@@ -3,7 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["form", "alias", "corrupted", "values", "draws", "distribution", "repeats"]
+Kind = Literal[
+    "form",
+    "strides",
+    "alias",
+    "corrupted",
+    "overrun",
+    "accepted",
+    "values",
+    "draws",
+    "distribution",
+    "repeats",
+    "seed",
+]
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _magnitudes(tensor: Tensor, below: float = math.inf) -> tuple[float, float]:
     """The largest magnitude and the root mean square, leaving out those that are not `below`."""
     found = []
     for (piece,) in pieces(tensor) if tensor.numel() else ():
-        magnitude = widened(piece).abs().nan_to_num(0, math.inf)
+        magnitude = widened(piece.abs() if piece.is_complex() else piece).abs().nan_to_num(0, math.inf)
         counted = magnitude < below
         magnitude = magnitude.where(counted, 0)
         found.append(torch.stack([magnitude.max(), magnitude.square().sum(), counted.sum()]))
@@ -78,6 +78,8 @@ class Tolerance:
 
     def exceeded(self, ours: Tensor, native: Tensor, exact: Tensor | None) -> Tensor:
         """Marks the elements that are wrong. With no `exact`, these may be pieces of the result."""
+        if ours.dtype.itemsize == 1:  # few ops take float8
+            ours, native = ours.float(), native.float()
         truth = native if exact is None else exact
         excused = ours.isnan() & (native.isnan() | truth.isnan())
         if not self._pointwise:

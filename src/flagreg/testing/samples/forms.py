@@ -67,9 +67,8 @@ def with_outputs(call: Call) -> Call:
     return call.having(dict(zip(names, blanks, strict=True)))
 
 
-@cache
 def is_pointwise(key: str) -> bool:
-    return any(torch.Tag.pointwise in op.overload.tags for op in ops.relatives(key))
+    return ops.op(key).is_pointwise
 
 
 def is_random(call: Call) -> bool:

@@ -3,30 +3,35 @@
 import itertools
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from flagreg.aten.names import family
 from flagreg.manifest.entries import Probe
 from flagreg.testing.calls import Call
-from flagreg.testing.samples import forms, shapes
+from flagreg.testing.samples import forms, shapes, steps, values
 from flagreg.testing.samples.bases import Bases, novel
-from flagreg.testing.samples.variations import KINDS, STATISTICS, Stage
+from flagreg.testing.samples.variations import KINDS, Stage
 
 DTYPES = {
-    "float32": torch.float64,
-    "float16": torch.float64,
-    "bfloat16": torch.float64,
-    "float64": torch.float64,
-    "int64": torch.int64,
-    "int32": torch.int64,
+    **dict.fromkeys(("float32", "float16", "bfloat16", "float64"), torch.float64),
+    **dict.fromkeys(("int64", "int32"), torch.int64),
     "bool": torch.bool,
+    **dict.fromkeys(("int16", "int8", "uint8"), torch.int64),
+    **dict.fromkeys(("complex64", "complex128", "float8_e4m3fn", "float8_e5m2"), torch.float64),
 }
 """Each dtype that is tested, and the group whose recorded calls are cast to it."""
 
+Recorded = Mapping[str, Sequence[Call]]
+"""Calls that are run as they were made, by the kind that stands for them, such as `model`."""
+
 _BASES = 12
 _COMBINATIONS = 4
+_COMMON_DTYPES = 7
+_PAST_GRID_LIMIT = 2**16 + 5
+_LONGEST = 2**21 + 2**16 + 5
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,14 @@ class SampleSpec:
     def kinds(self) -> tuple[str, ...]:
         return tuple(step.partition(":")[0] for step in self.steps)
 
-    def then(self, *steps: str) -> "SampleSpec":
-        return replace(self, steps=(*self.steps, *steps))
+    @property
+    def may_be_refused(self) -> bool:
+        """Whether a kernel must refuse the call if PyTorch does."""
+        is_simple = not self.base and len(self.steps) < 2
+        return is_simple and all(KINDS[kind].may_be_refused for kind in self.kinds)
+
+    def then(self, *more: str) -> "SampleSpec":
+        return replace(self, steps=(*self.steps, *more))
 
     def simpler(self) -> Iterator["SampleSpec"]:
         """Yields specs with one possible cause of a failure removed."""
@@ -68,6 +79,7 @@ class Scale:
     draws: int
     """The size of a random op's sample."""
     past_2_31: bool
+    """Whether a call may compute on more than 2^31 elements."""
 
 
 HARDWARE = Scale(row=9000, rows=1200, elements=2**18, draws=2**20, past_2_31=True)
@@ -77,22 +89,37 @@ SIMULATOR = Scale(row=1200, rows=18, elements=2**13, draws=2**16, past_2_31=Fals
 class SampleGenerator:
     """Generates one op's samples. The same op, seed and versions give the same ones."""
 
-    def __init__(self, key: str, bases: Bases, seed: int, scale: Scale) -> None:
+    def __init__(
+        self, key: str, bases: Bases, seed: int, scale: Scale, recorded: Recorded | None = None
+    ) -> None:
+        self._recorded = recorded or {}
         self.key, self._bases, self._seed, self.scale = key, bases, seed, scale
         self.dtypes = [name for name, group in DTYPES.items() if group in bases]
 
     def build(self, spec: SampleSpec) -> Call:
         """Builds a spec's call. Raises if a step does not apply, or the op rejects the result."""
-        group, dtype = DTYPES[spec.dtype], getattr(torch, spec.dtype)
-        call = self._bases[group][spec.base].cast(lambda old: dtype if old is group else old)
+        call = self._start(spec)
         for stage in Stage:
-            call = forms.with_outputs(call) if stage is Stage.LAYOUT else call
+            if stage is Stage.LAYOUT and call.operands.keys() == call.inputs.keys():
+                call = forms.with_outputs(call)
             for step in spec.steps:
                 kind, _, target = step.partition(":")
                 if KINDS[kind].stage is stage:
                     torch.default_generator.manual_seed(zlib.crc32(f"{self._seed}{kind}".encode()))
                     call = KINDS[kind].apply(call, target)
         return call
+
+    def _start(self, spec: SampleSpec) -> Call:
+        """The recorded call that a spec varies, in its dtype."""
+        dtype = getattr(torch, spec.dtype)
+        for kind, _, number in (step.partition(":") for step in spec.steps):
+            if kind in self._recorded:
+                call = self._recorded[kind][int(number)]
+                own = getattr(torch, call.dtype or spec.dtype)
+                return call if own is dtype else call.cast(lambda old: dtype if old is own else old)
+        group = DTYPES[spec.dtype]
+        call = self._base(spec).cast(lambda old: dtype if old is group else old)
+        return call.mapped(values.with_imaginary)
 
     def specs(self, depth: int) -> list[SampleSpec]:
         """Lists the specs to test, with the ordinary call first."""
@@ -106,7 +133,13 @@ class SampleGenerator:
         found = [replace(ordinary, base=base) for base in bases]
         found += map(SampleSpec, self.dtypes)
         found += [ordinary.then(step) for step in self._steps(ordinary)]
-        found += self._pairs(ordinary)
+        for kind, recorded in self._recorded.items():
+            most = None if kind == "program" else _BASES * depth
+            for number, call in enumerate(recorded[:most]):
+                found.append(SampleSpec(call.dtype or ordinary.dtype).then(f"{kind}:{number}"))
+        groups = (self._pairs, self._ranks, self._telling, self._types, self._long, self._graphs)
+        found += (spec for group in groups for spec in group(ordinary) if spec.dtype in self.dtypes)
+        found += map(ordinary.then, steps.invalid(self._base(ordinary)))
         found += itertools.islice(self.combinations(), _COMBINATIONS * depth * depth)
         return list(dict.fromkeys(found))
 
@@ -114,18 +147,18 @@ class SampleGenerator:
         """An endless, seeded series: any recorded call, in any dtype, with one or two steps."""
         chance = random.Random(f"{self.key} {self._seed}")
         while self.dtypes:
-            dtype = chance.choice([*self.dtypes[:3], *self.dtypes])
+            dtype = chance.choice([*self.dtypes[:3], *self.dtypes[:_COMMON_DTYPES]])
             spec = SampleSpec(dtype, chance.randrange(len(self._bases[DTYPES[dtype]])))
-            steps = list(self._steps(spec))
-            yield spec.then(*chance.sample(steps, min(len(steps), chance.randint(1, 2))))
+            suiting = list(self._steps(spec))
+            yield spec.then(*chance.sample(suiting, min(len(suiting), chance.randint(1, 2))))
 
     def probe(self, name: Probe) -> list[SampleSpec]:
         """Samples for a defect that shows only in some lanes, or in one dtype."""
-        dtype, *steps = {"exact-multiples": ("float32", name), "int64-fill": ("int64",)}[name]
+        dtype, *varied = {"exact-multiples": ("float32", name), "int64-fill": ("int64",)}[name]
         if dtype not in self.dtypes:
             return []
         return [
-            SampleSpec(dtype).then(*grown, *steps)
+            SampleSpec(dtype).then(*grown, *varied)
             for grown in (self.grown(SampleSpec(dtype))[:1], [])
         ]
 
@@ -161,15 +194,16 @@ class SampleGenerator:
         )
         yield from self.grown(spec)
         yield from self._vectorised(spec)
-        yield from _layouts(call)
-        yield from _types(call)
+        yield from steps.layouts(call)
+        yield from steps.types(call)
+        yield from steps.index_values(call)
         if not forms.is_random(call):
             yield from ("large", "ties", "nan", "infinity", "exact-multiples")
 
     def _pairs(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
         """Variations that are known to find more together than apart."""
         call, grown = self._base(ordinary), self.grown(ordinary)
-        steps = list(self._steps(ordinary))
+        single = list(self._steps(ordinary))
         halves = [SampleSpec(name) for name in ("float16", "bfloat16") if name in self.dtypes]
         if call.value("ignore_index") is not None:
             yield ordinary.then("ignored-target")
@@ -181,9 +215,9 @@ class SampleGenerator:
         for half in halves[:1]:
             yield half.then("large")
             yield half.then("mixed-dtypes:statistics=float32")
-            yield from (half.then(s) for s in steps if s.startswith(("flag:half", "python", "cpu")))
+            yield from (half.then(s) for s in single if s.startswith(("flag:half", "python", "cpu")))
             if not forms.is_pointwise(self.key):
-                thin = [half, *(half.then(step) for step in steps if step.startswith("size-1"))]
+                thin = [half, *(half.then(step) for step in single if step.startswith("size-1"))]
                 yield from (r.then(values) for r in thin for values in ("large", "cancelling"))
         yield from (
             half.then(*grown[:1]) for half in halves[1:] if not forms.is_pointwise(self.key)
@@ -191,70 +225,107 @@ class SampleGenerator:
         yield (
             ordinary.then(*grown[:1], "exact-multiples") if "other" in call.arguments else ordinary
         )
-        yield from (ordinary.then("fractions", step) for step in steps if step == "absent:dtype")
+        yield from (ordinary.then("fractions", step) for step in single if step == "absent:dtype")
         if not forms.is_pointwise(self.key):
-            layouts = [step for step in steps if step.startswith(("expanded", "misaligned"))]
+            layouts = [step for step in single if step.startswith(("expanded", "misaligned"))]
             for step in self._vectorised(ordinary):
                 yield from (ordinary.then(step, layout) for layout in ("transposed", *layouts))
                 yield from (half.then(step) for half in halves[1:])
         if "float64" in self.dtypes:
             yield SampleSpec("float64").then("ties")
         for dtype in ("float64", "bool"):
-            numbers = [s for s in steps if s.startswith("python") and dtype in self.dtypes]
+            numbers = [s for s in single if s.startswith("python") and dtype in self.dtypes]
             yield from (SampleSpec(dtype).then(step) for step in numbers)
         if "int64" in self.dtypes:
             yield from (
                 SampleSpec("int64").then(s) for s in ("large", "fractions", "exact-multiples")
             )
-            yield from (SampleSpec("int64").then(s) for s in steps if s.endswith("=float"))
+            yield from (SampleSpec("int64").then(s) for s in single if s.endswith("=float"))
 
+    def _ranks(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        """Three to five dimensions, in the layouts that models have, and with indices in them."""
+        call = self._base(ordinary)
+        if not call.inputs:
+            return
+        rank = next(iter(call.inputs.values())).ndim
+        ranked = {n: ordinary.then(*[f"higher-rank:{n}"] * (rank < n)) for n in (3, 4, 5)}
+        yield from (ranked[4].then("channels-last"), ranked[4].then("permuted"))
+        if forms.is_pointwise(self.key):
+            return
+        yield from (*ranked.values(), ranked[5].then("channels-last"))
+        yield from map(ranked[3].then, steps.index_values(call))
+        if "inner-index:1" in steps.index_values(call):
+            yield ranked[3].then("inner-index:1", "negative-index:indices[1]")
+        yield ranked[3].then("default")
+        if type(call.value("dim")) is int:
+            yield ranked[4].then("dim:1")
 
-def _checks_shapes(call: Call) -> bool:
-    """Whether an op validates its operands' shapes. Private and backward ops do not."""
-    private = call.key.startswith(("_", "native_")) or "backward" in call.key
-    return forms.is_pointwise(call.key) or not private
+    def _telling(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        """Values that show a fault which random ones hide."""
+        call = self._base(ordinary)
+        if forms.is_random(call):
+            return
+        yield from (SampleSpec("int32").then("neighbours:30"), SampleSpec("int8").then("large"))
+        yield from (SampleSpec("int64").then(f"neighbours:{power}") for power in (24, 53))
+        if any(not call.op.is_required(argument) for argument in call.op.arguments):
+            hard = ("tiny", "large", "ties", "infinity")
+            yield from (ordinary.then("default", each) for each in hard)
+        if call.value("beta") is not None:
+            yield ordinary.then("ignored-nan:beta")
+        if not forms.is_pointwise(self.key):
+            spec = SampleSpec("bool" if "bool" in self.dtypes else ordinary.dtype)
+            for value in (0, 1):
+                yield spec.then(f"uniform:{value}", "narrowed")
+                yield spec.then(*self.grown(spec)[:1], f"one-cell:{value}")
 
+    def _types(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        """Lazy bits, numbers that a dtype cannot hold, shared memory, and conversions."""
+        call = self._base(ordinary)
+        read = [place for place in call.data if not call.writes(place)]
+        for place in dict.fromkeys([*list(call.data)[:1], *read[-1:]]):
+            yield SampleSpec("float32").then(f"negative-view:{place}")
+            yield SampleSpec("complex64").then(f"conjugate-view:{place}")
+        for name in steps.numbers(call):
+            cases = {"bool": "fraction", "int32": "fraction", "uint8": "negative", "float32": "-inf"}
+            yield from (SampleSpec(d).then(f"python-scalar:{name}={n}") for d, n in cases.items())
+        if call.op.written and forms.is_pointwise(self.key):
+            yield from (ordinary.then(f"same-view:{place}=0") for place in read[-1:])
+            yield from (SampleSpec("int32").then(f"mixed-dtypes:{at}=float32") for at in read[-1:])
+        if family(self.key) in ("copy", "_to_copy", "to"):
+            target = "self" if "src" in call.arguments else "dtype"
+            for source, result in itertools.product(DTYPES, repeat=2):
+                yield SampleSpec(source).then(f"conversion:{target}={result}")
 
-def _layouts(call: Call) -> Iterator[str]:
-    inputs, outs = list(call.inputs)[:3], [a.name for a in call.op.arguments if a.is_out]
-    if inputs:
-        yield from ("transposed", "sliced", "misaligned")
-    if inputs and _checks_shapes(call):
-        yield "0-dim"
-    yield from (f"expanded:{place}" for place in inputs)
-    if len(inputs) + len(outs) > 1:
-        yield from (f"transposed:{place}" for place in (*inputs[:2], *outs))
-    if len(inputs) > 1 and _checks_shapes(call):
-        yield from (f"broadcasting:{place}" for place in inputs)
-        yield from (f"0-dim:{place}" for place in inputs)
-        yield f"lower-rank:{inputs[-1]}"
-    if outs:
-        yield from ("out-shape:empty", "out-shape:wrong", f"out-dtype:{outs[0]}=float64")
+    def _long(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        """Each size past a grid's limit, and one so long that half-precision sums go wrong."""
+        call = self._base(ordinary)
+        # A pointwise kernel has one axis, so the interpreter's time is better spent elsewhere.
+        if forms.is_random(call) or (forms.is_pointwise(self.key) and not self.scale.past_2_31):
+            return
+        sizes = [size for size in shapes.sizes(call) if size > 1][:4]
 
+        def long(size: int, length: int, others: int) -> list[str]:
+            """Cuts the other sizes only if there is no room without, since that may not be valid."""
+            is_cut = shapes.room(call, [size], 4 * length if others > 1 else length) < length
+            cuts = [f"{other}={others}" for other in sizes if is_cut and size != other > others]
+            return [f"long:{','.join([*cuts, f'{size}={length}'])}"]
 
-def _types(call: Call) -> Iterator[str]:
-    data = [
-        at for at, t in call.data.items() if not STATISTICS.fullmatch(at) and t.dtype != torch.bool
-    ]
-    if len(data) > 1:
-        yield from (f"mixed-dtypes:{data[0]}=float16", f"mixed-dtypes:{data[0]}=int32")
-        yield from (f"mixed-dtypes:{data[-1]}=float16", f"mixed-dtypes:{data[-1]}=int64")
-    yield from (f"mixed-dtypes:{at}=int32" for at in call.inputs if at not in call.data)
-    for place in list(call.data)[:3] if len(call.inputs) > 1 else ():
-        if forms.is_pointwise(call.key) or place == "value":
-            yield f"cpu-scalar:{place}"
-        if call.op.takes_numbers and not call.writes(place):
-            yield from (f"python-scalar:{place}=float", f"python-scalar:{place}=int")
-    for argument in call.op.arguments:
-        name = argument.name
-        # PyTorch's own kernels crash without what the forward pass saved.
-        needed = "backward" in call.key and STATISTICS.fullmatch(name)
-        if argument.is_optional and not needed and name not in ("device", "layout", "pin_memory"):
-            yield f"absent:{name}"
-        if argument.type == "ScalarType" and argument.is_optional:
-            yield from (f"mixed-dtypes:{name}=float64", f"mixed-dtypes:{name}=float16")
-        if argument.type == "Scalar" and call.inputs:
-            yield from (f"python-scalar:{name}=float", f"python-scalar:{name}=int")
-        flag = argument.type == "bool" and not argument.is_list and name != "pin_memory"
-        if flag and (_checks_shapes(call) or name == "half_to_float"):
-            yield f"flag:{name}"
+        half = SampleSpec("float16" if "float16" in self.dtypes else ordinary.dtype)
+        for size in sizes:
+            yield half.then(*long(size, _PAST_GRID_LIMIT, 2), "positive:200")
+        for size in () if forms.is_pointwise(self.key) else sizes[:2]:
+            yield SampleSpec("bfloat16").then(*long(size, _LONGEST, 1), "positive:1")
+
+    def _graphs(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        """Graph capture, also of a size that no earlier call has had, and `generator=`."""
+        call = self._base(ordinary)
+        sizes = [size for size in shapes.sizes(call) if size > 1][:1]
+        if forms.is_random(call):
+            many = ordinary.then(*self.grown(ordinary)[:1])
+            yield many.then("captured")
+            if any(argument.name == "generator" for argument in call.op.arguments):
+                yield many.then("generator")
+            return
+        if not forms.is_pointwise(self.key):
+            yield from (ordinary.then(f"new-size:{n}={2 * n + 67}", "captured") for n in sizes)
+        yield ordinary.then("captured")

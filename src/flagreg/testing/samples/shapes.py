@@ -16,7 +16,7 @@ _SIZE_ARGUMENTS = frozenset(
     {"size", "input_size", "input_sizes", "output_size", "normalized_shape"}
     | {"n", "m", "steps", "N", "C", "HxW"}
 )
-_LARGEST = 2**21
+_LARGEST = 2**22
 
 
 def _size_arguments(call: Call) -> dict[str, list[int] | int]:
@@ -121,3 +121,42 @@ def first_element(tensor: Tensor) -> Tensor:
     if not tensor.numel():
         raise Inapplicable
     return tensor.flatten()[0].clone()
+
+
+def batched(call: Call, target: str) -> Call:
+    """Adds leading dimensions of unequal sizes, until the first operand has this rank."""
+    main = next(iter(call.inputs.values()))
+    spare = [size for size in (2, 3, 4, 5, 6, 7) if size not in sizes(call)]
+    if not 0 < main.ndim < int(target) or len(lead := spare[: int(target) - main.ndim]) < 1:
+        raise Inapplicable
+    copies = math.prod(lead)
+
+    def grown(place: str, tensor: Tensor) -> Tensor:
+        if tensor.ndim != main.ndim:
+            return tensor
+        if not tensor.is_floating_point():
+            # Each copy differs, and indices stay as valid as they were.
+            stack = torch.stack([tensor.roll(n, -1) for n in range(copies)])
+            return stack.view(*lead, *tensor.shape)
+        shape = (*lead, *tensor.shape)
+        return tensor * torch.empty(shape, dtype=tensor.dtype).uniform_(0.5, 1)
+
+    named = {
+        name: [*lead, *value]
+        for name, value in _size_arguments(call).items()
+        if name.startswith("input_size") and isinstance(value, list)
+    }
+    return call.having({at: grown(at, tensor) for at, tensor in call.inputs.items()} | named)
+
+
+def mismatched(call: Call, place: str) -> Call:
+    """Makes one operand's last dimension one shorter."""
+    tensor = call.inputs[place]
+    if not tensor.ndim or tensor.size(-1) < 3:
+        raise Inapplicable
+    return call.having({place: tensor[..., 1:].contiguous()})
+
+
+def dim_out_of_range(call: Call, target: str) -> Call:
+    beyond = max(tensor.ndim for tensor in call.inputs.values()) + 1
+    return call.having({target: [beyond] if call.argument(target).is_list else beyond})

@@ -1,0 +1,113 @@
+"""Recognises the calls that PyTorch refuses, for kernels that do not check their arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.compat import torch_runtime
+from flagreg.compat.ops import Args, Kwargs, Op
+from flagreg.dispatch import signature
+from flagreg.dispatch.operands import finder, is_expanded, span
+
+Test = Callable[[Args, Kwargs], bool]
+
+_MOST_VERDICTS = 4096
+_DTYPES = [dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)]
+# PyTorch casts a result only upwards in this order.
+_CATEGORIES: dict[Any, int] = {bool: 0, int: 1, float: 2, complex: 3} | {
+    dtype: 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype is not torch.bool)
+    for dtype in _DTYPES
+}
+
+
+def unsafe_cast(op: Op) -> Test:
+    """Tests whether a tensor or a number is of a higher category than an operand that is written."""
+    written = finder(op.written)
+    data = (a for a in op.arguments if (a.is_tensor or a.type == "Scalar") and not a.is_index)
+    getters = [op.getter(argument) for argument in data if argument not in op.written]
+
+    def test(args: Args, kwargs: Kwargs) -> bool:
+        for target in written(args, kwargs):
+            room = _CATEGORIES[target.dtype]
+            for get in getters:
+                value = get(args, kwargs)
+                kind = value.dtype if isinstance(value, Tensor) else type(value)
+                if _CATEGORIES.get(kind, 0) > room:
+                    return True
+        return False
+
+    return test
+
+
+def overlapping(op: Op) -> Test:
+    """Tests whether a written operand is expanded, or shares elements with another operand.
+
+    A pointwise op may write to the very view that it reads, as in `x += x`.
+    """
+    written = finder(op.written)
+    others = finder(a for a in op.arguments if a not in op.written)
+    is_alias, may_coincide = torch_runtime.shares_storage, op.is_pointwise
+
+    def extent(tensor: Tensor) -> tuple[int, int]:
+        start, width = int(tensor.storage_offset()), tensor.element_size()
+        return start * width, (start + span(tensor.shape, tensor.stride())) * width
+
+    def collides(target: Tensor, other: Tensor) -> bool:
+        ours, theirs = extent(target), extent(other)
+        if may_coincide and (ours, target.stride()) == (theirs, other.stride()):
+            return False
+        return max(ours[0], theirs[0]) < min(ours[1], theirs[1])
+
+    def test(args: Args, kwargs: Kwargs) -> bool:
+        for target in written(args, kwargs):
+            if 0 in target.stride() and is_expanded(target):
+                return True
+            for other in others(args, kwargs):
+                if is_alias(target, other) and collides(target, other):
+                    return True
+        return False
+
+    return test
+
+
+def run_on_meta(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a call with no data, which checks its arguments and works out its results' shapes."""
+
+    def without_data(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
+        return torch.device("meta") if isinstance(value, torch.device) else value
+
+    with torch_runtime.outside_modes():
+        args, kwargs = torch_runtime.tree_map(without_data, (args, kwargs))
+        return op.dispatch(*args, **kwargs)
+
+
+def refused(op: Op) -> Test:
+    """Tests whether the op's meta kernel raises. That is slow, so it is asked once a signature."""
+    verdicts: dict[signature.Key, bool] = {}
+
+    def ask(args: Args, kwargs: Kwargs) -> bool:
+        try:
+            run_on_meta(op, args, kwargs)
+        except Exception as error:
+            # There may be no meta kernel, or it may need the values.
+            return not isinstance(error, NotImplementedError) and "meta" not in str(error).lower()
+        return False
+
+    def test(args: Args, kwargs: Kwargs) -> bool:
+        if (verdict := verdicts.get(key := signature.of(args, kwargs))) is None:
+            if len(verdicts) >= _MOST_VERDICTS:
+                verdicts.clear()
+            verdict = verdicts[key] = ask(args, kwargs)
+        return verdict
+
+    return test
+
+
+TESTS = {"unsafe-cast": unsafe_cast, "overlapping": overlapping, "refused": refused}
+"""By the key that a `when` table has for each."""
