@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -274,3 +275,17 @@ def test_values_are_saved_only_on_request_and_within_the_limit(shadowed, plant, 
     assert len(list(watch.recorder.folder.glob("*.pt"))) == saved
     if saved:
         assert torch.equal(torch.load(failure.values)["self"], X.flatten())
+
+
+def test_a_reproducer_keeps_ignored_targets(shadowed, plant):
+    plant("nll_loss_forward", lambda *args: refuses(args))
+    watch, target = (
+        shadowed(),
+        torch.arange(300).remainder(7).masked_fill(torch.rand(300) < 0.5, -100),
+    )
+    torch.nn.functional.nll_loss(torch.randn(300, 7).to("flagos"), target.to("flagos"))
+    (finding,) = watch.findings.found
+    script = finding.failure.reproducer
+    reference = script[script.index("def operand") : script.index("print(")]
+    exec(reference, scope := {"torch": torch, "nullcontext": nullcontext})
+    assert scope["expected"][1].item() == (target != -100).sum()

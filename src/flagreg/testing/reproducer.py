@@ -2,7 +2,6 @@
 
 import inspect
 import textwrap
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,20 +10,16 @@ from torch import Tensor
 from flagreg.device.accelerator import Accelerator
 from flagreg.manifest.models import Manifest
 from flagreg.sim import Simulator
-from flagreg.testing.calls import Call, Verbatim, cells, misalignment
+from flagreg.testing.calls import Call, Verbatim, misalignment
 from flagreg.testing.comparison import distributions
 from flagreg.testing.comparison.outcome import MARGIN, filler
-from flagreg.testing.comparison.tolerance import pieces, tolerance, widened
+from flagreg.testing.comparison.tolerance import tolerance
 from flagreg.testing.device import platform
 from flagreg.testing.reproducer_files import REFERENCE_HAS_RUN
+from flagreg.testing.reproducer_values import UNPACKED, Values, written_out
 from flagreg.testing.samples.forms import is_pointwise
 from flagreg.testing.samples.tiling import Tiling
 from flagreg.testing.trial import Trial
-
-Values = Callable[[str, Tensor], str]
-"""Given an operand's place and the memory that it spans, an expression for that memory."""
-
-_MOST_VALUES = 4096
 
 _SCRIPT = '''\
 {header}
@@ -63,25 +58,6 @@ print("The kernel agrees with the reference.")
 '''
 
 
-def random_like(place: str, memory: Tensor) -> str:
-    """An expression for random values from the same range."""
-    bounds = [
-        (widened(p.real).nan_to_num(0, 0, 0) if tolerance(p.dtype) else p.long()).aminmax()
-        for (p,) in (pieces(memory) if len(memory) else ())
-    ]
-    low = min((bound.min.item() for bound in bounds), default=0)
-    high = max((bound.max.item() for bound in bounds), default=0)
-    if not tolerance(memory.dtype):
-        return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, ({len(memory)},))"
-    low, high = (max(min(bound, 1e37), -1e37) for bound in (low, high))
-    return f"torch.empty({len(memory)}).uniform_({low:.2g}, {high:.2g})"
-
-
-def written_out(place: str, memory: Tensor) -> str:
-    """The values as a literal, unless the operand is large. Then they seldom matter."""
-    return repr(memory.tolist()) if len(memory) <= _MOST_VALUES else random_like(place, memory)
-
-
 def script(
     call: Call,
     trial: Trial,
@@ -96,7 +72,7 @@ def script(
     device = accelerator.device.name
     names = {place: place.replace("[", "_").removesuffix("]") for place in call.operands}
     lines = [
-        f"{names[at]} = {_operand(values(at, cells(tensor)), tensor, at in call.on_cpu)}"
+        f"{names[at]} = {_operand(values(call, at), tensor, at in call.on_cpu)}"
         for at, tensor in call.operands.items()
     ]
     for place in tiling.places if tiling else ():
@@ -118,7 +94,12 @@ def script(
         filler=filler(torch.float32),
         operands="\n".join(
             textwrap.fill(
-                line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False
+                line,
+                100,
+                initial_indent=" " * 4,
+                subsequent_indent=" " * 8,
+                break_on_hyphens=False,
+                break_long_words=False,
             )
             for line in lines
         ),
@@ -127,7 +108,7 @@ def script(
             [*map(_literal, args), *(f"{k}={_literal(v)}" for k, v in kwargs.items())]
         ),
         observed=observed,
-        helpers=helpers,
+        helpers=helpers + UNPACKED * any("unpacked(" in line for line in lines),
         halfway=REFERENCE_HAS_RUN,
         check=check,
     )

@@ -5,10 +5,9 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from flagreg.dispatch.operands import span
-from flagreg.testing import reproducer
+from flagreg.testing import reproducer, reproducer_values
 from flagreg.testing.calls import Call, cells, dtype_name
 from flagreg.testing.program import call_site, reference
 from flagreg.testing.program.observer import ProgramObserver
@@ -29,7 +28,7 @@ def _trial(call: Call) -> Trial:
     return Trial(id=text, key=call.key, call=text, dtype=dtype, facts=facts(call))
 
 
-def _saved(place: str, memory: Tensor) -> str:
+def _saved(call: Call, place: str) -> str:
     return f"torch.load(__file__.removesuffix('.py') + '.pt')[{place!r}]"
 
 
@@ -82,7 +81,7 @@ class TrialRecorder:
             self._observer.accelerator,
             self._observer.manifest,
             self._options.manifest,
-            values=_saved if values else reproducer.random_like,
+            values=_saved if values else reproducer_values.made_up,
         )
         return Failure(
             trial=trial,
