@@ -50,15 +50,35 @@ class Size:
 
 
 FULL = Size(
-    **{"batch": 4, "tokens": 256, "new_tokens": 16, "vocabulary": 32000},
-    **{"layers": 4, "heads": 8, "head": 128, "inner": 2048, "experts": 8},
-    **{"images": 16, "picture": (128, 128), "patch": 8, "stages": (64, 128, 256)},
+    batch=4,
+    tokens=256,
+    new_tokens=16,
+    vocabulary=32000,
+    layers=4,
+    heads=8,
+    head=128,
+    inner=2048,
+    experts=8,
+    images=16,
+    picture=(128, 128),
+    patch=8,
+    stages=(64, 128, 256),
 )
 # Sizes differ from one another, so that a kernel which mistakes one axis for another is wrong.
 TINY = Size(
-    **{"batch": 3, "tokens": 5, "new_tokens": 2, "vocabulary": 53},
-    **{"layers": 1, "heads": 2, "head": 12, "inner": 40, "experts": 4},
-    **{"images": 2, "picture": (18, 24), "patch": 6, "stages": (6, 10)},
+    batch=3,
+    tokens=5,
+    new_tokens=2,
+    vocabulary=53,
+    layers=1,
+    heads=2,
+    head=12,
+    inner=40,
+    experts=4,
+    images=2,
+    picture=(18, 24),
+    patch=6,
+    stages=(6, 10),
 )
 
 

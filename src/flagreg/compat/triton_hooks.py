@@ -1,6 +1,5 @@
 """Triton's launch hooks, streams, errors and autotuner."""
 
-import math
 import re
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -62,34 +61,3 @@ def describe_error(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     text = lines[-1 if isinstance(error, TritonError) else 0] if lines else ""
     return one_line(f"{type(error).__name__}: {text}".removesuffix(": "), 200)
-
-
-def use_smallest_config() -> None:
-    """Makes autotuners take their smallest configuration that compiles, and time nothing.
-
-    The trial launch still happens, so a kernel that must not run twice still shows it.
-    """
-    from triton.runtime import Autotuner
-
-    prune, bench = Autotuner.prune_configs, Autotuner._bench
-
-    def volume(config: Any) -> int:
-        return math.prod(v for v in config.kwargs.values() if type(v) is int and v > 0)
-
-    def smallest(tuner: Any, kwargs: Any) -> list[Any]:
-        tuner.flagreg_settled = False
-        return sorted(prune(tuner, kwargs), key=volume)[:3]
-
-    def until_one_works(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        if tuner.flagreg_settled:
-            return [math.inf] * 3
-        timings = bench(tuner, *args, **kwargs)
-        tuner.flagreg_settled = math.isfinite(timings[0])
-        return timings
-
-    def once(launch: Callable[[], None], quantiles: Any) -> list[float]:
-        launch()
-        return [1.0] * len(quantiles)
-
-    Autotuner.prune_configs, Autotuner._bench = smallest, until_one_works
-    Autotuner.do_bench = staticmethod(once)

@@ -168,7 +168,9 @@ def _source(
             if allowed.max is not None:
                 yield holds(some("inputs", f"{{t}}.numel() > {constant(allowed.max)}"), False)
         case InRange("span", allowed):
-            length = " <= ({t}.numel() if {t}.is_contiguous() else span({t}.shape, {t}.stride())) <= "
+            length = (
+                " <= ({t}.numel() if {t}.is_contiguous() else span({t}.shape, {t}.stride())) <= "
+            )
             yield holds(some("operands", length.join(map(constant, allowed.bounds))))
         case InRange(_, allowed) if clause.name:
             name, dim = clause.name.split(".")

@@ -18,9 +18,9 @@ from pydantic import (
 
 from flagreg.manifest.base import Model, Name, invalid, one_of
 
-_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 DTYPE_GROUPS = {
-    "floating": ("float16", "bfloat16", "float32", "float64", *_FLOAT8),
+    "floating": ("float16", "bfloat16", "float32", "float64", *FLOAT8),
     "integer": ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     "complex": ("complex32", "complex64", "complex128"),
 }

@@ -46,12 +46,12 @@ def laid_out(memory: Tensor, like: Tensor, offset: int = 0) -> Tensor:
 
 def _blank(like: Tensor, device: str, spare: int = 0) -> Tensor:
     length = misalignment(like) + span(like.shape, like.stride()) + spare
-    return torch.zeros(length, dtype=like.dtype, device=device)
+    return torch.empty(length, dtype=like.dtype, device=device)
 
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy on the CPU, with the same layout."""
-    memory = _blank(tensor, "cpu")
+    memory = _blank(tensor, "cpu").zero_()
     memory[misalignment(tensor) :] = cells(tensor.detach()).cpu()
     return laid_out(memory, tensor)
 

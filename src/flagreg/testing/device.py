@@ -26,6 +26,7 @@ def is_healthy(device: torch.device) -> bool:
     """Whether the device still works. After a fault, it may fail every later call."""
     try:
         getattr(torch, device.type).synchronize(device)
+        torch.empty(1, device=device).uniform_()  # a failed capture may leave the generator in it
         return bool(torch.ones(1).to(device).cpu())
     except Exception:
         return False

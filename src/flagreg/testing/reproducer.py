@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flagreg.compat.ops import Args, Kwargs
 from flagreg.device.accelerator import Accelerator
 from flagreg.manifest.models import Manifest
 from flagreg.sim import Simulator
 from flagreg.testing.calls import Call, Verbatim, misalignment
 from flagreg.testing.comparison import distributions
-from flagreg.testing.comparison.outcome import MARGIN, filler
+from flagreg.testing.comparison.outcome import MARGIN, surrounding
 from flagreg.testing.comparison.tolerance import tolerance
 from flagreg.testing.device import platform
 from flagreg.testing.reproducer_files import REFERENCE_HAS_RUN
 from flagreg.testing.reproducer_values import UNPACKED, Values, written_out
+from flagreg.testing.samples.enlargement import Enlargement
 from flagreg.testing.samples.forms import is_pointwise
-from flagreg.testing.samples.tiling import Tiling
 from flagreg.testing.trial import Trial
 
 _SCRIPT = '''\
@@ -32,10 +33,9 @@ import torch
 
 {setup}
 
-def operand(cells, dtype, size, stride, offset=0, device={device!r}):
-    """A view into the middle of a buffer, so that a stray write shows."""
-    filler = {filler} if dtype.is_floating_point else 1
-    margin = torch.full(({margin} + offset,), filler, dtype=dtype)
+def operand(cells, dtype, size, stride, around, offset=0, device={device!r}):
+    """A view into the middle of a buffer, so that a stray read or write shows."""
+    margin = torch.full(({margin} + offset,), around, dtype=dtype)
     memory = torch.cat([margin, torch.as_tensor(cells, dtype=dtype), margin]).to(device)
     return memory.as_strided(size, stride, len(margin))
 
@@ -45,7 +45,7 @@ def attempt(kernels, seed=0):
         torch.manual_seed(seed)
 {operands}
     with kernels():
-        result = torch.ops.aten.{key}({arguments})
+{run}
         torch.{device}.synchronize()
     return {observed}
 
@@ -66,7 +66,7 @@ def script(
     reference: str,
     *,
     values: Values = written_out,
-    tiling: Tiling | None = None,
+    enlargement: Enlargement | None = None,
 ) -> str:
     """Writes the script. `reference` is the name that it activates the manifest by."""
     device = accelerator.device.name
@@ -75,14 +75,19 @@ def script(
         f"{names[at]} = {_operand(values(call, at), tensor, at in call.on_cpu)}"
         for at, tensor in call.operands.items()
     ]
-    for place in tiling.places if tiling else ():
-        repeats = [tiling and tiling.repeats, *[1] * (call.operands[place].ndim - 1)]
-        lines.append(f"{names[place]} = {names[place]}.repeat({repeats})")
+    more, selection = enlargement.source(call, names) if enlargement else ([], "")
+    lines += more
+    if call.alias:
+        reader, owner = names[call.alias.place], names[call.alias.owner]
+        offset = f"{owner}.storage_offset() + {call.alias.shift}"
+        lines.append(f"{reader} = {owner}.as_strided({owner}.shape, {owner}.stride(), {offset})")
     named = call.having({place: Verbatim(name) for place, name in names.items()})
+    if call.arguments.get("generator") is not None:
+        named = named.having({"generator": Verbatim(f"torch.Generator({device!r}).manual_seed(7)")})
     args, kwargs = named.split()
     if call.bound_for("cpu").arguments.get("device"):
         kwargs["device"] = device
-    observed, helpers, check = _check(call, trial, names, tiling)
+    observed, helpers, check = _check(call, trial, names, selection)
     header = (
         f"{trial.call}: {trial.detail or 'it does not return'}. Seen on {platform(accelerator)}."
     )
@@ -91,7 +96,6 @@ def script(
         setup=_setup(accelerator, manifest, reference),
         device=device,
         margin=MARGIN,
-        filler=filler(torch.float32),
         operands="\n".join(
             textwrap.fill(
                 line,
@@ -103,10 +107,7 @@ def script(
             )
             for line in lines
         ),
-        key=call.key,
-        arguments=", ".join(
-            [*map(_literal, args), *(f"{k}={_literal(v)}" for k, v in kwargs.items())]
-        ),
+        run=textwrap.indent(_run(call, trial, device, args, kwargs), " " * 8),
         observed=observed,
         helpers=helpers + UNPACKED * any("unpacked(" in line for line in lines),
         halfway=REFERENCE_HAS_RUN,
@@ -114,9 +115,21 @@ def script(
     )
 
 
+def _run(call: Call, trial: Trial, device: str, args: Args, kwargs: Kwargs) -> str:
+    """The statements that make the call."""
+    arguments = [*map(_literal, args), *(f"{k}={_literal(v)}" for k, v in kwargs.items())]
+    line = f"result = torch.ops.aten.{call.key}({', '.join(arguments)})"
+    kind = trial.mismatch and trial.mismatch.kind
+    if kind == "accepted":
+        return f"try:\n    {line}\nexcept Exception:\n    return 'refused'"
+    if not call.captured:
+        return line
+    graph = f"graph = torch.{device}.CUDAGraph()\nwith torch.{device}.graph(graph):\n    {line}"
+    first = "\ngraph.replay()\nfirst = copy.deepcopy(result)" * (kind == "repeats")
+    return f"{graph}{first}\ngraph.replay()"
+
+
 def _literal(value: Any) -> str:
-    if isinstance(value, torch.Generator):
-        return "None"
     return repr(str(value) if isinstance(value, torch.device) else value)
 
 
@@ -124,7 +137,9 @@ def _operand(values: str, tensor: Tensor, on_cpu: bool) -> str:
     more = (
         f", offset={misalignment(tensor)}" * bool(misalignment(tensor)) + ", device='cpu'" * on_cpu
     )
-    return f"operand({values}, {tensor.dtype}, {tuple(tensor.shape)}, {tensor.stride()}{more})"
+    layout = f"{tuple(tensor.shape)}, {tensor.stride()}, around={surrounding(tensor)}"
+    text = f"operand({values}, {tensor.dtype}, {layout}{more})" + ".conj()" * tensor.is_conj()
+    return f"torch._neg_view({text})" if tensor.is_neg() else text
 
 
 def _setup(accelerator: Accelerator, manifest: Manifest, reference: str) -> str:
@@ -145,9 +160,7 @@ def _setup(accelerator: Accelerator, manifest: Manifest, reference: str) -> str:
     )
 
 
-def _check(
-    call: Call, trial: Trial, names: dict[str, str], tiling: Tiling | None
-) -> tuple[str, str, str]:
+def _check(call: Call, trial: Trial, names: dict[str, str], selection: str) -> tuple[str, str, str]:
     """What an attempt returns, any functions that the check needs, and the check."""
     kind, subject = (trial.mismatch.kind, trial.mismatch.subject) if trial.mismatch else (None, "")
     result = subject if subject.startswith("result") else names.get(subject, "result")
@@ -161,6 +174,21 @@ def _check(
             "corrupted"
         ):  # an operand's own values may differ by rounding, and a stray write by more
             return f"{result}._base.cpu(), {result}.shape", "", close("rtol=0.05, atol=0.05")
+        case "accepted":
+            return "'accepted'", "", "assert actual == expected, f'the kernel {actual} the call'"
+        case "strides":
+            return f"{result}.stride()", "", "assert actual == expected, (actual, expected)"
+        case "seed":
+            other = "1" if call.arguments.get("generator") is not None else "0"
+            check = f"assert torch.equal(actual, attempt(provider, seed={other})), 'they differ'"
+            return result, "", check
+        case "repeats" if call.captured:
+            first = result.replace("result", "first")
+            return (
+                f"torch.equal({first}, {result})",
+                "import copy\n\n",
+                "assert not actual, 'they repeat'",
+            )
         case "repeats":
             check = "assert not torch.equal(actual, attempt(provider, seed=None)), 'they repeat'"
             return result, "", check
@@ -168,8 +196,7 @@ def _check(
             helpers = "\n" + inspect.getsource(distributions.difference) + "\n"
             check = "assert not (how := difference(actual, expected, expected)), how"
             return f"{result}.cpu()", helpers, check
-    if tiling:
-        result += f".unflatten(0, ({tiling.repeats}, -1))[[0, -1]]"
+    result += selection
     if not (bound := tolerance(getattr(torch, trial.dtype))):
         return result, "", close("rtol=0, atol=1e-4")
     if kind != "values" or result == "result" != subject:

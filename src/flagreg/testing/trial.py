@@ -17,8 +17,9 @@ class Trial(BaseModel):
 
     id: str
     key: str
-    verdict: Literal["passed", "failed", "diverted", "invalid"] = "invalid"
-    """`invalid` means that the sample shows nothing: the reference rejects it, for example."""
+    verdict: Literal["passed", "failed", "diverted", "refused", "set-aside", "invalid"] = "invalid"
+    """`refused`: the kernel raises, as PyTorch does. `set-aside`: a program could make the call,
+    but the kernel could not be judged on it. `invalid`: the reference rejects the sample."""
     symptom: Symptom | None = None
     detail: str = ""
     mismatch: Mismatch | None = None
@@ -56,5 +57,5 @@ def failing(mismatch: Mismatch) -> dict[str, Any]:
         "symptom": "wrong-result",
         "detail": mismatch.text,
         "mismatch": mismatch,
-        "statistical": mismatch.kind in ("draws", "distribution", "repeats"),
+        "statistical": mismatch.kind in ("draws", "distribution", "repeats", "seed"),
     }

@@ -30,11 +30,26 @@ class Finding(BaseModel):
     reproducer: str
 
 
+class Coverage(BaseModel):
+    """What became of an op's samples in one dtype."""
+
+    passed: int = 0
+    failed: int = 0
+    diverted: int = 0
+    set_aside: int = 0
+    """Valid calls on which the kernel could not be judged. They are no evidence."""
+    thin: str | None = None
+    """Why calls were set aside, if a plain one was, or more than were judged."""
+
+
 class OpResult(BaseModel):
     status: Literal["passed", "failed", "untested", "excluded"]
     passed: int = 0
     failed: int = 0
     diverted: int = 0
+    refused: int = 0
+    """The invalid calls that the kernel refuses, as PyTorch does. They are not passes."""
+    dtypes: dict[str, Coverage] = {}
     relaunched: int = 0
     """The passing samples that `fast-launch` also served, with the same bits."""
     ordinary: str | None = None

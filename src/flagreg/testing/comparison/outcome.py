@@ -147,7 +147,9 @@ def observe(call: Call, device: torch.device, during: During = nullcontext) -> O
     return placed.outcome(returned)
 
 
-def observe_replays(call: Call, device: torch.device, during: During = nullcontext) -> list[Outcome]:
+def observe_replays(
+    call: Call, device: torch.device, during: During = nullcontext
+) -> list[Outcome]:
     """Captures a call on other data than its own, and replays it twice on its own."""
     host, placed = getattr(torch, device.type), Placed(call, device)
     placed.restore(scrambled=True)

@@ -8,7 +8,9 @@ import torch
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import During, Placed
 
-_ONE_BACKENDS_LIMIT = re.compile(r"not (yet )?implemented|\bcpu\b|mkl|internal assert", re.IGNORECASE)
+_ONE_BACKENDS_LIMIT = re.compile(
+    r"not (yet )?implemented|\bcpu\b|mkl|internal assert", re.IGNORECASE
+)
 
 
 def error_of(call: Call, device: torch.device, during: During = nullcontext) -> Exception | None:
@@ -29,10 +31,16 @@ def reason(call: Call) -> Exception | None:
     """
     cpu = torch.device("cpu")
     error = error_of(call, cpu)
-    if not error or isinstance(error, NotImplementedError) or _ONE_BACKENDS_LIMIT.search(str(error)):
+    if (
+        not error
+        or isinstance(error, NotImplementedError)
+        or _ONE_BACKENDS_LIMIT.search(str(error))
+    ):
         return None
     for value in (0, 1):
-        uniform = {at: t.new_full(t.shape, value) for at, t in call.inputs.items() if t.is_contiguous()}
+        uniform = {
+            at: t.new_full(t.shape, value) for at, t in call.inputs.items() if t.is_contiguous()
+        }
         if not error_of(call.having(uniform), cpu):
             return None
     return error

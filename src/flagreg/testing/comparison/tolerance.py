@@ -47,7 +47,9 @@ def _magnitudes(tensor: Tensor, below: float = math.inf) -> tuple[float, float]:
     """The largest magnitude and the root mean square, leaving out those that are not `below`."""
     found = []
     for (piece,) in pieces(tensor) if tensor.numel() else ():
-        magnitude = widened(piece.abs() if piece.is_complex() else piece).abs().nan_to_num(0, math.inf)
+        magnitude = (
+            widened(piece.abs() if piece.is_complex() else piece).abs().nan_to_num(0, math.inf)
+        )
         counted = magnitude < below
         magnitude = magnitude.where(counted, 0)
         found.append(torch.stack([magnitude.max(), magnitude.square().sum(), counted.sum()]))

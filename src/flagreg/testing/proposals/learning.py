@@ -11,11 +11,13 @@ from flagreg.testing.trial import Trial
 
 _VALUE_KINDS = frozenset(
     {"large", "cancelling", "ties", "nan", "infinity", "exact-multiples", "fractions"}
-    | {"ignored-target"}
+    | {"ignored-target", "tiny", "positive", "neighbours", "uniform", "one-cell"}
+    | {"negative-index", "repeated-index", "end-index"}
 )
 _FLOATING = dtypes("dtypes", "floating")
+_SIZES = ("shape.", "numel")
 _MOST_GUESSES = 2
-"""More conditions on incidental condition than this mean that the cause was not found."""
+"""More conditions on incidental facts than this mean that the cause was not found."""
 _ORDER = {clause: number for number, clause in enumerate(COSTS)}
 
 
@@ -24,7 +26,7 @@ def _position(clause: Clause) -> int:
 
 
 def _toml_key(clause: Clause) -> str:
-    return "absent" if isinstance(clause, Absent) else clause.key
+    return clause.key.partition(".")[0] if isinstance(clause, Absent) else clause.key
 
 
 def learn(trials: Sequence[Trial]) -> list[Condition]:
@@ -85,9 +87,16 @@ def _candidates(failure: Trial, passes: Sequence[Trial]) -> Iterator[Condition]:
         return
     facts = sorted(failure.facts, key=lambda fact: (_position(fact), fact.toml()))
     by_value = failure.statistical or not _VALUE_KINDS.isdisjoint(failure.kinds)
+    is_long = "long" in failure.kinds
     if by_value:
         # No condition sees values, and the shape of the sample that held them is no evidence.
-        facts = [fact for fact in facts if fact in EDGE_CASES or "dtype" in fact.key]
+        facts = [
+            fact
+            for fact in facts
+            if fact in EDGE_CASES
+            or "dtype" in fact.key
+            or (is_long and fact.key.startswith(_SIZES))
+        ]
         if {"absent", "fractions"}.isdisjoint(failure.kinds):
             facts = [fact for fact in facts if not isinstance(fact, Absent)]
     if _FLOATING in facts and "mixed-dtypes" not in failure.kinds:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
-from flagreg.manifest.conditions import Range
+from flagreg.manifest.conditions import FLOAT8, Range
 from flagreg.rules.conditions import Absent, Clause, Condition, Flag, InRange, dtypes, one_of
 
 INCIDENTAL = 3.0
@@ -18,13 +18,17 @@ def in_range(key: str, least: int | None = None, most: int | None = None) -> InR
     return InRange(key, Range(min=least, max=most))
 
 
+REFUSED = Flag("refused", True)
 EDGE_CASES = (
     *(Flag(key, True) for key in ("empty", "expanded", "mixed-devices", "scalar")),
     in_range("rank", 0, 0),
     Flag("contiguous", False),
     Flag("aligned", False),
     Flag("mixed-dtypes", True),
+    *(Flag(key, True) for key in ("lazy-bits", "capturing", "overlapping", "unsafe-cast")),
     in_range("numel", 2**31),
+    in_range("span", 2**31),
+    REFUSED,
 )
 """The kinds of call that can be diverted at little loss."""
 _DTYPES = {
@@ -34,7 +38,11 @@ _DTYPES = {
     ("integer",): 1.0,
     ("bool",): 1.0,
     ("floating",): 1.0,
+    ("complex",): 0.8,
+    FLOAT8: 0.9,
+    ("int8", "int16", "uint8"): 1.1,
     ("int64",): 1.2,
+    ("uint8",): 1.2,
     ("float16",): 1.5,
 }
 
@@ -47,6 +55,7 @@ COSTS: dict[Clause, float] = {
     **{in_range("rank", n, n): INCIDENTAL for n in (1, 2, 3, 4)},
     **{in_range("numel", 2**n + 1): INCIDENTAL for n in range(10, 20)},
     in_range("numel", most=1): INCIDENTAL,
+    REFUSED: 1.5,
 }
 """The clauses that do not depend on an op's arguments. Of two that fit, the earlier is chosen."""
 

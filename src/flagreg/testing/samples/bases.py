@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,11 +24,30 @@ _MOST = 48
 _SIMILAR_FAMILIES = 3
 
 
-def collect(key: str, seed: int) -> Bases:
-    own = _from_family(family(key), key, seed)
-    return own or next(
-        filter(None, (_from_family(name, key, seed) for name in _similar_families(key))), {}
-    )
+def collect(key: str, seed: int, others: Sequence[Call] = ()) -> Bases:
+    """Takes calls from OpInfo's entries for the op, or else `others`, or else a similar op's."""
+
+    def sources() -> Iterator[Bases]:
+        yield opinfo.recorded(family(key), GROUPS, seed)
+        yield {torch.float64: [_in_float64(call) for call in others]}
+        yield from (opinfo.recorded(name, GROUPS, seed) for name in _similar_families(key))
+
+    return next(filter(None, (_chosen(recorded, key) for recorded in sources())), {})
+
+
+def error_inputs(key: str) -> list[Call]:
+    """Distinct calls to the op that OpInfo says PyTorch refuses."""
+    found = {}
+    for call in opinfo.refused(family(key)):
+        with suppress(forms.Inapplicable):
+            call = call if call.key == key else forms.adapt(call, ops.op(key))
+            found[str(call)] = call
+    return list(found.values())
+
+
+def _in_float64(call: Call) -> Call:
+    dense = call.mapped(lambda tensor: tensor.contiguous())
+    return dense.cast(lambda dtype: torch.float64 if dtype.is_floating_point else dtype)
 
 
 def _similar_families(key: str) -> list[str]:
@@ -46,9 +65,9 @@ def _similar_families(key: str) -> list[str]:
     return ranked[:_SIMILAR_FAMILIES]
 
 
-def _from_family(name: str, key: str, seed: int) -> Bases:
+def _chosen(groups: Bases, key: str) -> Bases:
     bases = {}
-    for group, recorded in opinfo.recorded(name, GROUPS, seed).items():
+    for group, recorded in groups.items():
         distinct: dict[frozenset[Any], Call] = {}
         for call in sorted(recorded, key=lambda call: call.key != key):
             with suppress(forms.Inapplicable):

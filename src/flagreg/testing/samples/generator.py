@@ -124,7 +124,7 @@ class SampleGenerator:
     def specs(self, depth: int) -> list[SampleSpec]:
         """Lists the specs to test, with the ordinary call first."""
         if not self.dtypes:
-            return []
+            return list(self._as_recorded(depth))
         ordinary = SampleSpec(self.dtypes[0])
         calls = self._bases[DTYPES[ordinary.dtype]]
         bases = (
@@ -133,15 +133,18 @@ class SampleGenerator:
         found = [replace(ordinary, base=base) for base in bases]
         found += map(SampleSpec, self.dtypes)
         found += [ordinary.then(step) for step in self._steps(ordinary)]
-        for kind, recorded in self._recorded.items():
-            most = None if kind == "program" else _BASES * depth
-            for number, call in enumerate(recorded[:most]):
-                found.append(SampleSpec(call.dtype or ordinary.dtype).then(f"{kind}:{number}"))
+        found += self._as_recorded(depth)
         groups = (self._pairs, self._ranks, self._telling, self._types, self._long, self._graphs)
         found += (spec for group in groups for spec in group(ordinary) if spec.dtype in self.dtypes)
         found += map(ordinary.then, steps.invalid(self._base(ordinary)))
         found += itertools.islice(self.combinations(), _COMBINATIONS * depth * depth)
         return list(dict.fromkeys(found))
+
+    def _as_recorded(self, depth: int) -> Iterator[SampleSpec]:
+        """Some of each kind of recorded call, and all of the user's own."""
+        for kind, calls in self._recorded.items():
+            for number, call in enumerate(calls[: None if kind == "program" else _BASES * depth]):
+                yield SampleSpec(call.dtype or "float32").then(f"{kind}:{number}")
 
     def combinations(self) -> Iterator[SampleSpec]:
         """An endless, seeded series: any recorded call, in any dtype, with one or two steps."""
@@ -215,7 +218,9 @@ class SampleGenerator:
         for half in halves[:1]:
             yield half.then("large")
             yield half.then("mixed-dtypes:statistics=float32")
-            yield from (half.then(s) for s in single if s.startswith(("flag:half", "python", "cpu")))
+            yield from (
+                half.then(s) for s in single if s.startswith(("flag:half", "python", "cpu"))
+            )
             if not forms.is_pointwise(self.key):
                 thin = [half, *(half.then(step) for step in single if step.startswith("size-1"))]
                 yield from (r.then(values) for r in thin for values in ("large", "cancelling"))
@@ -286,7 +291,12 @@ class SampleGenerator:
             yield SampleSpec("float32").then(f"negative-view:{place}")
             yield SampleSpec("complex64").then(f"conjugate-view:{place}")
         for name in steps.numbers(call):
-            cases = {"bool": "fraction", "int32": "fraction", "uint8": "negative", "float32": "-inf"}
+            cases = {
+                "bool": "fraction",
+                "int32": "fraction",
+                "uint8": "negative",
+                "float32": "-inf",
+            }
             yield from (SampleSpec(d).then(f"python-scalar:{name}={n}") for d, n in cases.items())
         if call.op.written and forms.is_pointwise(self.key):
             yield from (ordinary.then(f"same-view:{place}=0") for place in read[-1:])

@@ -126,6 +126,22 @@ def _screen(index: int, gradient: bool) -> set[str]:
     return _record(_database()[index], wanted, torch.float64, 0, _SAMPLES_TO_SCREEN).families
 
 
+def refused(wanted: str) -> list[Call]:
+    """The last call to a family that each error input of the entries with its name makes."""
+    found = []
+    for entry in _database():
+        if entry.error_inputs_func and max(likeness(n, wanted) for n in _names(entry)) > 0.9:
+            torch.default_generator.manual_seed(0)
+            with suppress(Exception):
+                for case in entry.error_inputs_func(entry, "cpu"):
+                    recorder = _Recorder(wanted)
+                    try:
+                        _play(entry.op, case.sample_input, recorder, gradient=False)
+                    except Exception:
+                        found += recorder.calls[-1:]
+    return found
+
+
 def recorded(wanted: str, dtypes: list[torch.dtype], seed: int) -> dict[torch.dtype, list[Call]]:
     """Calls to a family, from the entries that make any. Those with a like name are tried first."""
     entries = _database()

@@ -4,29 +4,23 @@ For many ops, repeating the operands along their first dimension repeats the res
 runs on one small sample repeated past 2^31 elements, and its first and last tiles must be right.
 """
 
-import fcntl
-import random
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.exact import exact
-from flagreg.testing.comparison.outcome import Outcome, named
+from flagreg.testing.samples.enlargement import ELEMENTS, Enlargement
 
-ELEMENTS = 2**31
 _MOST_BYTES = 18 * 2**30
-_BYTES_PER_SLOT = 25 * 2**30
-"""With room for a kernel's temporaries."""
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(Enlargement):
+    kind = "past-2^31"
     places: tuple[str, ...]
     repeats: int
 
@@ -35,6 +29,15 @@ class Tiling:
         return call.having(
             {at: t.repeat(self.repeats, *[1] * (t.ndim - 1)) for at, t in tensors.items()}
         )
+
+    def parts(self, value: Tensor) -> list[Tensor]:
+        is_whole = value.ndim and not len(value) % self.repeats
+        return [value.unflatten(0, (self.repeats, -1))[n] if is_whole else value for n in (0, -1)]
+
+    def source(self, call: Call, names: Mapping[str, str]) -> tuple[list[str], str]:
+        repeats = {at: [self.repeats, *[1] * (call.operands[at].ndim - 1)] for at in self.places}
+        lines = [f"{names[at]} = {names[at]}.repeat({repeats[at]})" for at in self.places]
+        return lines, f".unflatten(0, ({self.repeats}, -1))[[0, -1]]"
 
 
 def find_tiling(call: Call) -> Tiling | None:
@@ -61,45 +64,3 @@ def find_tiling(call: Call) -> Tiling | None:
             if (nbytes + sum(ranked[at].nbytes for at in places)) * repeats <= _MOST_BYTES:
                 return Tiling(places, repeats)
     return None
-
-
-def observe(
-    call: Call,
-    how: Tiling,
-    native: Outcome,
-    device: torch.device,
-    during: Callable[[], AbstractContextManager[object]],
-) -> list[Outcome]:
-    """Runs a tiled call, and returns the outcomes of its first and last tiles."""
-    placed = how.apply(call.mapped(lambda tensor: tensor.to(device, copy=True))).bound_for(device)
-    with during():
-        values = named(placed.run()) | {
-            at: t for at, t in placed.operands.items() if call.writes(at)
-        }
-
-    def tile(value: Any, index: int) -> Any:
-        whole = isinstance(value, Tensor) and value.ndim and not len(value) % how.repeats
-        return value.unflatten(0, (how.repeats, -1))[index].cpu() if whole else None
-
-    return [replace(native, values={k: tile(v, n) for k, v in values.items()}) for n in (0, -1)]
-
-
-@contextmanager
-def room_on_device(folder: Path, device: torch.device, host: Any) -> Iterator[None]:
-    """Waits until the device has room. The lock is a file's, so a dead worker frees it."""
-    slots = max(host.get_device_properties(device.index).total_memory // _BYTES_PER_SLOT, 1)
-    paths = [folder / f"huge-{device.index}-{slot}.lock" for slot in range(slots)]
-    attempts = [(path, fcntl.LOCK_NB) for path in paths] + [
-        (random.SystemRandom().choice(paths), 0)
-    ]
-    for path, flag in attempts:
-        with path.open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | flag)
-            except BlockingIOError:
-                continue
-            try:
-                yield
-            finally:
-                getattr(host, "empty_cache", lambda: None)()
-            return

@@ -14,7 +14,17 @@ from flagreg.testing.samples.forms import Inapplicable, with_outputs
 # What a forward pass saves for its backward. CUDA keeps these in float32 for half-precision data.
 STATISTICS = re.compile(r"mean|rstd|(save|running)_\w+|saved_norms")
 # The Scalar arguments that stand for data, unlike `alpha` or `p`.
-DATA_SCALARS = ("self", "other", "value", "fill_value", "s", "min", "max", "element", "test_element")
+DATA_SCALARS = (
+    "self",
+    "other",
+    "value",
+    "fill_value",
+    "s",
+    "min",
+    "max",
+    "element",
+    "test_element",
+)
 # exp() of these overflows float32, and half of it does not.
 _EDGES = (89.0, -89.0)
 

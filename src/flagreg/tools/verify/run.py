@@ -23,8 +23,9 @@ from flagreg.tools.verify.settings import Settings
 
 
 def fingerprint(manifest: Manifest, settings: Settings) -> str:
-    options = replace(settings, manifest=Path(), reference="", timeout=0)
-    parts = repr(([source.text for source in manifest.sources], options))
+    options = replace(settings, manifest=Path(), reference="", timeout=0, calls=())
+    texts = [source.text for source in manifest.sources], [p.read_bytes() for p in settings.calls]
+    parts = repr((texts, options))
     return hashlib.sha256(parts.encode(errors="replace")).hexdigest()[:16]
 
 

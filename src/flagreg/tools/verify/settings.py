@@ -19,5 +19,7 @@ class Settings:
     autotune: bool = False
     timeout: float = 60
     """Seconds that one call may take, compilation included."""
+    calls: tuple[Path, ...] = ()
+    """Files of a user's own calls."""
     proposed: Candidates | None = None
     """While conditions are on trial, no exclusion is retested."""

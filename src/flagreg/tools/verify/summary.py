@@ -33,6 +33,18 @@ def _untested(results: Results) -> Iterator[str]:
             reasons.setdefault(result.note, []).append(key)
     for reason, keys in reasons.items():
         yield paragraph(f"UNTESTED {', '.join(keys)}: {reason}")
+    thin: dict[str, list[str]] = {}
+    for key, result in results.ops.items():
+        dtypes = {name: each for name, each in result.dtypes.items() if each.thin}
+        if dtypes and result.status != "untested":
+            shares = (
+                f"{name} {each.passed + each.failed} of {each.passed + each.failed + each.set_aside}"
+                for name, each in dtypes.items()
+            )
+            reason = next(str(each.thin) for each in dtypes.values())
+            thin.setdefault(reason, []).append(f"{key} ({', '.join(shares)})")
+    for why, entries in thin.items():
+        yield paragraph(f"THIN, by calls judged: {', '.join(entries)}. Set aside for {why}")
 
 
 def _exclusions(results: Results) -> Iterator[str]:

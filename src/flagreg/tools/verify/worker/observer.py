@@ -1,10 +1,10 @@
 """Decides, for each trial, which ops reach the provider's kernels."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -16,10 +16,11 @@ from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.manifest.models import Manifest
-from flagreg.rules.conditions import Condition
 from flagreg.rules.rule import PREVIOUS_KERNEL, PROVIDER_KERNEL, ExclusionRule, Rule
 from flagreg.testing.calls import Call, snapshot
+from flagreg.testing.proposals.facts import meets
 from flagreg.testing.proposals.vocabulary import Candidates
+from flagreg.tools.verify.worker.guards import AllocationGuards
 
 Mode = Literal["alone", "together", "forced"]
 """The op's kernel with every other op on the reference; the whole manifest; or as `alone`, but
@@ -39,6 +40,7 @@ class Observation:
     inner: dict[str, None] = field(default_factory=dict)
     """The ops that went to the reference, and that the manifest would have given the provider."""
     captured: list[Call] | None = None
+    guards: AllocationGuards | None = None
 
 
 class TrialObserver(Observer):
@@ -60,13 +62,9 @@ class TrialObserver(Observer):
         caches = (a.cache for a in installation.actions.values() if isinstance(a, FastLaunch))
         self.replay_cache = next(caches, None)
 
-    def meets(self, call: Call, *conditions: Condition) -> bool:
-        """Whether a sample meets any of the conditions."""
-        return bool(self._test(call.key, *conditions)(*call.outline().split()))
-
     def excludes(self, call: Call) -> bool:
         own = (rule.condition for rule in self.routes[call.key].exclusions)
-        return self.meets(call, *own, *self.candidates.get(call.key, ()))
+        return meets(call, (*own, *self.candidates.get(call.key, ())))
 
     @contextmanager
     def observing(self, observation: Observation) -> Iterator[None]:
@@ -77,6 +75,15 @@ class TrialObserver(Observer):
         finally:
             self._current = None
         self.host.synchronize()
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Runs a block within a trial on the previous kernels, and notes nothing of it."""
+        current, self._current = self._current, None
+        try:
+            yield
+        finally:
+            self._current = current
 
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
         key, is_kernel = target.op.key, rule.action == PROVIDER_KERNEL
@@ -103,13 +110,18 @@ class TrialObserver(Observer):
                 self._note_inner(seen, target.op, args, kwargs)
             return target.previous
 
-        return lambda keyset, args, kwargs: choose(args, kwargs)(keyset, args, kwargs)
+        def observed(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
+            chosen, seen = choose(args, kwargs), self._current
+            is_guarded = seen and key == seen.key and chosen is not target.previous
+            with (seen and is_guarded and seen.guards) or nullcontext():
+                return chosen(keyset, args, kwargs)
+
+        return observed
 
     def _note_inner(
         self, seen: Observation, op: ops.Op, args: ops.Args, kwargs: ops.Kwargs
     ) -> None:
         seen.inner[op.key] = None
         if seen.captured is not None:
-            self._current = None
-            seen.captured.append(Call.bind(op, args, kwargs).mapped(snapshot))
-            self._current = seen
+            with self.unobserved():
+                seen.captured.append(Call.bind(op, args, kwargs).mapped(snapshot))

@@ -2,22 +2,27 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
-from flagreg.review.results.verify import Finding, OpResult
+from flagreg.review.results.verify import Finding
 from flagreg.testing import reproducer
-from flagreg.testing.calls import cells, dtype_name
-from flagreg.testing.samples import shapes
+from flagreg.testing.calls import Call, cells
+from flagreg.testing.samples import indices, offsets, shapes
+from flagreg.testing.samples.enlargement import Enlargement
 from flagreg.testing.samples.forms import is_random
 from flagreg.testing.samples.generator import SampleGenerator, SampleSpec
+from flagreg.testing.samples.steps import checks_arguments
 from flagreg.testing.samples.tiling import find_tiling
+from flagreg.testing.samples.variations import KINDS
 from flagreg.testing.trial import Trial
 from flagreg.tools.verify.journal import Report
 from flagreg.tools.verify.settings import Settings
+from flagreg.tools.verify.worker import coverage
 from flagreg.tools.verify.worker.trials import Sample, TrialRunner
 
 _MOST_DEATHS = 3
@@ -31,7 +36,7 @@ class _Failure:
     sample: Sample
     trial: Trial
     spec: SampleSpec | None = None
-    """None for a call that another op's kernel made, or one that is tiled."""
+    """None for a call that another op's kernel made, or one that is enlarged."""
 
 
 class OpTest:
@@ -52,23 +57,45 @@ class OpTest:
                 data = b"".join(
                     cells(t).view(torch.uint8).numpy().tobytes() for t in call.operands.values()
                 )
-                new = Sample(str(spec), call, spec.dtype, spec.kinds, spec == self.specs[0])
+                is_ordinary = spec == self.specs[0] and not spec.steps
+                may_be_refused = spec.may_be_refused and (
+                    checks_arguments(call) or any(KINDS[kind].is_invalid for kind in spec.kinds)
+                )
+                new = Sample(str(spec), call, spec.dtype, spec.kinds, is_ordinary, may_be_refused)
                 call = self._distinct.setdefault((str(call), zlib.crc32(data)), new)
             self._samples[spec] = call
         return self._samples[spec]
 
     def past_2_31(self) -> Iterator[tuple[Sample, Sample]]:
-        """A sample, and the same repeated past 2^31 elements, if the op allows one."""
-        dtypes = [name for name in ("bfloat16", "bool", "int32") if name in self.samples.dtypes]
-        if not dtypes or not self.samples.scale.past_2_31:
+        """Samples in a narrow dtype, each with a form of it that has offsets past 2^31."""
+        narrow = [SampleSpec(name) for name in ("bfloat16", "float32", "bool", "int32")]
+        # A dtype that the manifest diverts would show nothing.
+        samples = [(s, self.sample(s)) for s in narrow if s.dtype in self.samples.dtypes]
+        usable = [(s, each) for s, each in samples if each and not is_random(each.call)]
+        if not usable:
             return
-        plain = SampleSpec(dtypes[0])
-        for spec in (*(plain.then(step) for step in self.samples.grown(plain)[:1]), plain):
-            if (tile := self.sample(spec)) and not is_random(tile.call):
-                name = f"{tile.id} past-2^31"
-                if tiling := self.runner.prepare(self.key, name, partial(find_tiling, tile.call)):
-                    yield tile, Sample(name, tile.call, tile.dtype, ("past-2^31",), tiling=tiling)
-                    return
+        spec, small = min(usable, key=lambda pair: self.runner.observer.excludes(pair[1].call))
+
+        def enlarged(sample: Sample, how: Enlargement) -> tuple[Sample, Sample]:
+            name = f"{sample.id} {how}"
+            return sample, Sample(name, sample.call, sample.dtype, (how.kind,), enlargement=how)
+
+        def find(sample: Sample, finder: Callable[[Call], Any]) -> Any:
+            name = f"{sample.id} {finder.__name__}"
+            return self.runner.prepare(self.key, name, partial(finder, sample.call))
+
+        yield from (enlarged(small, how) for how in offsets.large_strides(small.call))
+        for place in indices.places(small.call)[:1]:
+            for each in filter(
+                None, (small, self.sample(spec.then(f"mixed-dtypes:{place}=int32")))
+            ):
+                if how := find(each, offsets.large_index):
+                    yield enlarged(each, how)
+        grown = [spec.then(step) for step in self.samples.grown(spec)[:1]]
+        for tile in map(self.sample, (*grown, spec) if self.samples.scale.past_2_31 else ()):
+            if tile and (how := find(tile, find_tiling)):
+                yield enlarged(tile, how)
+                return
 
     def run(self) -> Report:
         failures, note = [], None
@@ -95,7 +122,9 @@ class OpTest:
             for trial in self._trials.values()
             if trial.verdict in ("passed", "failed")
         ]
-        return Report(result=self._result(note), findings=findings, evidence=evidence)
+        own = [trial for trial in self._trials.values() if trial.key == self.key]
+        result = coverage.op_result(own, self.runner.observer, self.key, note)
+        return Report(result=result, findings=findings, evidence=evidence)
 
     def _reason_to_stop(self) -> str | None:
         deaths = [t for t in self._trials.values() if t.died and t.verdict == "failed"]
@@ -119,14 +148,14 @@ class OpTest:
         alone = self._try(sample)
         if alone.verdict == "failed":
             return [_Failure(sample, alone)]
-        if not alone.inner or sample.tiling:
+        if not alone.inner or sample.enlargement:
             return []
         together = self.runner.trial(sample, "together")
         if together.verdict != "failed":
             return []
         distinct = {str(call): call for call in self.runner.inner_calls(sample)}
         for number, call in enumerate(distinct.values() if nesting < _MOST_NESTING else ()):
-            dtype = next((dtype_name(t.dtype) for t in call.data.values()), sample.dtype)
+            dtype = call.dtype or sample.dtype
             inner = Sample(f"{sample.id} / {number}", call, dtype, ("inner-call",))
             if found := self._check(inner, nesting + 1):
                 return found
@@ -179,34 +208,6 @@ class OpTest:
                 self.runner.observer.accelerator,
                 self.runner.observer.manifest,
                 self.settings.reference,
-                tiling=smallest.sample.tiling,
+                enlargement=smallest.sample.enlargement,
             ),
-        )
-
-    def _result(self, note: str | None) -> OpResult:
-        observer = self.runner.observer
-        own = [trial for trial in self._trials.values() if trial.key == self.key]
-        counts = {v: sum(t.verdict == v for t in own) for v in ("passed", "failed", "diverted")}
-        status = "failed" if counts["failed"] else "passed" if counts["passed"] else "untested"
-        if status == "untested" and not observer.routes[self.key].routed:
-            status = "excluded"
-        elif status == "untested":
-            rejections = [trial.detail for trial in own if trial.verdict == "invalid"]
-            note = "no OpInfo sample calls it"
-            if own:
-                note = "no sample reached its kernel" if counts["diverted"] else rejections[0]
-        asks_for = {limit for trial in own for limit in trial.asks_for}
-        return OpResult.model_validate(
-            counts
-            | {
-                "status": status,
-                "ordinary": next(
-                    (t.dtype for t in own if t.ordinary and t.verdict == "passed"), None
-                ),
-                "relaunched": sum(trial.replayed for trial in own),
-                "note": note,
-                "asks_for": [
-                    limit for limit in observer.manifest.device.compiler_cannot if limit in asks_for
-                ],
-            }
         )

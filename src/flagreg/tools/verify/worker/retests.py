@@ -5,6 +5,7 @@ from itertools import islice
 
 from flagreg.review.results.verify import Retest
 from flagreg.rules.rule import ExclusionRule
+from flagreg.testing.proposals.facts import meets
 from flagreg.testing.samples.generator import SampleSpec
 from flagreg.testing.trial import Trial
 from flagreg.tools.verify.worker.op_test import OpTest
@@ -33,7 +34,7 @@ def retest(test: OpTest, rule: ExclusionRule) -> tuple[Retest, Trial | None]:
         if number == _FEW_SAMPLES and not may_retire:
             break
         trial = test.runner.trial(sample, "forced")
-        passed += trial.verdict == "passed"
+        passed += trial.verdict in ("passed", "refused")
         if trial.verdict != "failed":
             continue
         # On the simulator, some other failure says nothing about a defect of the hardware.
@@ -62,9 +63,9 @@ def _samples(test: OpTest, rule: ExclusionRule) -> Iterator[Sample]:
 
     def own(specs: Iterable[SampleSpec]) -> Iterator[Sample]:
         for sample in map(test.sample, specs):
-            if sample and sample.id not in seen and observer.meets(sample.call, rule.condition):
+            if sample and sample.id not in seen and meets(sample.call, [rule.condition]):
                 seen.add(sample.id)
-                if others and observer.meets(sample.call, *others):
+                if others and meets(sample.call, others):
                     shared.append(sample)
                 else:
                     yield sample
@@ -75,7 +76,7 @@ def _samples(test: OpTest, rule: ExclusionRule) -> Iterator[Sample]:
         return
     yield from own(test.specs)
     for _, whole in test.past_2_31():
-        if observer.meets(whole.whole, rule.condition):
+        if meets(whole.whole, [rule.condition]):
             seen.add(whole.id)
             yield whole
     more = _MORE_SAMPLES * test.settings.depth

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flagreg.compat import triton_hooks
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError, cause_of
 from flagreg.review.results.verify import OpResult, Platform
@@ -22,6 +21,7 @@ from flagreg.tools.verify.settings import Settings
 
 if TYPE_CHECKING:
     from flagreg.testing.samples.bases import Bases
+    from flagreg.testing.samples.generator import Recorded
     from flagreg.tools.verify.worker.observer import TrialObserver
 
 _SECONDS_TO_RECORD = 300
@@ -29,6 +29,7 @@ _SECONDS_TO_RECORD = 300
 
 def _observer(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
     observer = _start(worker, replace(settings, seed=0, depth=1, proposed=None))
+    observer.accelerator.draw_configs(None if settings.autotune else settings.seed)
     observer.candidates = settings.proposed or {}
     return observer
 
@@ -48,8 +49,6 @@ def _start(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
             raise ActivationError(absent + hint)
         from flagreg.tools.verify.worker.observer import TrialObserver
 
-        if not (settings.simulate or settings.autotune):
-            triton_hooks.use_smallest_config()
         return TrialObserver(manifest, accelerator, worker.number)
     except Exception as error:
         raise ActivationError(f"cannot verify {manifest.name}: {cause_of(error)}") from None
@@ -96,9 +95,8 @@ def _report(
     from flagreg.tools.verify.worker.trials import TrialRunner
 
     scale = generator.SIMULATOR if settings.simulate else generator.HARDWARE
-    samples = generator.SampleGenerator(
-        key, _bases(worker, key, settings.seed), settings.seed, scale
-    )
+    bases, recorded = _recorded(worker, key, settings)
+    samples = generator.SampleGenerator(key, bases, settings.seed, scale, recorded)
     runner = TrialRunner(observer, journal, worker, settings)
     test = OpTest(runner, samples, settings)
     report = test.run()
@@ -114,13 +112,17 @@ def _report(
     return report
 
 
-def _bases(worker: pool.WorkerInfo, key: str, seed: int) -> "Bases":
-    """Records an op's calls, in the pool's folder so that a new worker need not do it again."""
-    from flagreg.testing.samples import bases
+def _recorded(worker: pool.WorkerInfo, key: str, settings: Settings) -> "tuple[Bases, Recorded]":
+    """An op's calls. OpInfo's are kept in the pool's folder, so that a new worker has them."""
+    from flagreg.testing.samples import bases, recorded
 
+    seed = settings.seed
+    models = recorded.calls([recorded.BUNDLED], key, seed)
+    program = recorded.calls(settings.calls, key, seed)
     path = worker.folder.parent / f"{key}-{seed}.pickle"
     if not path.exists():
         with pool.deadline(_SECONDS_TO_RECORD):
-            path.write_bytes(pickle.dumps(bases.collect(key, seed)))
-    found: Bases = pickle.loads(path.read_bytes())
-    return found
+            found = bases.collect(key, seed, models), bases.error_inputs(key)
+            path.write_bytes(pickle.dumps(found))
+    chosen, errors = pickle.loads(path.read_bytes())
+    return chosen, {"program": program, "model": models, "error-input": errors}

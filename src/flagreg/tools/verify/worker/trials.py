@@ -10,21 +10,25 @@ import torch
 
 from flagreg.compat import triton_hooks, triton_ir
 from flagreg.compat.ops import NoPreviousKernel
+from flagreg.dispatch import recovery
 from flagreg.manifest.models import CompilerLimit
 from flagreg.testing import device, pool
 from flagreg.testing.calls import Call
+from flagreg.testing.comparison import refusal
 from flagreg.testing.comparison.compare import compare
 from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.mismatch import Mismatch
-from flagreg.testing.comparison.outcome import Outcome, observe
+from flagreg.testing.comparison.outcome import Outcome, observe, observe_replays
 from flagreg.testing.proposals.facts import facts
-from flagreg.testing.samples import tiling as tilings
+from flagreg.testing.samples.enlargement import Enlargement, room_on_device
 from flagreg.testing.samples.forms import is_random
+from flagreg.testing.samples.variations import KINDS
 from flagreg.testing.trial import Trial, failing
 from flagreg.text import one_line
 from flagreg.tools.verify.journal import OpJournal
 from flagreg.tools.verify.settings import Settings
-from flagreg.tools.verify.worker import replay_check
+from flagreg.tools.verify.worker import replay_check, seeds
+from flagreg.tools.verify.worker.guards import AllocationGuards
 from flagreg.tools.verify.worker.observer import Mode, Observation, TrialObserver
 
 _MOST_STEPS = 20_000
@@ -37,12 +41,13 @@ class Sample:
     dtype: str
     kinds: tuple[str, ...] = ()
     ordinary: bool = False
-    tiling: tilings.Tiling | None = None
+    may_be_refused: bool = False
+    enlargement: Enlargement | None = None
 
     @property
     def whole(self) -> Call:
-        """The call that the kernel gets. It has no data if it is tiled."""
-        return self.tiling.apply(self.call.outline()) if self.tiling else self.call
+        """The call that the kernel gets. It has no data if it is enlarged."""
+        return self.enlargement.apply(self.call.outline()) if self.enlargement else self.call
 
 
 class TrialRunner:
@@ -80,9 +85,9 @@ class TrialRunner:
                 retest=mode == "forced",
             )
             with ExitStack() as stack:
-                if sample.tiling:
+                if sample.enlargement:
                     stack.enter_context(
-                        tilings.room_on_device(
+                        room_on_device(
                             self._info.folder.parent, self.observer.device, self.observer.host
                         )
                     )
@@ -109,36 +114,42 @@ class TrialRunner:
     def _run(self, sample: Sample, trial: Trial, seen: Observation) -> dict[str, Any]:
         call, observer = sample.call, self.observer
         self.journal.set_status(trial)
+        if call.arguments.get("generator") is not None:
+            call = call.having({"generator": observer.accelerator.generator(observer.device)})
         torch.manual_seed(self._settings.seed)
         try:
-            truth, native = self._references(call)
+            truth, native = self._references(sample, call)
         except Exception as error:
             self._leave_if_broken(error)
-            return {"detail": triton_hooks.describe_error(error)}
+            found = self._refusal(sample, trial, seen) if sample.may_be_refused else None
+            return found or {"detail": triton_hooks.describe_error(error)}
 
         self.journal.set_status(trial.model_copy(update={"verdict": "failed"}))
-        during, replay = partial(observer.observing, seen), replay_check.ReplayResult()
+        is_plain = not (sample.enlargement or call.captured or seen.mode == "together")
+        guards = AllocationGuards(observer.unobserved)
+        seen.guards, replay = guards if is_plain else None, replay_check.ReplayResult()
         try:
-            if sample.tiling:
-                outcomes = tilings.observe(call, sample.tiling, native, observer.device, during)
-            else:
-                attempt = partial(observe, call, observer.device, during)
-                with observer.replay_cache.paused() if observer.replay_cache else nullcontext():
-                    outcomes = [attempt() for _ in range(1 + is_random(call))]
-                if observer.replay_cache and call.key in seen.ran and not is_random(call):
-                    replay = replay_check.check(observer.replay_cache, call, attempt, outcomes[0])
-                    outcomes += replay.unlike_stock
+            with observer.replay_cache.paused() if observer.replay_cache else nullcontext():
+                outcomes = self._outcomes(sample, call, native, seen)
+            seen.guards = None
+            if observer.replay_cache and call.key in seen.ran and len(outcomes) == 1:
+                attempt = partial(self._outcomes, sample, call, native, seen)
+                if not (sample.enlargement or "long" in sample.kinds):
+                    replay = replay_check.check(
+                        observer.replay_cache, call, lambda: attempt()[0], outcomes[0]
+                    )
         except Exception as error:
             self._leave_if_broken(error)
-            return device.raised(observer.accelerator, error) or {
-                "detail": triton_hooks.describe_error(error)
-            }
+            if overrun := guards.overrun():
+                return failing(overrun)
+            return self._raised(error)
 
         if seen.ran or seen.patched:
-            differences = (compare(call, outcome, native, truth) for outcome in outcomes)
-            mismatch = next(filter(None, differences), None)
+            every = (*outcomes, *replay.unlike_stock)
+            differences = (compare(call, outcome, native, truth) for outcome in every)
+            mismatch = guards.overrun() or next(filter(None, differences), None)
             if mismatch is None and is_random(call):
-                mismatch = _repeats(outcomes, native, truth)
+                mismatch = seeds.mismatch(call, outcomes, native, truth)
             if mismatch := mismatch or replay.mismatch:
                 return failing(mismatch)
         return {
@@ -147,18 +158,58 @@ class TrialRunner:
             "replayed": replay.identical,
         }
 
-    def _references(self, call: Call) -> tuple[dict[str, Any], Outcome]:
+    def _outcomes(
+        self, sample: Sample, call: Call, native: Outcome, seen: Observation
+    ) -> list[Outcome]:
+        """Runs a sample on the kernel under test, as often as its kind needs."""
+        where, during = self.observer.device, partial(self.observer.observing, seen)
+        if sample.enlargement:
+            return sample.enlargement.observe(call, native, where, during)
+        if call.captured:
+            return observe_replays(call, where, during)
+        attempt = partial(observe, call, where, during)
+        return seeds.draw(call, attempt, self._settings.seed) if is_random(call) else [attempt()]
+
+    def _raised(self, error: Exception) -> dict[str, Any]:
+        aside = {"verdict": "set-aside", "detail": triton_hooks.describe_error(error)}
+        return device.raised(self.observer.accelerator, error) or aside
+
+    def _refusal(self, sample: Sample, trial: Trial, seen: Observation) -> dict[str, Any] | None:
+        """Tests that the kernel refuses a call, if PyTorch does so on the CPU and on the device."""
+        call, observer = sample.call, self.observer
+        if not (why := refusal.reason(call)) or not refusal.error_of(call, observer.device):
+            return None
+        self._leave_if_broken(why)
+        known = {"facts": facts(call, refused=True)}
+        self.journal.set_status(trial.model_copy(update=known | {"verdict": "failed"}))
+        error = refusal.error_of(call, observer.device, partial(observer.observing, seen))
+        if error:
+            self._leave_if_broken(error)
+        if not (seen.ran or seen.patched):
+            return {"verdict": "diverted"}
+        if not error:
+            text = f"it accepts a call that PyTorch refuses ({triton_hooks.describe_error(why)})"
+            return known | failing(Mismatch("accepted", "result", text))
+        if recovery.is_fault(error, ()):
+            return known | self._raised(error)
+        return known | {"verdict": "refused", "inner": tuple(seen.inner)}
+
+    def _references(self, sample: Sample, call: Call) -> tuple[dict[str, Any], Outcome]:
         """The CPU's values in float64, and the outcome on the kernel from before FlagGems.
 
         Where only one of the two has a kernel, it stands in for the other.
         """
+        if any(KINDS[kind].is_invalid for kind in sample.kinds if kind in KINDS):
+            raise ValueError("PyTorch accepts this call")
         truth = None
         with _unless_missing():
-            truth = exact(call)
+            truth = exact(sample.call, any_size="program" in sample.kinds)
         with _unless_missing():
             native = observe(call, self.observer.device)
+            if call.captured:  # raises if PyTorch's own kernel cannot be captured
+                observe_replays(call, self.observer.device)
             return truth or native.values, native
-        native = replace(observe(call, torch.device("cpu")), devices={})
+        native = replace(observe(sample.call, torch.device("cpu")), devices={})
         return truth or native.values, native
 
     def _leave_if_broken(self, error: Exception) -> None:
@@ -188,14 +239,3 @@ def _scanning() -> Iterator[set[CompilerLimit]]:
 
     with triton_hooks.before_each_launch(read):
         yield found
-
-
-def _repeats(outcomes: list[Outcome], native: Outcome, truth: dict[str, Any]) -> Mismatch | None:
-    """Finds a random op that repeats its draws, where the two references' draws differ."""
-    first, second, expected = (outcome.values.get("result") for outcome in (*outcomes, native))
-    if first is None or second is None or expected is None:
-        return None
-    draws = (expected != truth["result"].to(expected.dtype)).sum() > 64
-    if draws and first.equal(second):
-        return Mismatch("repeats", "result", "two calls in a row draw the same numbers")
-    return None

@@ -1,0 +1,61 @@
+"""Sums up an op's trials, and says where they are too few to count as evidence."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from flagreg.review.results.verify import Coverage, OpResult
+from flagreg.testing.trial import Trial
+from flagreg.tools.verify.worker.observer import TrialObserver
+
+# The simulator is expected to give up on these, once it has checked their launches.
+_LARGE = frozenset({"long", "large-index", "past-2^31"})
+
+
+def _coverage(trials: Sequence[Trial]) -> Coverage:
+    counts = Counter(trial.verdict for trial in trials)
+    aside = [t for t in trials if t.verdict == "set-aside" and _LARGE.isdisjoint(t.kinds)]
+    is_thin = len(aside) > counts["passed"] + counts["failed"] or any(not t.kinds for t in aside)
+    return Coverage(
+        passed=counts["passed"],
+        failed=counts["failed"],
+        diverted=counts["diverted"],
+        set_aside=counts["set-aside"],
+        thin=aside[0].detail if is_thin else None,
+    )
+
+
+def op_result(
+    trials: Sequence[Trial], observer: TrialObserver, key: str, note: str | None
+) -> OpResult:
+    valid = [trial for trial in trials if trial.verdict != "invalid"]
+    dtypes = {
+        dtype: _coverage([trial for trial in valid if trial.dtype == dtype])
+        for dtype in dict.fromkeys(trial.dtype for trial in valid)
+    }
+    counts = Counter(trial.verdict for trial in trials)
+    thin = [each.thin for each in dtypes.values() if each.thin]
+    is_shown = any(each.passed and not each.thin for each in dtypes.values())
+    is_shown &= not any(trial.ordinary and trial.verdict == "set-aside" for trial in trials)
+    status = "failed" if counts["failed"] else "passed" if is_shown else "untested"
+    if status == "untested" and not observer.routes[key].routed:
+        status = "excluded"
+    elif status == "untested":
+        note = "no OpInfo sample calls it"
+        if thin:
+            note = f"its ordinary calls were set aside: {thin[0]}"
+        elif trials:
+            note = "no sample reached its kernel" if valid else trials[0].detail
+    asks_for = {limit for trial in trials for limit in trial.asks_for}
+    return OpResult.model_validate(
+        {verdict: counts[verdict] for verdict in ("passed", "failed", "diverted", "refused")}
+        | {
+            "status": status,
+            "dtypes": dtypes,
+            "ordinary": next(
+                (t.dtype for t in trials if t.ordinary and t.verdict == "passed"), None
+            ),
+            "relaunched": sum(trial.replayed for trial in trials),
+            "note": note,
+            "asks_for": [x for x in observer.manifest.device.compiler_cannot if x in asks_for],
+        }
+    )
