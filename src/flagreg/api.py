@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Collection
+from dataclasses import replace
 
 from flagreg.dispatch.activation import Activation, start
 from flagreg.errors import FlagregWarning
@@ -39,7 +40,10 @@ def activate(
         raise ValueError("defect models belong to the simulator: pass simulate=True")
     checked = check(manifest)
     for problem in checked.problems:
-        if problem.severity in ("warning", "unrecorded"):
-            warnings.warn(str(problem), FlagregWarning, stacklevel=2)
+        if problem.severity != "redundant":
+            # Here it stops nothing, and `flagreg run` shows a warning once for all its processes.
+            is_ineffective = problem.severity == "ineffective"
+            shown = replace(problem, severity="warning") if is_ineffective else problem
+            warnings.warn(str(shown), FlagregWarning, stacklevel=2)
     policy = checked.manifest if exclusions else checked.manifest.without_exclusions()
     return start(policy, accelerator_for(policy, simulate, defects), record=record, strict=strict)

@@ -2,17 +2,22 @@
 
 import difflib
 import sys
+from collections.abc import Callable
+from concurrent import futures
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from flagreg.cli.options import ManifestsArgument, OutputOption, emit, fail
+from flagreg.cli.options import ManifestsArgument, OutputOption, emit, fail, warn_of_differences
 from flagreg.errors import ActivationError, cause_of
 from flagreg.manifest import loading
 from flagreg.rules import inventory as inventories
 from flagreg.rules.inventory import Inventory
 from flagreg.text import one_line
+
+T = TypeVar("T")
 
 
 def _take(reference: str) -> str:
@@ -37,6 +42,44 @@ def _take(reference: str) -> str:
         raise ActivationError(message) from None
 
 
+def _composites() -> dict[str, tuple[str, ...] | None]:
+    try:
+        from flagreg.providers import composites
+
+        return composites.derive()
+    except Exception as error:
+        raise ActivationError(f"cannot derive what composite ops call: {cause_of(error)}") from None
+
+
+def _in_new_process(task: Callable[[], T], doing: str) -> T:
+    import multiprocessing
+
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(task).result()
+        except futures.BrokenExecutor:
+            fail(f"the process died while it {doing}", 1)
+
+
+def _take_all(references: list[str], *, with_composites: bool) -> Inventory:
+    """A process has one device and one FlagGems vendor, so each step gets its own."""
+    with futures.ThreadPoolExecutor(1) as beside:
+        calls = (
+            beside.submit(_in_new_process, _composites, "ran composite ops")
+            if with_composites
+            else None
+        )
+        parts = [
+            Inventory.model_validate_json(
+                _in_new_process(partial(_take, reference), f"imported FlagGems for {reference}")
+            )
+            for reference in references
+        ]
+    tables = {backend: table for part in parts for backend, table in part.tables.items()}
+    composites = calls.result() if calls else {}
+    return parts[0].model_copy(update={"composites": composites, "tables": tables})
+
+
 def inventory(
     manifests: ManifestsArgument = None,
     output: OutputOption = None,
@@ -46,22 +89,12 @@ def inventory(
     ] = False,
 ) -> None:
     """Write a snapshot of the installed aten ops, and of FlagGems' table for each vendor."""
-    import multiprocessing
-    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-
     references = manifests or list(loading.bundled())
     for reference in references:
         loading.draft(reference).manifest()
+    warn_of_differences(references)
     stored = inventories.load(output) if check else None
-    parts = []
-    for reference in references:  # a process each, because FlagGems picks its vendor once
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            try:
-                parts.append(Inventory.model_validate_json(pool.submit(_take, reference).result()))
-            except BrokenExecutor:
-                fail(f"the process died while it imported FlagGems for {reference}", 1)
-    tables = {backend: table for part in parts for backend, table in part.tables.items()}
-    live = parts[0].model_copy(update={"tables": tables})
+    live = _take_all(references, with_composites=stored is None or bool(stored.composites))
     if stored is None:
         emit(live.dumps(), output)
     else:

@@ -2,12 +2,13 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from flagreg.manifest.loading import bundled
+from flagreg.manifest.loading import bundled, draft
 from flagreg.rules.check import Checked, check
 from flagreg.sim import DEFECTS
 from flagreg.text import choose_from, say
@@ -48,6 +49,13 @@ def load(manifest: str, inventory: Path | None) -> Checked:
     for problem in checked.problems:
         print(problem, file=sys.stderr)
     return checked
+
+
+def warn_of_differences(references: Iterable[str]) -> None:
+    """For commands that do not `load`: says where a bundled name is not the checkout's file."""
+    for reference in references:
+        for problem in draft(reference).differences():
+            print(problem, file=sys.stderr)
 
 
 def chosen_manifests(named: list[str] | None, *, everything: bool) -> list[str]:

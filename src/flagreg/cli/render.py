@@ -6,6 +6,7 @@ from typing import Any
 from flagreg.cli import render_kernels
 from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry
+from flagreg.rules import composites
 from flagreg.rules.rule import ExclusionRule
 from flagreg.rules.table import Route, RuleTable
 from flagreg.text import inert, one_line, paragraph, possessive, table
@@ -131,6 +132,18 @@ def _route(plan: RuleTable, route: Route) -> Iterator[str]:
     yield from _leaks(route)
 
 
+def _parts(plan: RuleTable, keys: list[str], when: str) -> Iterator[str]:
+    """Says which of the provider's kernels the calls of composite ops go on to."""
+    parts = composites.of_keys(keys, plan.inventory, plan.manifest.provider.backend)
+    if parts.keys:
+        yield f"{when}PyTorch turns its calls into other ops. These have a FlagGems kernel:"
+        for route in (plan.routes[key] for key in parts.keys):
+            labels = ", ".join(rule.entry.label for rule in route.exclusions)
+            yield f"  {route.key}: {route.status}" + f" ({labels})" * bool(labels)
+    elif parts.is_unknown:
+        yield f"{when}PyTorch turns its calls into ops that are not known"
+
+
 def _block(lines: list[str]) -> str:
     body = [paragraph(line, 4 if line.startswith(" ") else 2) for line in lines[1:]]
     return "\n".join([paragraph(lines[0]), *body])
@@ -144,6 +157,7 @@ def explanation(plan: RuleTable, name: str, keys: list[str]) -> str:
             groups.setdefault((route.status, *_route(plan, route)), []).append(key)
     if rest := [key for key in keys if key not in plan.routes]:
         body = ["no FlagGems kernel", "keeps the kernel that it has, which may call other ops"]
+        body += _parts(plan, rest, "")
         for rule in () if groups else plan.exclusions:
             if not set(rule.keys).isdisjoint(keys):
                 body += _exclusion(rule, "dormant: a future kernel would be excluded by")
@@ -152,5 +166,9 @@ def explanation(plan: RuleTable, name: str, keys: list[str]) -> str:
             body.append(f"FlagGems' function `{name}` serves {', '.join(sorted(others))}")
         groups[tuple(body)] = rest
 
-    blocks = [[f"{', '.join(keys)}: {status}", *body] for (status, *body), keys in groups.items()]
+    blocks = []
+    for (status, *body), alike in groups.items():
+        if alike[0] in plan.routes:
+            body += _parts(plan, alike, "where no kernel takes them whole, ")
+        blocks.append([f"{', '.join(alike)}: {status}", *body])
     return "\n\n".join(map(_block, [*blocks, *render_kernels.explanations(plan.manifest, name)]))

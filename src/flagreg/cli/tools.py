@@ -14,6 +14,7 @@ import typer
 
 from flagreg.cli.options import fail
 from flagreg.errors import ManifestError
+from flagreg.rules import composites
 from flagreg.rules.check import Checked
 from flagreg.text import count, say
 
@@ -48,16 +49,26 @@ def as_text(command: Sequence[str]) -> list[str]:
 
 
 def chosen_ops(ops: list[str] | None, checked: Checked) -> tuple[list[str], set[str] | None]:
-    """The names in `--ops`, and their keys."""
+    """The names in `--ops`, and their keys. A composite op stands for the ops that it becomes."""
     from flagreg.tools.verify import selection
 
     names = [name.strip() for name in ",".join(ops or ()).split(",") if name.strip()]
     if ops and not names:
         fail("--ops names no op", 2)
+    names = list(dict.fromkeys(part for name in names for part in _with_kernels(name, checked)))
     try:
         return names, selection.named(names, checked.manifest, checked.inventory) if names else None
     except ValueError as error:
         fail(str(error), 2)
+
+
+def _with_kernels(name: str, checked: Checked) -> list[str]:
+    inventory, backend = checked.inventory, checked.manifest.provider.backend
+    if not (parts := composites.of_name(name, inventory, backend).keys):
+        return [name]
+    say(f"PyTorch turns `{name}` into other ops, so it stands for {', '.join(parts)}")
+    has_kernel = not inventory.table(backend).keys().isdisjoint(inventory.resolve(name))
+    return [*[name] * has_kernel, *parts]
 
 
 def default_folder(name: str, scope: str) -> Path:

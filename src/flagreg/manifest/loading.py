@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flagreg.errors import ManifestError, Problem
-from flagreg.manifest import tables
+from flagreg.manifest import checkout, tables
 from flagreg.manifest.entries import Drop, Exclusion, Justified
 from flagreg.manifest.kernels import Kernel, Workspace
 from flagreg.manifest.models import SCHEMA_VERSION, Declaration, Device, Entry, Manifest, Provider
@@ -62,6 +62,8 @@ class Draft:
     dropped: dict[Entry[Justified], Entry[Drop]] = field(default_factory=dict)
     kernels: list[Declaration[Kernel]] = field(default_factory=list)
     workspaces: list[Declaration[Workspace]] = field(default_factory=list)
+    bundled_name: str | None = None
+    """The first name in the chain that stood for a bundled manifest."""
 
     def kept(self, kind: type[Justified]) -> tuple[Entry[Any], ...]:
         return tuple(e for e in self.entries if isinstance(e.spec, kind) and e not in self.dropped)
@@ -75,6 +77,15 @@ class Draft:
         if self.provider is None or self.provider.inventory is None:
             return None
         return self.setter("provider", "inventory").path.resolve().parent / self.provider.inventory
+
+    def differences(self) -> list[Problem]:
+        """A warning, if a bundled name gave other files than the checkout around here has."""
+        if self.bundled_name is None:
+            return []
+        installed = shipped("configs")
+        files = [s.path for s in self.sources if s.path.resolve().is_relative_to(installed)]
+        found = checkout.difference(self.bundled_name, reversed(files), installed)
+        return [found] if found else []
 
     def manifest(self) -> Manifest:
         if self.problems or self.device is None or self.provider is None:
@@ -118,12 +129,20 @@ def _not_found(reference: Reference) -> tuple[str, str]:
     suggestion = f"give a path, or a bundled name: {', '.join(bundled())}"
     if match := closest(name.removesuffix(".toml"), bundled()):
         suggestion = f"did you mean the bundled manifest `{match}`?"
+    if (local := checkout.configs()) and name in (path.stem for path in local.glob("*.toml")):
+        suggestion = f"the installed flagreg lacks it; name this checkout's {local / name}.toml"
     return f"there is no manifest `{name}`", suggestion
 
 
 def _read_chain(reference: Reference, result: Draft, locate: Callable[[Path], Path]) -> bool:
     """Fills `result.sources`, and says whether the chain was followed to its end."""
-    path = locate(find(reference))
+
+    def follow(name: Reference, folder: Path) -> Path:
+        if isinstance(name, str) and name in bundled():
+            result.bundled_name = result.bundled_name or name
+        return locate(find(name, folder))
+
+    path = follow(reference, Path())
     if not _exists(path):
         result.problems.append(Problem(path, None, "", *_not_found(reference)))
         return False
@@ -142,7 +161,7 @@ def _read_chain(reference: Reference, result: Draft, locate: Callable[[Path], Pa
         parent = source.data.get("extends")
         if not parent or not isinstance(parent, str):
             return parent is None  # validation reports any other value
-        path = locate(find(parent, path.resolve().parent))
+        path = follow(parent, path.resolve().parent)
         if not _exists(path):
             message, suggestion = _not_found(parent)
         elif any(path.samefile(seen.path) for seen in result.sources):

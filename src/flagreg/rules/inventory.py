@@ -57,6 +57,8 @@ class Inventory(BaseModel):
     """Each key's schema, without its name."""
     arguments: dict[str, tuple[_StoredArgument, ...]] = {}
     """Each key's arguments, as torch parsed them."""
+    composites: dict[str, tuple[str, ...] | None] = {}
+    """The keys that each composite op calls, or None where they could not be derived."""
     tables: dict[str, Rows] = Field(min_length=1)
     """The provider's rows by key, for each `vendor/arch`."""
 
@@ -78,6 +80,11 @@ class Inventory(BaseModel):
     @cached_property
     def _bare_names(self) -> frozenset[str]:
         return frozenset(key.partition(".")[0] for key in self.aten)
+
+    @property
+    def composite_calls(self) -> dict[str, tuple[str, ...] | None]:
+        """`composites`, or the bundled inventory's for a file that was written without them."""
+        return self.composites or _bundled().composites
 
     def resolve(self, name: str) -> list[str]:
         """The keys that a name in a manifest stands for. Empty if it is no aten name."""

@@ -10,7 +10,7 @@ from flagreg.manifest.patches import ActionPatch
 from flagreg.rules.applicability import obstacle
 from flagreg.rules.conditions import Condition, Flag
 from flagreg.rules.envelope import Within
-from flagreg.rules.inventory import Inventory
+from flagreg.rules.inventory import Inventory, Row
 
 # The actions that no patch adds. `flagreg.dispatch.actions` has a module for each action.
 PROVIDER_KERNEL = "provider-kernel"
@@ -41,6 +41,10 @@ class ExclusionRule(Rule):
     @property
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for keys in self.matched for key in keys))
+
+    def spares(self, row: Row) -> bool:
+        """Whether the entry is about generic kernels, and this is a vendor's own."""
+        return self.entry.generic_only and row.vendor
 
 
 def for_exclusion(entry: Entry[Exclusion], inventory: Inventory) -> ExclusionRule:

@@ -157,7 +157,7 @@ def build_table(
     excluding: dict[str, list[Rule]] = {key: [] for key in rows}
     for rule in exclusions:
         for key in () if rule.entry in lapsed else rule.keys:
-            if key in rows and not (rule.entry.generic_only and rows[key].vendor):
+            if key in rows and not rule.spares(rows[key]):
                 excluding[key].append(rule)
 
     patching, kernel_path = _shared_rules(manifest, patches)

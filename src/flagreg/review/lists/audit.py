@@ -17,6 +17,9 @@ def text(translation: Translation, overlay: Overlay) -> str:
     sections = {
         "Entries that excluded nothing": _idle(translation),
         "Entries that enabled nothing, so their ops are excluded": _not_enabled(translation),
+        "Entries that PyTorch turns into other ops, so they apply only to a later FlagGems": (
+            _composites(overlay)
+        ),
         "Siblings left registered": _siblings(translation, overlay),
         "Ops dropped as collateral, which the overlay excludes too": _collateral(translation),
         "Entries that are comments in the overlay": _covered(translation, overlay),
@@ -77,6 +80,14 @@ def _idle(translation: Translation) -> Iterator[str]:
             f"{', '.join(dormant)}: this FlagGems has no kernel to exclude. Each stays excluded, "
             "for a release that has one."
         )
+
+
+def _composites(overlay: Overlay) -> Iterator[str]:
+    for name, keys in overlay.composites.items():
+        if keys:
+            yield f"{name} leaves {', '.join(keys)} on FlagGems. Exclude any that is at fault."
+        else:
+            yield f"{name} becomes ops that are not known."
 
 
 def _not_enabled(translation: Translation) -> Iterator[str]:

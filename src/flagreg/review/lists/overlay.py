@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from flagreg.manifest.loading import reference_to
 from flagreg.manifest.models import SCHEMA_VERSION
 from flagreg.review.lists.listing import Item
 from flagreg.review.lists.translation import Translated, Translation
+from flagreg.rules import composites
 from flagreg.rules.check import NO_REASON, is_placeholder
 from flagreg.text import inert_json, one_line, printable, unused, wrap
 
@@ -25,6 +27,8 @@ class Group:
     reason: str
     names: dict[str, list[Item]] = field(default_factory=dict)
     """aten names, and the entries that each came from."""
+    versions: str | None = None
+    """The FlagGems releases that it is limited to."""
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Overlay:
     groups: list[Group]
     left_out: dict[Item, str]
     """The entries that add no name, and why."""
+    composites: dict[str, list[str]]
+    """The names that this FlagGems never sees, and their parts that stay on it."""
 
 
 def arrange(translation: Translation) -> Overlay:
@@ -65,14 +71,58 @@ def arrange(translation: Translation) -> Overlay:
         else:
             covered[item] = f"{owners[keys[0]]} excludes it already"
 
-    placed = {item for group in groups.values() for items in group.names.values() for item in items}
+    composite = _composites(groups.values(), owners.keys(), translation)
+    arranged = [
+        part
+        for group in groups.values()
+        for part in _split(group, composite, translation, covered)
+        if part.names
+    ]
+    placed = {item for group in arranged for items in group.names.values() for item in items}
     unknown = "it names no aten op, and no function in FlagGems' table"
     left_out = {
         entry.item: covered.get(entry.item, unknown)
         for entry in translation.excluded
         if entry.item not in placed
     }
-    return Overlay([group for group in groups.values() if group.names], left_out)
+    return Overlay(arranged, left_out, composite)
+
+
+def _composites(
+    groups: Iterable[Group], excluded: Collection[str], translation: Translation
+) -> dict[str, list[str]]:
+    """The names that `check` would call ineffective."""
+    found = {}
+    for name in (name for group in groups for name in group.names):
+        parts = composites.of_name(name, translation.inventory, translation.backend)
+        if (routed := [key for key in parts.keys if key not in excluded]) or parts.is_unknown:
+            found[name] = routed
+    return found
+
+
+def _split(
+    group: Group, later: Collection[str], translation: Translation, covered: dict[Item | None, str]
+) -> tuple[Group, Group]:
+    """Limits the names in `later` to the releases that may have a kernel for them.
+
+    The list's runtime left their parts on FlagGems, so the overlay does too.
+    """
+    versions = composites.later_releases(translation.inventory)
+    inherited = translation.inherited_for({"flag_gems": versions}) if versions else {}
+    now, then = Group(group.reason), Group(group.reason, versions=versions)
+    for name, items in group.names.items():
+        keys = translation.inventory.resolve(name)
+        if name not in later:
+            now.names[name] = items
+            continue
+        forms = [key for key in translation.rows((name,)) if key not in translation.inherited]
+        now.names |= dict.fromkeys(forms, items)  # an `out=` form may have a kernel today
+        if all(key in inherited for key in keys):
+            owner = f"{translation.manifest.name}'s {inherited[keys[0]]}"
+            covered |= dict.fromkeys(items, f"{owner} excludes it already")
+        else:
+            then.names[name] = items
+    return now, then
 
 
 def _reason(item: Item) -> str:
@@ -102,6 +152,7 @@ def render(overlay: Overlay, translation: Translation, folder: Path, inventory: 
     for group in overlay.groups:
         stem = "unexplained" if group.reason.startswith(NO_REASON) else family(min(group.names))
         stem = f"imported-{stem.strip('_').replace('_', '-').lower()}"
+        stem += "-later" * bool(group.versions)
         taken.add(handle := unused(stem, taken))
         blocks.append(f"[[exclude]]\n{_table(handle, group)}")
     if overlay.left_out:
@@ -128,6 +179,8 @@ def _table(handle: str, group: Group) -> str:
     ops.add_line(indent="")
     table = tomlkit.table()
     table.update(id=handle, ops=ops, reason=tomlkit.value(_string(group.reason)))
+    if group.versions:
+        table["versions"] = tomlkit.value(f'{{ flag_gems = "{group.versions}" }}')
     if link := _LINK.search(group.reason):
         table["evidence"] = tomlkit.value(f'{{ status = "reported", url = {_quoted(link[0])} }}')
     return table.as_string()

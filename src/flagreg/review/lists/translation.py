@@ -57,9 +57,14 @@ class Translation:
     @cached_property
     def inherited(self) -> dict[str, str]:
         """Maps each key that the parent always excludes to the label of that exclusion."""
+        return self.inherited_for({})
+
+    def inherited_for(self, versions: dict[str, str]) -> dict[str, str]:
+        """As `inherited`, for the exclusions that have exactly these version ranges."""
         return {
             key: rule.entry.label
             for rule in self._exclusions
-            if not (rule.condition or rule.entry.spec.versions.ranges() or rule.entry.generic_only)
+            if not (rule.condition or rule.entry.generic_only)
+            and rule.entry.spec.versions.ranges() == versions
             for key in rule.keys
         }

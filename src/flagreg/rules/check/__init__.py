@@ -14,7 +14,7 @@ from flagreg.manifest.entries import Exclusion, Justified
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import DeviceName, FlushBuffer, PatchEntry, UnpinDevice
 from flagreg.rules import inventory as inventories
-from flagreg.rules.check import exclusions, kernels
+from flagreg.rules.check import exclusions, ineffective, kernels
 from flagreg.rules.inventory import Inventory
 from flagreg.rules.rule import ExclusionRule, for_exclusion
 from flagreg.rules.table import RuleTable, build_table
@@ -45,7 +45,7 @@ class Checked:
 def check(reference: loading.Reference, inventory_path: Path | None = None) -> Checked:
     """Load and check a manifest. If it has errors, `ManifestError` lists every problem."""
     draft = loading.draft(reference)
-    problems = list(draft.problems)
+    problems = [*draft.problems, *draft.differences()]
     provider = draft.provider
     try:
         inventory = inventories.load(inventory_path or draft.inventory())
@@ -56,6 +56,7 @@ def check(reference: loading.Reference, inventory_path: Path | None = None) -> C
     excluded = tuple(for_exclusion(entry, inventory) for entry in draft.kept(Exclusion))
     problems += _rationale(draft)
     problems += exclusions.names(excluded, inventory, backend)
+    problems += ineffective.problems(excluded, inventory, backend)
     problems += exclusions.near_misses(excluded, inventory, backend)
     problems += exclusions.shadows([rule for rule in excluded if rule.entry not in draft.partial])
     problems += _sections(draft, inventory)

@@ -7,6 +7,7 @@ from pathlib import Path
 from flagreg.errors import Problem
 from flagreg.manifest.entries import Exclusion
 from flagreg.manifest.models import Entry
+from flagreg.rules import composites
 from flagreg.rules.applicability import contradiction, obstacle
 from flagreg.rules.conditions import Clause, Condition
 from flagreg.rules.inventory import Inventory
@@ -43,7 +44,7 @@ def names(rules: Sequence[ExclusionRule], inventory: Inventory, backend: str) ->
 def near_misses(
     rules: Sequence[ExclusionRule], inventory: Inventory, backend: str
 ) -> Iterator[Problem]:
-    """Finds dormant names that FlagGems uses for other ops, as it uses `softmax` for `_softmax`."""
+    """Finds dormant names that FlagGems uses for other ops, which PyTorch never turns them into."""
     table = inventory.table(backend)
     functions = {row.function for row in table.values()}
     excluded = {key for rule in rules for keys in rule.named for key in keys}
@@ -51,7 +52,9 @@ def near_misses(
         for index, (name, keys) in enumerate(zip(rule.entry.spec.ops, rule.named, strict=True)):
             if name not in functions or not keys or any(key in table for key in keys):
                 continue
-            if meant := [k for k in inventory.implemented_by(name, backend) if k not in excluded]:
+            parts = composites.of_name(name, inventory, backend).keys
+            others = inventory.implemented_by(name, backend)
+            if meant := [key for key in others if key not in excluded and key not in parts]:
                 message = f"`{name}` excludes nothing: FlagGems' `{name}` serves another aten op"
                 suggestion = f"write {' and '.join(f'`{key}`' for key in meant)}"
                 yield rule.entry.problem(("ops", index), message, suggestion, "warning")
