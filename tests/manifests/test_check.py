@@ -142,8 +142,9 @@ def test_repeating_an_inherited_exclusion_suggests_drop(overlay):
 
 
 def test_a_dormant_name_that_flaggems_uses_for_another_op_is_a_warning(overlay):
-    (problem,) = check(overlay(exclude("softmax"))).problems
-    assert (problem.severity, problem.suggestion) == ("warning", "write `_softmax.default`")
+    (problem,) = check(overlay(exclude("batch_norm_backward"))).problems
+    assert problem.severity == "warning"
+    assert problem.suggestion == "write `native_batch_norm_backward.default`"
 
 
 def test_extends_cycle(overlay):

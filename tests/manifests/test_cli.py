@@ -35,7 +35,7 @@ def test_check_goes_through_every_manifest(overlay):
 
 def test_a_redundant_entry_fails_check_and_a_warning_does_not(overlay):
     assert flagreg("check", overlay(exclude("sort"))).returncode == 1
-    assert flagreg("check", overlay(exclude("softmax"))).returncode == 0
+    assert flagreg("check", overlay(exclude("batch_norm_backward"))).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,10 @@ def test_inventory_writes_a_file_and_notices_drift(tmp_path):
     path = tmp_path / "inventory.json"
     assert flagreg("inventory", "gfx950", "-o", path).returncode == 0
     assert inventory.load(path).table("amd")["mm.default"].kernel == "flag_gems.ops.mm:mm"
-    path.write_text(path.read_text().replace("flag_gems.ops.mm:mm", "flag_gems.ops.old:mm"))
+    assert inventory.load(path).composites == inventory.load().composites
+    older = inventory.load(path).model_copy(update={"composites": {}})
+    path.write_text(older.dumps().replace("flag_gems.ops.mm:mm", "flag_gems.ops.old:mm"))
     result = flagreg("inventory", "gfx950", "-o", path, "--check")
     assert result.returncode == 1
     assert '+   "mm.default": {"kernel": "flag_gems.ops.mm:mm"' in result.stdout
+    assert "composites" not in result.stdout

@@ -190,6 +190,33 @@ def test_the_audit(imported):
     assert '# fused_thing (line 7), "overflows": it names no aten op' in result.text
 
 
+def test_a_composite_is_kept_for_a_later_release_and_the_audit_names_its_parts(imported):
+    result = imported("exclude:\n- matmul\n- bmm\n- argsort\n- sort\n- sort_stable\n- smm")
+    assert set(result.reasons) == {"bmm.default", "sort.default", "sort.stable"}
+    later = check("out.toml").manifest.exclusions[-1].spec
+    assert (list(later.ops), later.versions.ranges()) == (
+        ["matmul", "smm"],
+        {"flag_gems": ">5.0.2"},
+    )
+    assert "matmul leaves dot.default, mm.default, mv.default on FlagGems" in result.audit
+    assert "smm becomes ops that are not known" in result.audit
+
+
+def test_a_composite_that_the_parent_keeps_for_later_becomes_a_comment(imported, manifest):
+    body = exclude("matmul", more='id = "later"\nversions = { flag_gems = ">5.0.2" }')
+    result = imported("exclude:\n- matmul", extends=manifest(body))
+    assert "# matmul (line 2): my's later excludes it already." in result.text
+
+
+@pytest.mark.parametrize("name", ["list.yaml", "list.conf"])
+def test_any_aten_names_pass_check(imported, name):
+    keys = random.Random(0).sample(sorted(inventory.load().composites), 300)
+    lines = ["exclude:", *(f"- {key.partition('.')[0]}" for key in keys)]
+    if name.endswith(".conf"):
+        lines = [f"{key.removesuffix('.default')} = gcu" for key in keys]
+    assert "versions = " in imported("\n".join(lines), name, extends="gcu300").text
+
+
 def test_an_include_list_excludes_all_else(imported):
     result = imported("include:\n- softmax\n- cumsum\n- _log_softmax\nexclude:\n- cumsum\n")
     known = inventory.load()

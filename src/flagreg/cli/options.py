@@ -53,9 +53,9 @@ def load(manifest: str, inventory: Path | None) -> Checked:
 
 def warn_of_differences(references: Iterable[str]) -> None:
     """For commands that do not `load`: says where a bundled name is not the checkout's file."""
-    for reference in references:
-        for problem in draft(reference).differences():
-            print(problem, file=sys.stderr)
+    found = (problem for reference in references for problem in draft(reference).differences())
+    for problem in dict.fromkeys(found):
+        print(problem, file=sys.stderr)
 
 
 def chosen_manifests(named: list[str] | None, *, everything: bool) -> list[str]:

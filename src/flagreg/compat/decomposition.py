@@ -45,8 +45,9 @@ class _OnAccelerator(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *call: Any) -> Any:  # type: ignore[override]
-        return NotImplemented  # the mode takes every call first
+    def __torch_dispatch__(cls, func: Any, *call: Any) -> Any:  # type: ignore[override]
+        # The mode takes every call first, except this one, which setting `data` makes.
+        return func is torch.ops.aten._has_compatible_shallow_copy_type.default or NotImplemented
 
 
 def _to_accelerator(value: Any) -> Any:
@@ -56,9 +57,7 @@ def _to_accelerator(value: Any) -> Any:
         return value
     tensor = torch.Tensor._make_wrapper_subclass(
         _OnAccelerator,
-        value.shape,
-        value.stride(),
-        value.storage_offset(),
+        *_geometry(value),
         dtype=value.dtype,
         device=accelerator(),
     )
@@ -72,8 +71,12 @@ def _to_cpu(value: Any) -> Any:
     return value.on_cpu if isinstance(value, _OnAccelerator) else value
 
 
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def _follow_resize(value: Any) -> None:
-    if isinstance(value, _OnAccelerator):
+    if isinstance(value, _OnAccelerator) and _geometry(value) != _geometry(value.on_cpu):
         value.data = _to_accelerator(value.on_cpu)
 
 

@@ -49,7 +49,7 @@ def of_name(name: str, inventory: Inventory, backend: str) -> Parts:
     A kernel for only its `out=` or in-place form does not take the calls that the name spells.
     """
     keys = inventory.resolve(name)
-    keys = [k for k in keys if not any(a.is_out for a in inventory.arguments_of(k))] or keys
+    keys = [key for key in keys if not inventory.is_out_form(key)] or keys
     spelt = [key for key in keys if key.partition(".")[0] == name] or keys
     return (
         Parts() if _with_kernels(spelt, inventory, backend) else of_keys(keys, inventory, backend)

@@ -98,6 +98,9 @@ class Inventory(BaseModel):
             return from_rows(*self.arguments[key])
         return migration.arguments(self.aten[key])
 
+    def is_out_form(self, key: str) -> bool:
+        return any(argument.is_out for argument in self.arguments_of(key))
+
     def table(self, backend: str) -> Rows:
         """A vendor's rows. For a vendor that is not in the inventory, those that all share."""
         if backend in self.tables:

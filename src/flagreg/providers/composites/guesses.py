@@ -14,7 +14,6 @@ from flagreg.compat.ops import Args, Kwargs, Op
 _NEVER = re.compile("cudnn|cufft|fbgemm|miopen|mkldnn|nnpack|quantized|sobol|vulkan")
 _MASKS = ("mask", "condition")
 _PLAIN: dict[str, Any] = {
-    "bool": True,
     "float": 0.5,
     "Scalar": 1,
     "str": "",
@@ -31,7 +30,7 @@ class _Choice(NamedTuple):
     length: int
     """Of each list."""
     number: int
-    """Each integer's value. Optional arguments are given only with 2."""
+    """Each integer's value. Flags are false only with 0, and optionals are given only with 2."""
 
 
 def by_name(op: Op, args: Args, kwargs: Kwargs) -> Kwargs:
@@ -73,6 +72,8 @@ def _value(argument: Argument, choice: _Choice) -> Any:
     name, shape = argument.name, (2,) * choice.rank
 
     def one() -> Any:
+        if argument.type == "bool":
+            return choice.number != 0
         if not argument.is_tensor:
             is_size = argument.is_list and ("size" in name or "shape" in name)
             return _PLAIN.get(argument.type, 2 if is_size else choice.number)

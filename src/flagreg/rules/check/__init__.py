@@ -58,6 +58,7 @@ def check(reference: loading.Reference, inventory_path: Path | None = None) -> C
     problems += exclusions.names(excluded, inventory, backend)
     problems += ineffective.problems(excluded, inventory, backend)
     problems += exclusions.near_misses(excluded, inventory, backend)
+    problems += exclusions.out_forms(excluded, inventory, backend)
     problems += exclusions.shadows([rule for rule in excluded if rule.entry not in draft.partial])
     problems += _sections(draft, inventory)
     problems += kernels.problems(draft)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from flagreg.aten.names import family
 from flagreg.errors import Problem
 from flagreg.manifest.entries import Exclusion
 from flagreg.manifest.models import Entry
@@ -58,6 +59,27 @@ def near_misses(
                 message = f"`{name}` excludes nothing: FlagGems' `{name}` serves another aten op"
                 suggestion = f"write {' and '.join(f'`{key}`' for key in meant)}"
                 yield rule.entry.problem(("ops", index), message, suggestion, "warning")
+
+
+def out_forms(
+    rules: Sequence[ExclusionRule], inventory: Inventory, backend: str
+) -> Iterator[Problem]:
+    """Finds overloads whose family has a kernel only for `out=`, which they may run through."""
+    table = inventory.table(backend)
+    excluded = {key for rule in rules for keys in rule.named for key in keys}
+    for rule in rules:
+        for index, (name, keys) in enumerate(zip(rule.entry.spec.ops, rule.named, strict=True)):
+            if keys != [name] or composites.of_name(name, inventory, backend).keys:
+                continue
+            rows = [key for key in inventory.resolve(family(name)) if key in table]
+            if rows and excluded.isdisjoint(rows) and all(map(inventory.is_out_form, rows)):
+                message = (
+                    f"`{name}` excludes nothing: FlagGems has a kernel only for {', '.join(rows)}, "
+                    "through which a device with no kernel of its own runs it"
+                )
+                yield rule.entry.problem(
+                    ("ops", index), message, f"write `{family(name)}`", "warning"
+                )
 
 
 @dataclass(frozen=True, eq=False)
