@@ -11,7 +11,7 @@ from flagreg.rules.check import check
 
 @pytest.fixture
 def configs(tmp_path, monkeypatch):
-    """Those of another checkout than the one under test. The working directory is below its root."""
+    """Those of a second checkout, with the working directory below its root."""
     (below := tmp_path / "src" / "flagreg").mkdir(parents=True)
     monkeypatch.chdir(below)
     return shutil.copytree(ROOT / "configs", tmp_path / "configs")

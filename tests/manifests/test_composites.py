@@ -20,11 +20,11 @@ BECOMES = {
     "layer_norm": {"native_layer_norm"},
     "batch_norm": {"native_batch_norm"},
     "matmul": {"bmm", "dot", "mm", "mv"},
-    "linear": {"add", "addmm", "bmm", "dot", "mm", "mv"},
+    "linear": {"addmm", "bmm", "dot", "mm", "mv"},
     "max_pool2d": {"max_pool2d_with_indices"},
     "convolution": {"_conv_depthwise2d"},
     "dropout.default": {"mul", "native_dropout"},  # the CPU would call `bernoulli_`
-    "add.Scalar": {"add.Tensor"},
+    "mul.Scalar": {"mul.Tensor"},
     "to": {"_to_copy", "copy"},
     "scalar_tensor": {"fill"},
     "_foreach_sqrt": {"sqrt"},
@@ -58,8 +58,8 @@ def test_check_names_the_parts_and_passes_once_they_are_pasted(problems, name):
 
 
 def test_an_entry_gets_one_list_with_nothing_that_is_excluded_already(problems):
-    (problem,) = problems(exclude("gelu", "matmul", "linear", "bmm"), exclude("add"))
-    assert suggested(problem) == ["addmm", "dot", "mm", "mv"]
+    (problem,) = problems(exclude("gelu", "matmul", "linear", "bmm"), exclude("dot"))
+    assert suggested(problem) == ["addmm", "mm", "mv"]
 
 
 @pytest.mark.parametrize("name", ["conv2d", "rms_norm", "max", "linalg_svd", "view", "copysign"])
