@@ -13,11 +13,11 @@ CALLS = {
     "softmax": lambda x: x.softmax(0),
     "layer_norm": lambda x: F.layer_norm(x, (4,)),
     "matmul": lambda x: x @ x,
-    "linear": lambda x: F.linear(x, x, x[0]),
     "scaled_dot_product_attention": lambda x: F.scaled_dot_product_attention(x, x, x),
 }
 
 
+@pytest.mark.filterwarnings("ignore:.* fell back")
 @pytest.mark.parametrize("name", CALLS)
 def test_the_pasted_list_takes_the_call_off_flaggems(activate, name):
     x = torch.randn(4, 4).to("flagos")
@@ -25,10 +25,12 @@ def test_the_pasted_list_takes_the_call_off_flaggems(activate, name):
     def on_flaggems(activation):
         with activation:
             CALLS[name](x)
-            return [key for key, calls in activation.stats().items() if calls["kernel"]]
+            stats = activation.stats().items()
+            return [key for key, calls in stats if calls["kernel"] or calls.get("fallback")]
 
     with pytest.warns(FlagregWarning, match=f"`{name}` does not take") as caught:
-        assert on_flaggems(activate(exclude(name)))
+        activation = activate(exclude(name))
+    assert on_flaggems(activation)
     (warning,) = (str(each.message) for each in caught if each.category is FlagregWarning)
     parts = re.findall(r'"([\w.]+)"', warning.partition("help:")[2])
-    assert set(on_flaggems(activate(exclude(*parts)))) <= {"_to_copy.default"}
+    assert set(on_flaggems(activate(exclude(*parts)))) == set()

@@ -18,6 +18,7 @@ from flagreg.rules.check import NO_REASON, is_placeholder
 from flagreg.text import inert_json, one_line, printable, unused, wrap
 
 _LINK = re.compile(r"https?://[^\s<>\"'()]*[\w/]")
+_LATER = "# PyTorch turns these into other ops, which stay on FlagGems. See `flagreg explain`.\n"
 
 
 @dataclass
@@ -154,7 +155,7 @@ def render(overlay: Overlay, translation: Translation, folder: Path, inventory: 
         stem = f"imported-{stem.strip('_').replace('_', '-').lower()}"
         stem += "-later" * bool(group.versions)
         taken.add(handle := unused(stem, taken))
-        blocks.append(f"[[exclude]]\n{_table(handle, group)}")
+        blocks.append(_LATER * bool(group.versions) + f"[[exclude]]\n{_table(handle, group)}")
     if overlay.left_out:
         lines = [_comment(f"{_cited(item)}: {why}.") for item, why in overlay.left_out.items()]
         blocks.append("\n".join(["# Entries of the list that add nothing here", "#", *lines, ""]))
