@@ -1,6 +1,5 @@
 """Small models of many families, and one batch for each, for record_models.py."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -218,7 +217,6 @@ def _own() -> Iterator[tuple[Callable[[], nn.Module], Batch]]:
 
 def everything() -> Iterator[tuple[nn.Module, Batch]]:
     """Each model, on the CPU in float32. It returns its loss, or an object that has one."""
-    warnings.simplefilter("ignore")
     for kind in ("llama", "moe", "bert"):
         yield models.architecture(kind, SIZE), models.text(SIZE)
     for kind in ("vit", "resnet"):

@@ -9,6 +9,7 @@ import copy
 import math
 import re
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -68,7 +69,9 @@ class EveryOp(DispatchMode):
         if is_composite and not op.is_view:
             with self:
                 return op.run_kernel(COMPOSITE, *args, **kwargs)
-        return op.dispatch(*args, **kwargs)
+        result = op.dispatch(*args, **kwargs)
+        # What fresh memory holds would change the file from run to run.
+        return result.zero_() if "empty" in op.key else result
 
 
 @contextmanager
@@ -177,6 +180,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     transformers.set_seed(0)
+    warnings.simplefilter("ignore")
     with like_a_device():
         for number, (model, batch) in enumerate(families.everything()):
             print(type(model).__name__, flush=True)

@@ -7,7 +7,19 @@ from collections.abc import Callable
 
 import typer
 
-from flagreg.cli import diagnose, diff, inventory, lists, report, review, run, tune, vendor, verify
+from flagreg.cli import (
+    diagnose,
+    diff,
+    inventory,
+    lists,
+    record,
+    report,
+    review,
+    run,
+    tune,
+    vendor,
+    verify,
+)
 from flagreg.errors import ActivationError, ManifestError
 from flagreg.text import printable
 
@@ -20,7 +32,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     *(review.check, review.plan, review.explain, review.schema, inventory.inventory),
-    *(run.run, verify.verify, verify.merge, diagnose.diagnose, tune.tune),
+    *(run.run, verify.verify, verify.merge, diagnose.diagnose, tune.tune, record.record),
     *(diff.diff, report.report, lists.export),
 ]
 for _command in _COMMANDS:

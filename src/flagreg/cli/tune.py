@@ -1,6 +1,5 @@
 """`flagreg tune`."""
 
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +7,9 @@ from typing import Annotated
 import typer
 
 from flagreg import files
-from flagreg.cli import tools
+from flagreg.cli import program, tools
 from flagreg.cli.options import JsonOption, ManifestArgument, fail, load
-from flagreg.cli.tools import INTERRUPTED, CommandArgument, ProposeOption
+from flagreg.cli.tools import CommandArgument, ProposeOption
 from flagreg.manifest import loading, source
 from flagreg.rules.table import build_table
 from flagreg.text import say
@@ -33,7 +32,6 @@ def tune(
     """Rank ops by the time that they cost an unmodified program."""
     from flagreg.launch.settings import for_manifest
     from flagreg.review.results.tune import Tuning
-    from flagreg.testing.program.supervisor import CannotStart, Inconclusive, Program
     from flagreg.testing.proposals import writing
     from flagreg.tools.tune import run, summary
 
@@ -49,21 +47,14 @@ def tune(
 
     with ExitStack() as stack:
         tools.prepare_output(stack, folder, propose, checked)
-        scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
-        draft = Path(stack.enter_context(scratch), "proposed.toml")
-        program = Program(command, for_manifest(policy, simulate=False), folder, draft.parent)
-        say(f"the program's output goes to {folder}")
+        settings = for_manifest(policy, simulate=False)
+        target, scratch = program.prepare(stack, command, settings, folder)
         try:
-            run.profile(program, build_table(policy, checked.inventory), result)
-            if (proposals := run.proposals(result)) and propose:
-                writing.write(draft, checked, proposals)
-                result.trial = run.time_proposal(program, draft, repeats)
-        except CannotStart as error:
-            fail(str(error), 2)
-        except Inconclusive as problem:
-            fail(str(problem), 1)
-        except KeyboardInterrupt:
-            fail("interrupted", INTERRUPTED)
+            with program.failures_reported():
+                run.profile(target, build_table(policy, checked.inventory), result)
+                if (proposals := run.proposals(result)) and propose:
+                    writing.write(draft := scratch / "proposed.toml", checked, proposals)
+                    result.trial = run.time_proposal(target, draft, repeats)
         finally:
             if result.ops:
                 text = result.model_dump_json(indent=1)

@@ -13,6 +13,7 @@ from flagreg.review.results.diagnose import CallSite
 from flagreg.review.results.tune import Cost
 from flagreg.review.results.verify import Platform
 from flagreg.testing.journal import Journal
+from flagreg.testing.samples.call_file import Line
 from flagreg.testing.trial import Trial
 
 _HEARTBEAT_SECONDS = 0.25
@@ -48,6 +49,7 @@ class Record(BaseModel):
     passed: Trial | None = None
     failure: Failure | None = None
     timing: Timing | None = None
+    call: Line | None = None
     overhead: float | None = None
     """The microseconds that a diverted call spends in the router."""
 

@@ -69,26 +69,43 @@ def _repeats(call: Call) -> Derived:
     return {"output_size": int(repeats.sum())}
 
 
+def _without_repeats(positions: Tensor, size: int) -> Tensor:
+    """Moves each row's repeats to free positions: which of two writes is kept is undefined."""
+    length = positions.size(-1)
+    if not 1 < length <= size or positions.sort().values.diff().all():
+        return positions
+    rows = []
+    for row in positions.reshape(-1, length).tolist():
+        # In order, each position moves past the one before, and leaves room for those after.
+        order, moved, last = sorted(range(length), key=row.__getitem__), [0] * length, -1
+        for rank, at in enumerate(order):
+            moved[at] = last = min(max(row[at], last + 1), size - length + rank)
+        rows.append(moved)
+    return torch.tensor(rows).view(positions.shape)
+
+
+def _scatter(call: Call) -> Derived:
+    index, dim = call.value("index"), call.value("dim")
+    if call.value("reduce") or not index.ndim or not call.value("self").ndim:
+        return {}
+    axis = dim if index.ndim > 1 else 0
+    moved = _without_repeats(index.movedim(axis, -1), call.value("self").size(dim))
+    return {"index": moved.movedim(-1, axis)}
+
+
 def _index_put(call: Call) -> Derived:
-    """Moves repeated positions to free ones, since which of their values is kept is undefined."""
     indices = {n: each for n, each in enumerate(call.value("indices")) if each is not None}
-    shapes = {each.shape for each in indices.values()}
     masks = any(each.dtype in (torch.bool, torch.uint8) for each in indices.values())
-    if call.value("accumulate") or masks or len(shapes) != 1:
+    if call.value("accumulate") or masks or len({each.shape for each in indices.values()}) != 1:
         return {}
     sizes = [call.value("self").size(n) for n in indices]
-    flat = torch.zeros(*shapes, dtype=torch.int64)
+    flat = torch.tensor(0)
     for each, size in zip(indices.values(), sizes, strict=True):
-        flat = flat * size + each % size
-    if not len(flat.unique()) < flat.numel() <= (total := math.prod(sizes)):
+        flat = flat * size + each.flatten().long() % size
+    if (moved := _without_repeats(flat, math.prod(sizes))) is flat:
         return {}
-    taken: dict[int, None] = {}
-    for position in flat.flatten().tolist():
-        while position in taken:
-            position = (position + 1) % total
-        taken[position] = None
-    moved = torch.unravel_index(torch.tensor(list(taken)), sizes)
-    return {f"indices[{n}]": each for n, each in zip(indices, moved, strict=True)}
+    places = (f"indices[{n}]" for n in indices)
+    return dict(zip(places, torch.unravel_index(moved, sizes), strict=True))
 
 
 _DERIVATIONS: dict[str, Callable[[Call], Derived]] = {
@@ -102,6 +119,8 @@ _DERIVATIONS: dict[str, Callable[[Call], Derived]] = {
     "_weight_norm_interface_backward": _weight_norm,
     "_embedding_bag_backward": _embedding_bag,
     "repeat_interleave": _repeats,
+    "scatter": _scatter,
+    "index_copy": _scatter,
     "index_put": _index_put,
     "_index_put_impl": _index_put,
 }

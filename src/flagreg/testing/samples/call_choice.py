@@ -1,12 +1,13 @@
 """Orders an op's recorded calls so that the first few differ the most. It needs no torch."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from flagreg.testing.samples.call_file import Item, Line, Operand
 
 
-def distinct(lines: Iterable[Line]) -> list[Line]:
+def _distinct(lines: Iterable[Line]) -> list[Line]:
     """The first of each set of calls that differ only in their values."""
 
     def without_values(item: Item) -> Hashable:
@@ -21,13 +22,16 @@ def distinct(lines: Iterable[Line]) -> list[Line]:
 
 
 def most_unlike(lines: Iterable[Line], most: float = math.inf) -> list[Line]:
-    """Distinct calls, each the one that adds the most features, or else is farthest from all."""
-    lines = sorted(distinct(lines), key=lambda line: (-_unequal_sizes(line), str(line)))
+    """Distinct calls: an ordinary one, and then each time the one that adds the most features."""
+    lines = sorted(_distinct(lines), key=str)
     left = dict(enumerate(map(_features, lines)))
-    distance = dict.fromkeys(left, math.inf)
+    alike, distance = Counter(left.values()), dict.fromkeys(left, math.inf)
     chosen, seen = list[Line](), set[Hashable]()
     while left and len(chosen) < most:
-        best = max(left, key=lambda n: (len(left[n] - seen), distance[n])) if chosen else 0
+        if chosen:
+            best = max(left, key=lambda n: (len(left[n] - seen), distance[n], _axes(lines[n])))
+        else:
+            best = max(left, key=lambda n: (*_merit(lines[n]), alike[left[n]]))
         chosen.append(lines[best])
         seen |= (latest := left.pop(best))
         distance = {n: min(distance[n], len(features ^ latest)) for n, features in left.items()}
@@ -38,7 +42,12 @@ def _operands(line: Line) -> list[Operand]:
     return [item for _, item in line.items() if isinstance(item, Operand)]
 
 
-def _unequal_sizes(line: Line) -> int:
+def _merit(line: Line) -> tuple[int, ...]:
+    plain = all(each.strides is None for each in _operands(line))
+    return min(_axes(line), 3), plain, any(each.dtype == "float32" for each in _operands(line)[:1])
+
+
+def _axes(line: Line) -> int:
     """The most axes that a kernel could not mistake for one another, in any operand."""
     return max((len(set(each.cells) - {0, 1}) for each in _operands(line)), default=0)
 

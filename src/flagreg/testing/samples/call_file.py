@@ -2,6 +2,7 @@
 
 import json
 import math
+import tempfile
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ FORMAT = 1
 DEVICE = "device"
 """The constant that stands for any device."""
 
+_LONGEST_HEADER = 1000
 _DTYPE = r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64)|complex(32|64|128)|float8_e\dm\d[a-z]*"
 _CONSTANT = rf"{_DTYPE}|{DEVICE}|strided|(contiguous|preserve)_format|channels_last(_3d)?"
 
@@ -131,6 +133,19 @@ class Line(_Model):
         return json.dumps(self.model_dump(exclude_defaults=True), separators=(",", ":"))
 
 
+def check_target(path: Path) -> None:
+    """Raises `ValueError` if writing to a path would fail, or would destroy some other file."""
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError(f"cannot write {path}: it is not a file")
+        if path.exists() and path.stat().st_size:
+            with path.open("rb") as file:
+                _check_header(path, file.readline(_LONGEST_HEADER))
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from None
+
+
 def write(path: Path, lines: Iterable[Line]) -> None:
     text = "".join(f"{line}\n" for line in (json.dumps({"format": FORMAT}), *lines))
     files.replace(path, text.encode())
@@ -142,7 +157,7 @@ def read(path: Path) -> dict[str, dict[int, Line]]:
     found: dict[str, dict[int, Line]] = {}
     try:
         with path.open("rb") as file:
-            _check_header(path, file.readline(1000))
+            _check_header(path, file.readline(_LONGEST_HEADER))
             for number, text in enumerate(file, 2):
                 if text.strip():
                     line = _parse(f"{path}:{number}", text)

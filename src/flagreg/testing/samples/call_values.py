@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flagreg.compat import ops
 from flagreg.dispatch.operands import span
 from flagreg.testing.calls import dtype_name, misalignment
 from flagreg.testing.samples.call_file import Operand
 
 _SAMPLE = 2**16
-"""The most cells of a floating-point tensor that are read. Every index is read."""
+"""The most cells of a tensor that are read, unless it holds indices or a mask."""
 
 
 def outline(tensor: Tensor, *, cpu: bool) -> Operand:
@@ -45,7 +46,7 @@ def summarise(
         unset = cells.numel() - int(cells.cpu().count_nonzero())
         found = {"counts": {"0": unset} if unset else {}, "range": (1, 1)}
     else:
-        found = _integers(cells.cpu().long(), markers, axis)
+        found = _integers((_sample(cells) if axis is None else cells.cpu()).long(), markers, axis)
     return operand.model_copy(update=found)
 
 
@@ -54,16 +55,15 @@ def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _sample(cells: Tensor) -> Tensor:
-    """Evenly spaced cells, or their real parts, in float64 on the CPU."""
+    """Evenly spaced cells, on the CPU."""
     while cells.numel() > _SAMPLE:
         longest = max(range(cells.ndim), key=cells.size)
         cells = cells[(*[slice(None)] * longest, slice(None, None, 3))]
-    cells = cells.cpu().resolve_conj().resolve_neg()
-    return (cells.real if cells.is_complex() else cells).double()
+    return cells.cpu().resolve_conj().resolve_neg()
 
 
 def _floats(cells: Tensor) -> dict[str, Any]:
-    values = _sample(cells)
+    values = _sample(cells).real.double()
     # A mask of the least float32 is still one after a sum, or a cast to bfloat16.
     huge = values.isfinite() & (values.abs() > torch.finfo(cells.dtype).max / 2)
     special = {
@@ -104,7 +104,7 @@ def _ascends(values: Tensor) -> bool:
 def _integers(values: Tensor, markers: Collection[int], axis: int | None) -> dict[str, Any]:
     counts = {marker: n for marker in markers if (n := int((values == marker).sum()))}
     found: dict[str, Any] = {"counts": {str(marker): n for marker, n in counts.items()}}
-    rest = values[~torch.isin(values, torch.tensor(list(counts), dtype=values.dtype))]
+    rest = values[~torch.isin(values, values.new_tensor(list(counts)))]
     if not rest.numel():
         return found
     found |= {"range": (int(rest.min()), int(rest.max())), "ascending": _ascends(values)}
@@ -132,7 +132,7 @@ def draw(operand: Operand, generator: torch.Generator) -> Tensor:
     strides = _contiguous(operand.shape) if operand.strides is None else operand.strides
     memory = torch.zeros(operand.offset + span(operand.shape, strides), dtype=dtype)
     memory = memory.conj() if operand.conj else memory
-    memory = torch.ops.aten._neg_view(memory) if operand.neg else memory
+    memory = ops.op("_neg_view.default").overload(memory) if operand.neg else memory
     memory.as_strided(operand.cells, strides, operand.offset).copy_(values)
     return memory.as_strided(operand.shape, strides, operand.offset)
 
@@ -176,7 +176,7 @@ def _place(
     """Puts the counted values in random cells. If it can, it leaves each row one other value."""
     keys = torch.rand(values.shape or (1,), generator=generator)
     if keys.numel():
-        keys.scatter_(-1, keys.argmax(-1, keepdim=True), 1, reduce="add")
+        keys += keys == keys.amax(-1, keepdim=True)
     cells, start = keys.flatten().argsort(), 0
     for name, count in operand.counts.items():
         if name in ("min", "max"):

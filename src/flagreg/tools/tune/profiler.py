@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 
 from flagreg.compat.ops import Args, Kernel, Kwargs, Step
-from flagreg.dispatch import signature
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Target
 from flagreg.dispatch.router import DECOMPOSES
@@ -23,10 +21,8 @@ from flagreg.testing.program.observer import ProgramObserver
 from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.records import Record, Recorder, Timing
 from flagreg.testing.program.reference import LiveCall
+from flagreg.testing.program.sampling import Representatives
 from flagreg.tools.tune.timer import Timer
-
-_MOST_SIMILAR = 4
-"""After this many signatures of one class, the last that was timed stands for the rest."""
 
 
 class _Timing(threading.local):
@@ -46,8 +42,7 @@ class Profiler(ProgramObserver):
     def __init__(self, installation: Installation, options: RunOptions, recorder: Recorder) -> None:
         super().__init__(installation, options, recorder)
         self._timers: dict[torch.device, Timer] = {}
-        self._ids: dict[int, str] = {}
-        self._similar: Counter[int] = Counter()
+        self._timed = Representatives()
         self._timing = _Timing()
 
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
@@ -76,14 +71,10 @@ class Profiler(ProgramObserver):
         if self.accelerator.is_capturing():
             self.unchecked(call.op.key, "a graph was being captured, and its replays are not seen")
             return call.run_reference()
-        key = (call.op.key, *signature.of(call.args, call.kwargs))
-        if (name := self._ids.get(exact := hash(key))) is None:
-            similar = hash(signature.coarse(key))
-            if self._similar[similar] < _MOST_SIMILAR:
-                self._similar[similar] += 1
-                self._ids[exact] = self._ids[similar] = f"{os.getpid()}-{exact}"
-                self._time(self._ids[exact], call)
-            name = self._ids[similar]
+        timed = self._timed.find(call.op, call.args, call.kwargs)
+        name = f"{os.getpid()}-{timed.id}"
+        if timed.is_new:
+            self._time(name, call)
         self.recorder.counts.repeats[name] += 1
         return call.run_reference()
 

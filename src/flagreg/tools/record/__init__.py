@@ -1,0 +1,1 @@
+"""`flagreg record`: keeps a program's calls, for verify to use as samples."""

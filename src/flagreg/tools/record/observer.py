@@ -1,0 +1,54 @@
+"""Summarises each kind of call that a program makes, inside its process."""
+
+from typing import Any
+
+from flagreg.compat.ops import Args, Kwargs, Op, Step
+from flagreg.dispatch.installation import Installation
+from flagreg.dispatch.observer import Target
+from flagreg.dispatch.router import DECOMPOSES
+from flagreg.rules.rule import PREVIOUS_KERNEL, VENDORED_KERNEL, Rule
+from flagreg.testing.calls import Call
+from flagreg.testing.program import reference
+from flagreg.testing.program.observer import ProgramObserver
+from flagreg.testing.program.options import RunOptions
+from flagreg.testing.program.records import Record, Recorder
+from flagreg.testing.program.sampling import Representatives
+from flagreg.testing.samples import call_summary
+
+
+class CallRecorder(ProgramObserver):
+    """Records calls whichever rule takes them. Its options give none of them to the provider."""
+
+    sees_excluded_ops, watches_launches = True, False
+
+    def __init__(self, installation: Installation, options: RunOptions, recorder: Recorder) -> None:
+        super().__init__(installation, options, recorder)
+        self._seen = Representatives()
+
+    def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
+        if rule is DECOMPOSES:  # no manifest could route this call, and its parts are recorded
+            return step
+        if not target.route.kernel_path:  # only a vendored kernel has the op
+            return target.previous
+        if rule.action in (PREVIOUS_KERNEL, VENDORED_KERNEL):
+            rule, step = target.route.kernel_path[-1], target.previous
+        run = super().wrap(target, rule, step)
+
+        def recorded(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            if reference.thread.reference_only:
+                pass
+            elif self.accelerator.is_capturing():
+                self.unchecked(target.op.key, "values cannot be read while a graph is captured")
+            elif self._seen.find(target.op, args, kwargs).is_new:
+                self._record(target.op, args, kwargs)
+            return run(keyset, args, kwargs)
+
+        return recorded
+
+    def _record(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        call = Call.bind(op, args, kwargs)
+        with reference.only(), self.errors_noted(op.key, self.device_of(call)):
+            try:
+                self.recorder.write(Record(key=op.key, call=call_summary.line_of(call)))
+            except call_summary.Unrecordable as reason:
+                self.unchecked(op.key, str(reason))
