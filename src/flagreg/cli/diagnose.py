@@ -63,9 +63,9 @@ def diagnose(
     as_json: JsonOption = False,
 ) -> None:
     """Find the ops that break an unmodified program."""
-    from flagreg.launch.settings import for_manifest
+    from flagreg.launch.settings import FOLDER_VARIABLE, for_manifest
     from flagreg.review.results.diagnose import Diagnosis
-    from flagreg.testing import reproducer_files
+    from flagreg.testing import orphans, reproducer_files
     from flagreg.testing.program.options import RunOptions
     from flagreg.testing.program.supervisor import CannotStart, Program
     from flagreg.tools.diagnose import summary
@@ -101,6 +101,7 @@ def diagnose(
         reproducer_files.clear(folder, ".py", ".pt", ".sh")
         scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
         program = Program(command, settings, folder, Path(stack.enter_context(scratch)))
+        stack.enter_context(orphans.guarded(program.scratch, FOLDER_VARIABLE))
         diagnoser = Diagnoser(program, options, diagnosis, policy.provider, folder, again)
         say(f"the program's output goes to {folder}")
         try:

@@ -3,13 +3,15 @@
 import faulthandler
 import multiprocessing
 import os
+import pickle
 import re
 import resource
 import signal
 import tempfile
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,7 +19,7 @@ from typing import Any, TypeVar
 
 import pebble
 
-from flagreg.testing import processes
+from flagreg.testing import orphans, processes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,7 +38,7 @@ class Died(Exception):
 
     def __init__(self, status: int, log: str) -> None:
         timeout = re.search(r"^Timeout \((\d+):(\d+):([\d.]+)\)!$", log, re.MULTILINE)
-        self.hung, self.log = timeout is not None, log
+        self.hung, self.status, self.log = timeout is not None, status, log
         if timeout:
             hours, minutes, seconds = map(float, timeout.groups())
             super().__init__(
@@ -45,6 +47,9 @@ class Died(Exception):
             return
         ended = f"the process ended ({processes.ending(status)})"
         super().__init__(": ".join([ended, *processes.last_line(log)]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Died, (self.status, self.log)
 
 
 @contextmanager
@@ -66,11 +71,32 @@ class WorkerInfo:
     """Its own, for caches. The parent folder is shared by the pool."""
 
 
+def in_fork(worker: WorkerInfo, function: Callable[[], R]) -> R:
+    """Runs a function in a copy of this worker, which then outlives it. Raises `Died`.
+
+    That spares the start of a new worker, but a real device's context does not survive a fork.
+    """
+    answer = worker.folder / "answer"
+    answer.unlink(missing_ok=True)
+    if not (pid := os.fork()):
+        try:
+            answer.write_bytes(pickle.dumps(function()))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0 if answer.exists() else 1)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status or not answer.exists():
+        raise Died(status, (worker.folder / "log").read_text("utf-8", "replace"))
+    result: R = pickle.loads(answer.read_bytes())
+    return result
+
+
 def _prepare(worker: WorkerInfo) -> None:
     log = os.open(worker.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
-    os.setpgid(0, 0)  # so that a compiler which it starts can be ended with it
+    os.setsid()  # so that a compiler which it starts can be ended with it
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # FlagGems makes a lock for each kernel. Under `spawn`, a killed worker would leak them all.
     multiprocessing.set_start_method("fork", force=True)
@@ -78,7 +104,7 @@ def _prepare(worker: WorkerInfo) -> None:
     os.environ.update(
         dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     )
-    (worker.folder / "pid").write_text(str(os.getpid()))
+    (worker.folder / orphans.SESSION_FILE).write_text(str(os.getpid()))
 
 
 class Worker:
@@ -106,7 +132,9 @@ class Worker:
         self._pool.stop()  # type: ignore[no-untyped-call]
         if self._running:
             self._running.cancel()
-        if (pid := self._info.folder / "pid").exists() and (number := pid.read_text()):
+        if (path := self._info.folder / orphans.SESSION_FILE).exists() and (
+            number := path.read_text()
+        ):
             self._kill(int(number))
 
     def join(self) -> None:
@@ -122,8 +150,11 @@ class Worker:
 
 class Pool:
     def __init__(self, size: int) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
-        self.folder = Path(self._scratch.name)
+        self._cleanup = ExitStack()
+        scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
+        self.folder = Path(self._cleanup.enter_context(scratch))
+        self._cleanup.enter_context(orphans.guarded(self.folder, "TMPDIR"))
+        self._cleanup.callback(processes.end, (), "TMPDIR", self.folder)
         self._workers = [Worker(WorkerInfo(n, self.folder / f"worker-{n}")) for n in range(size)]
         self._threads = ThreadPoolExecutor(size)
         self._idle: SimpleQueue[Worker] = SimpleQueue()
@@ -156,4 +187,4 @@ class Pool:
         for worker in self._workers:
             worker.join()
         self._threads.shutdown()
-        self._scratch.cleanup()
+        self._cleanup.close()

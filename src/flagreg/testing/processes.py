@@ -3,7 +3,9 @@
 import os
 import signal
 import time
+from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -28,28 +30,37 @@ def is_alive(pid: int) -> bool:
     return False
 
 
-def _members(session: int, variable: str, value: str) -> list[int]:
-    found = []
+def _members(sessions: Collection[int], variable: str, folder: Path) -> set[psutil.Process]:
+    found = set()
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == session or process.environ().get(variable) == value:
-                found.append(process.pid)
-    return list(filter(is_alive, found))
+            if os.getsid(process.pid) in sessions or Path(
+                process.environ().get(variable, "")
+            ).is_relative_to(folder):
+                found |= {process, *process.children(recursive=True)}
+    return found
 
 
-def end(session: int, variable: str, value: str) -> None:
-    """Ends each process that is in a session, or has left it and still has a variable's value."""
-    # A second Ctrl-C must not leave the job half done.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+def end(sessions: Collection[int], variable: str, folder: Path) -> None:
+    """Ends the processes of some sessions, and their descendants.
+
+    One that has left both its session and its parent is known by a variable, whose value is a path
+    in the folder.
+    """
+    # A second signal must not leave the job half done.
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    )
     try:
-        began, asked = time.monotonic(), set[int]()
-        while (left := _members(session, variable, value)) and (
-            (waited := time.monotonic() - began) < 10 * _GRACE
-        ):
-            for pid in left if waited > _GRACE else set(left) - asked:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL if waited > _GRACE else signal.SIGTERM)
-            asked.update(left)
+        began, asked = time.monotonic(), set[psutil.Process]()
+        while (waited := time.monotonic() - began) < 10 * _GRACE:
+            known = asked | _members(sessions, variable, folder)
+            if not (left := {each for each in known if each.is_running() and is_alive(each.pid)}):
+                break
+            for process in left if waited > _GRACE else left - asked:
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGKILL if waited > _GRACE else signal.SIGTERM)
+            asked |= left
             time.sleep(0.02)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -3,8 +3,8 @@
 import math
 import subprocess
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from flagreg.launch import parent
 from flagreg.launch.settings import FOLDER_VARIABLE, NOT_ACTIVATED, Settings
 from flagreg.review.results.diagnose import CallSite
 from flagreg.review.results.verify import Platform
-from flagreg.testing import processes
+from flagreg.testing import orphans, processes
 from flagreg.testing.program.options import FILE, RunOptions
 from flagreg.testing.program.records import Counts, Failure, Reader, Record
 
@@ -79,9 +79,9 @@ class Program:
         self, command: Sequence[str], settings: Settings, logs: Path, scratch: Path
     ) -> None:
         """Each run's output is kept in `logs`. The processes' own files go under `scratch`."""
-        self.command, self._logs, self._scratch = list(command), logs, scratch
-        self._settings = settings.copy()
-        self._settings["setup"] = "flagreg.testing.program.child:install"
+        self.command, self._logs, self.scratch = list(command), logs, scratch
+        self.settings = settings.copy()
+        self.settings["setup"] = "flagreg.testing.program.child:install"
         self.runs: list[Run] = []
         self.platform: Platform | None = None
         for stale in logs.glob("run-*.log"):
@@ -101,7 +101,7 @@ class Program:
         A program that makes no routed call for `silence` seconds is stopped.
         """
         run = Run(options, self._logs / f"run-{len(self.runs) + 1}.log")
-        folder = self._scratch / run.log.stem
+        folder = self.scratch / run.log.stem
         folder.mkdir()
         (folder / FILE).write_text(options.model_dump_json(), "utf-8")
         reader, began = Reader(folder), time.monotonic()
@@ -113,14 +113,14 @@ class Program:
                     run.reached.setdefault(record.key, record.reached)
                 on_record(record)
 
-        process = self._start(folder, run.log, manifest)
         try:
-            self.runs.append(run)
-            _watch(process, run, reader, read_records, options.timeout, silence)
+            with self._started(folder, run.log, manifest) as process:
+                self.runs.append(run)
+                try:
+                    _watch(process, run, reader, read_records, options.timeout, silence)
+                finally:
+                    run.seconds = time.monotonic() - began
         finally:
-            run.seconds = time.monotonic() - began
-            processes.end(process.pid, FOLDER_VARIABLE, str(folder))
-            process.poll()
             read_records()
             for status in reader.statuses().values():
                 run.working = max(run.working, status.seconds)
@@ -129,8 +129,25 @@ class Program:
         self._require_activation(run, parent.reports(str(folder)))
         return run
 
+    @contextmanager
+    def _started(
+        self, folder: Path, log: Path, manifest: Path | None
+    ) -> Iterator["subprocess.Popen[bytes]"]:
+        """Runs the command for a block. Its processes end with the block, or with this process."""
+        process, session = None, folder / orphans.SESSION_FILE
+        with orphans.guarded(folder, FOLDER_VARIABLE):
+            try:
+                process = self._start(folder, log, manifest)
+                session.write_text(str(process.pid))
+                yield process
+            finally:
+                processes.end([process.pid] if process else [], FOLDER_VARIABLE, folder)
+                session.unlink(missing_ok=True)
+                if process:
+                    process.poll()
+
     def _start(self, folder: Path, log: Path, manifest: Path | None) -> "subprocess.Popen[bytes]":
-        settings = self._settings.copy()
+        settings = self.settings.copy()
         settings["manifest"] = str(manifest or settings["manifest"])
         with log.open("wb") as output:
             try:
@@ -149,10 +166,10 @@ class Program:
     def _require_activation(self, run: Run, reports: list[str]) -> None:
         if not reports:
             ending = f"; {run.outcome()}" if run.failed else ""
-            raise Inconclusive(parent.never_applied(self._settings) + ending)
+            raise Inconclusive(parent.never_applied(self.settings) + ending)
         for report in reports:
             if cause := report.partition(f": {NOT_ACTIVATED}: ")[2]:
-                hint = "; --simulate uses the simulator" * (not self._settings["simulate"])
+                hint = "; --simulate uses the simulator" * (not self.settings["simulate"])
                 raise Inconclusive(cause + hint)
 
 
