@@ -47,6 +47,10 @@ def diagnose(
     repeats: Annotated[
         int, typer.Option(min=1, max=100, help="Runs that must agree on a verdict, in bisection.")
     ] = 3,
+    variations: Annotated[
+        int,
+        typer.Option(min=0, max=10_000, help="The most variations of a failing call to run."),
+    ] = 120,
     save_values: Annotated[
         float,
         typer.Option(
@@ -102,7 +106,9 @@ def diagnose(
         scratch = tempfile.TemporaryDirectory(prefix="flagreg-", ignore_cleanup_errors=True)
         program = Program(command, settings, folder, Path(stack.enter_context(scratch)))
         stack.enter_context(orphans.guarded(program.scratch, FOLDER_VARIABLE))
-        diagnoser = Diagnoser(program, options, diagnosis, policy.provider, folder, again)
+        diagnoser = Diagnoser(
+            program, options, diagnosis, policy.provider, folder, again, variations
+        )
         say(f"the program's output goes to {folder}")
         try:
             diagnoser.run(

@@ -62,7 +62,7 @@ def made_up(call: Call, place: str) -> str:
     if tensor.is_complex():
         parts = (tensor.real, tensor.imag), (cells(tensor).real, cells(tensor).imag)
         return f"torch.complex({', '.join(map(_floats, *parts))})"
-    if _is_structure(call, place):
+    if is_structure(call, place):
         return _exact(cells(tensor))
     if tensor.is_floating_point():
         text = _floats(tensor, cells(tensor))
@@ -73,7 +73,8 @@ def made_up(call: Call, place: str) -> str:
     return f"{text}.sort().values" if argument.name in _SORTED else text
 
 
-def _is_structure(call: Call, place: str) -> bool:
+def is_structure(call: Call, place: str) -> bool:
+    """Whether an operand's values are valid only as they are."""
     argument = call.argument(place)
     if argument.name in _SORTED:
         return call.value("sorter") is not None

@@ -42,6 +42,30 @@ class CallSite(BaseModel):
     source: Source
 
 
+class Variation(BaseModel):
+    steps: list[str]
+    """What was done to the program's call, in order."""
+    call: str
+    symptom: Symptom | None
+    """None if it passed."""
+
+
+class Cause(BaseModel):
+    """What came of varying one failing call."""
+
+    depends_on: Literal["condition", "values", "program", "nothing"]
+    """`program` if it passes outside the program, and `nothing` if no condition tells."""
+    when: str | None
+    """In TOML. None stands for the whole op."""
+    simplest: str
+    """The simplest call that was found to fail."""
+    inside: list[Variation]
+    """The variations that meet the condition."""
+    outside: list[Variation]
+    complete: bool
+    """False if `--variations` ran out."""
+
+
 class Culprit(BaseModel):
     op: str
     found_by: Literal["shadow", "bisection"]
@@ -65,6 +89,8 @@ class Culprit(BaseModel):
     values_saved: bool = False
     reproduces: bool | None = None
     """Whether the reproducer failed when it was tried. None if that is not known."""
+    causes: list[Cause] = []
+    """The tests of the op's conditions. A condition with none rests on the program's calls alone."""
 
 
 class Diagnosis(BaseModel):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from flagreg.review.results.diagnose import Culprit
+from flagreg.review.results.diagnose import Cause, Culprit
 from flagreg.rules.conditions import ALWAYS, Condition, DTypes
 from flagreg.testing.program.records import Failure, Record
 from flagreg.testing.program.supervisor import Death
@@ -29,6 +29,9 @@ class Findings:
     unchecked: defaultdict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     problems: list[str] = field(default_factory=list)
     _trials: defaultdict[str, list[Trial]] = field(default_factory=lambda: defaultdict(list))
+    _causes: dict[str, dict[Condition, Cause]] = field(default_factory=dict)
+    _varied: dict[str, int] = field(default_factory=dict)
+    """By op, how many of its trials there were when its failures were last taken to be varied."""
 
     @property
     def keys(self) -> set[str]:
@@ -72,7 +75,7 @@ class Findings:
         say(f"found {finding.culprit.op}: {finding.culprit.detail}")
 
     def learn(self) -> None:
-        """Covers each failure with a condition. One that a run has relied on always stays."""
+        """Covers each failure with a condition, from the program's calls alone."""
         for key, trials in self._trials.items():
             known = self.conditions.get(key, [])
             failures = [trial for trial in trials if trial.verdict == "failed"]
@@ -82,10 +85,35 @@ class Findings:
             alike = {trial.facts for trial in passes}
             new = [_by_dtype(t) if t.facts in alike or t.statistical else t for t in new]
             found = known + (learning.learn(new + passes) if new else [])
-            if ALWAYS in found or sum(trial.died for trial in failures) >= _MOST_DEATHS:
+            if ALWAYS in found or sum(t.died for t in self._unexplained(key)) >= _MOST_DEATHS:
                 found = [ALWAYS]
             if found:
                 self.conditions[key] = found
+
+    def _unexplained(self, key: str, start: int = 0) -> list[Trial]:
+        failures = (trial for trial in self._trials[key][start:] if trial.verdict == "failed")
+        return [t for t in failures if not any(map(t.meets, self._causes.get(key, ())))]
+
+    def to_vary(self) -> dict[str, list[Trial]]:
+        """By op, the new failures that no tested condition covers."""
+        found = {key: self._unexplained(key, self._varied.get(key, 0)) for key in self._trials}
+        self._varied = {key: len(trials) for key, trials in self._trials.items()}
+        return {key: trials for key, trials in found.items() if trials}
+
+    def explain(self, key: str, causes: list[tuple[Condition, Cause]]) -> None:
+        """Puts tested conditions in the place of those that were learnt from the program's calls."""
+        if causes:
+            tested = self._causes[key] = self._causes.get(key, {}) | dict(causes)
+            self.conditions[key] = [
+                each for each in tested if not any(c != each and c.covers(each) for c in tested)
+            ]
+            self.learn()
+
+    def is_explained(self, key: str) -> bool:
+        return key in self._causes
+
+    def cause_of(self, key: str, when: Condition) -> Cause | None:
+        return self._causes.get(key, {}).get(when)
 
     def depends_on_values(self, key: str) -> None:
         """Forgets an op's conditions on layout, because other values pass in the same layout."""
@@ -108,7 +136,10 @@ class Findings:
         def conditioned(culprit: Culprit) -> Culprit:
             found = self.conditions.get(culprit.op, [])
             when = [f"{{ {condition.toml} }}" for condition in found if condition]
-            return culprit.model_copy(update={"when": when, "set_aside": bool(found)})
+            causes = [cause for each in found if (cause := self.cause_of(culprit.op, each))]
+            return culprit.model_copy(
+                update={"when": when, "set_aside": bool(found), "causes": causes}
+            )
 
         return [replace(finding, culprit=conditioned(finding.culprit)) for finding in self.found]
 

@@ -13,9 +13,12 @@ from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.supervisor import NEVER_REACHED, Inconclusive, Program, Run
 from flagreg.testing.proposals.writing import Proposal, evidence_from, slug
 from flagreg.text import count, say
-from flagreg.tools.diagnose import reproducers, shadowing
+from flagreg.tools.diagnose import reproducers, shadowing, summary
 from flagreg.tools.diagnose.bisection import Bisection
+from flagreg.tools.diagnose.causes.run import explain
 from flagreg.tools.diagnose.findings import Findings
+
+_MOST_ROUNDS = 3
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Diagnoser:
     folder: Path
     again: Sequence[str]
     """The command line of a diagnosis like this one."""
+    variations: int
+    """How many may be run for each failing call."""
 
     def __post_init__(self) -> None:
         self._findings, self._began = Findings(), time.monotonic()
@@ -64,24 +69,41 @@ class Diagnoser:
         return self._findings.diverted != before
 
     def _shadow(self) -> None:
+        """Runs shadow mode until no call has gone unchecked under a condition that was dropped."""
+        for _ in range(_MOST_ROUNDS):
+            relied_on, final = self._shadow_once().options.diverted, self._findings.diverted
+            if all(
+                any(each.covers(old) for each in final.get(key, ()))
+                for key, found in relied_on.items()
+                for old in found
+            ):
+                return
+
+    def _shadow_once(self) -> Run:
         findings, known = self._findings, len(self._findings.found)
         run = shadowing.shadow(self.program, self.options, findings)
-        self._unshadowed, new = run.options.diverted != findings.diverted, findings.found[known:]
+        new = findings.found[known:]
         self.diagnosis.calls = dict(sorted(run.counts.calls.items()))
         self.diagnosis.checked = dict(sorted(run.counts.checked.items()))
         if new:
             say(f"trying {count(len(new), 'reproducer')}")
         reproducers.write(findings.found, self.folder, self.again)
         reproducers.run(new, self.folder, self.options.timeout, self.provider)
-        for finding in new:
-            if finding.culprit.reproduces is False and not finding.culprit.values_saved:
-                findings.depends_on_values(finding.culprit.op)
+        failures = findings.to_vary() if self.variations else {}
+        for key, causes in explain(failures, self.program, self.options.timeout, self.variations):
+            findings.explain(key, causes)
+        for culprit in (finding.culprit for finding in new):
+            by_values = culprit.reproduces is False and not culprit.values_saved
+            if by_values and not findings.is_explained(culprit.op):
+                findings.depends_on_values(culprit.op)
+        self._unshadowed = run.options.diverted != findings.diverted
         if run.failed:
             raise Inconclusive(
                 "the program fails on the reference's results too, so the rest of it was not "
                 f"checked: {run.outcome()} (see {run.log})"
             )
         self._require_calls(run)
+        return run
 
     def _require_calls(self, run: Run) -> None:
         if not (run.reached or self._findings.found):
@@ -101,7 +123,9 @@ class Diagnoser:
             # Neither the program's values nor its output belong in a manifest.
             error = f", with a relative error of {culprit.error:.2g}" if culprit.error else ""
             reason = f"{culprit.call}: {culprit.detail.partition(', such as ')[0]}{error}."
-            if culprit.found_by == "bisection":
+            if cause := self._findings.cause_of(culprit.op, when):
+                reason += f" {summary.verdict(cause)}"
+            elif culprit.found_by == "bisection":
                 company = " and ".join(["it", *culprit.together_with])
                 reason = f"Bisection finds that a program fails with {company} on FlagGems."
             return Proposal(

@@ -4,10 +4,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from flagreg.review.results.diagnose import Culprit, Diagnosis, Line, Source
+from flagreg.review.results.diagnose import Cause, Culprit, Diagnosis, Line, Source, Variation
 from flagreg.text import count, inert, one_line, paragraph
 
 _MOST_OPERANDS = 8
+_MOST_STEPS = 6
+_DEPENDS_ON = {
+    "values": "its values, which no condition can see",
+    "program": "the program's state or its tensors' overlap, since the call passes alone",
+    "nothing": "nothing that a condition can tell",
+}
 
 
 def _place(line: Line) -> str:
@@ -37,6 +43,41 @@ def _reproducer(culprit: Culprit) -> str:
     return ", which fails too" if culprit.reproduces else ", not tried"
 
 
+def verdict(cause: Cause) -> str:
+    """A sentence on what a call's variations showed."""
+    if cause.depends_on != "condition":
+        return f"The fault depends on {_DEPENDS_ON[cause.depends_on]}."
+    fail = sum(bool(each.symptom) for each in cause.inside)
+    passed = sum(not each.symptom for each in cause.outside)
+    return (
+        f"Of its variations, {fail} of {len(cause.inside)} that meet the condition fail, and "
+        f"{passed} of {len(cause.outside)} that do not meet it pass."
+    )
+
+
+def _side(variations: list[Variation], label: str, *, failing: bool) -> Iterator[tuple[str, str]]:
+    """One side of a condition: the variations that went as it predicts, and then the others."""
+    for failed in (failing, not failing):
+        chosen = [each for each in variations if bool(each.symptom) == failed]
+        names = list(dict.fromkeys(v.steps[-1] if v.steps else "as it is" for v in chosen))
+        if chosen:
+            verb = ("fail" if failed else "pass") + ("s" if failed else "es") * (len(chosen) == 1)
+            more = ", ..." * (len(names) > _MOST_STEPS)
+            yield label, f"{len(chosen)} {verb}: {', '.join(names[:_MOST_STEPS])}{more}"
+            label = ""
+
+
+def _cause(cause: Cause) -> Iterator[tuple[str, str]]:
+    text = _DEPENDS_ON.get(cause.depends_on) or str(cause.when)
+    yield "depends on", text + "; --variations ran out" * (not cause.complete)
+    if cause.depends_on != "program":
+        yield "simplest", cause.simplest
+    yield from _side(cause.inside, "meeting it" if cause.when else "variations", failing=True)
+    yield from _side(cause.outside, "outside it", failing=False)
+    if any(each.symptom for each in cause.outside):
+        yield "", "so the op may have another fault, which `flagreg verify` would name"
+
+
 def _rows(culprit: Culprit, folder: Path) -> Iterator[tuple[str, str]]:
     if culprit.error is not None:
         yield "error", f"{culprit.error:.2g}, relative to the reference's norm"
@@ -47,8 +88,12 @@ def _rows(culprit: Culprit, folder: Path) -> Iterator[tuple[str, str]]:
     yield from _source(culprit.source)
     if culprit.reference == "CPU":
         yield "reference", "the CPU: the device has no other kernel, so an exclusion cannot cure it"
+    for cause in culprit.causes:
+        yield from _cause(cause)
     if culprit.set_aside:
-        yield "set aside", "when " + " or ".join(culprit.when) if culprit.when else "always"
+        tested = {cause.when for cause in culprit.causes}
+        when = [each + " (untested)" * (each not in tested) for each in culprit.when]
+        yield "set aside", "when " + " or ".join(when) if when else "always"
     if culprit.reproducer:
         yield "reproducer", f"{folder / culprit.reproducer}{_reproducer(culprit)}"
 

@@ -1,0 +1,1 @@
+"""Varies a failing call, to find which of its properties makes it fail."""
