@@ -90,7 +90,7 @@ class Culprit(BaseModel):
     reproduces: bool | None = None
     """Whether the reproducer failed when it was tried. None if that is not known."""
     causes: list[Cause] = []
-    """The tests of the op's conditions. A condition with none rests on the program's calls alone."""
+    """The tests of the op's conditions. One with none rests on the program's calls alone."""
 
 
 class Diagnosis(BaseModel):

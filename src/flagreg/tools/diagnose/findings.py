@@ -101,7 +101,7 @@ class Findings:
         return {key: trials for key, trials in found.items() if trials}
 
     def explain(self, key: str, causes: list[tuple[Condition, Cause]]) -> None:
-        """Puts tested conditions in the place of those that were learnt from the program's calls."""
+        """Puts tested conditions in the place of those learnt from the program's calls."""
         if causes:
             tested = self._causes[key] = self._causes.get(key, {}) | dict(causes)
             self.conditions[key] = [

@@ -22,6 +22,7 @@ from flagreg.testing.samples.variations import KINDS, STATISTICS, Stage
 from flagreg.tools.diagnose.causes import layouts
 from flagreg.tools.diagnose.causes.facts import DTYPES
 
+_HALVES = ("float16", "bfloat16")
 _SHAPES = ("size", "input_size", "input_sizes", "self_size")
 """The arguments that may hold a whole operand's shape."""
 
@@ -60,7 +61,7 @@ def _plain_values(call: Call, target: str) -> Call:
             return torch.randn(tensor.shape, dtype=torch.complex64)
         size = torch.rand(tensor.shape) * 0.75 + 0.25
         size = size if tensor.is_floating_point() else (size * 12).floor() - 2
-        if (tensor.double() < 0).any():
+        if (tensor.float() < 0).any():
             size *= torch.randint(2, tensor.shape) * 2 - 1
         return size.sort().values if place in ("boundaries", "sorted_sequence") else size
 
@@ -90,12 +91,14 @@ def _main_dtype(call: Call) -> torch.dtype:
 
 
 def _in_dtype(call: Call, target: str) -> Call:
-    old, new = _main_dtype(call), getattr(torch, target)
+    """Converts the data. With `all`, saved statistics become half precision too, as on the CPU."""
+    name, _, everything = target.partition(",")
+    old, new = _main_dtype(call), getattr(torch, name)
     changes: dict[str, Any] = {k: new for k, v in call.arguments.items() if v is old}
     if not call.data and any(argument.name == "dtype" for argument in call.op.arguments):
         changes["dtype"] = new
     for place, tensor in call.data.items():
-        if STATISTICS.fullmatch(place) and new in (torch.float16, torch.bfloat16):
+        if STATISTICS.fullmatch(place) and name in _HALVES and not everything:
             continue
         if (tensor.dtype is old or STATISTICS.fullmatch(place)) and not is_structure(call, place):
             changes[place] = _converted(tensor, new)
@@ -233,6 +236,8 @@ def _arguments(call: Call) -> Iterator[str]:
 def offers(call: Call, scale: Scale) -> tuple[list[int], list[str]]:
     """A call's sizes, and the steps that depend on its arguments, verify's among them."""
     steps = [f"in-dtype:{name}" for name in DTYPES if name != dtype_name(_main_dtype(call))]
+    if any(map(STATISTICS.fullmatch, call.data)):
+        steps += [f"in-dtype:{name},all" for name in _HALVES]
     steps += _arguments(call)
     specs = _generator(call, scale).specs(1)
     steps += [spec.steps[0] for spec in specs if len(spec.steps) == 1]

@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from flagreg.rules.conditions import ALWAYS, Clause, Condition
+from flagreg.manifest.conditions import expand_dtypes
+from flagreg.rules.conditions import ALWAYS, Clause, Condition, DTypes
 from flagreg.testing.proposals.vocabulary import COSTS, cost
 from flagreg.testing.trial import Trial
 
@@ -16,6 +17,7 @@ Steps = tuple[str, ...]
 
 _MOST_CLAUSES = 3
 _SIZES = ("numel", "shape")
+_NEIGHBOURS = ({"float32", "float16", "bfloat16"}, {"int64", "int32"})
 _ABOUT = {
     "dense": ("contiguous", "expanded"),
     "aligned": ("aligned",),
@@ -68,15 +70,15 @@ def shared(facts: frozenset[Clause], results: Sequence[Result]) -> frozenset[Cla
 
 
 def witness(clause: Clause, condition: Condition, results: Sequence[Result]) -> Result | None:
-    """The last call that passes, and meets all of a condition but the clause that it varied."""
+    """The simplest passing call that meets all of a condition but the clause that it varied."""
     failing = {each.steps for each in results if each.failed}
     found = (
         each
-        for each in reversed(results)
+        for each in results
         if each.controlled and not each.failed and each.steps and each.steps[:-1] in failing
         if _is_about(each.steps[-1], clause) and condition.clauses - each.trial.facts == {clause}
     )
-    return next(found, None)
+    return max(found, key=lambda each: len(each.steps), default=None)
 
 
 def choose(
@@ -88,6 +90,7 @@ def choose(
     """
     usable = [r for r in results if r.failed or (r.steps and kind_of(r.steps[-1]) in settled)]
     clauses = [c for c in shared(facts, results) if witness(c, Condition(c), usable)]
+    clauses = [clause for clause in clauses if _clears_neighbours(clause, results)]
     clauses.sort(key=lambda clause: (clause.key, clause.toml()))
     witnesses = [
         each
@@ -115,6 +118,16 @@ def choose(
         )
 
     return max(conditions, key=merit)
+
+
+def _clears_neighbours(clause: Clause, results: Sequence[Result]) -> bool:
+    """Whether the dtypes that a clause parts from their like were seen to pass, and not skipped."""
+    if "dtype" not in clause.key or not isinstance(clause.value, frozenset):
+        return True
+    names = clause.value if isinstance(clause, DTypes) else expand_dtypes(clause.written)
+    last = (each.steps[-1] for each in results if each.steps and not each.failed)
+    passed = {step.removeprefix("in-dtype:").partition(",")[0] for step in last}
+    return all(group <= names | passed for group in _NEIGHBOURS if group & names)
 
 
 def _can_be_written(clauses: Sequence[Clause]) -> bool:

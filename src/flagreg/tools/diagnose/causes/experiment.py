@@ -107,7 +107,7 @@ class Experiment:
         return choice.shared(self._failure.facts, self._evidence()) <= trial.facts
 
     def _simplify(self, step: str) -> bool | None:
-        """Whether the call still fails after a step, which is then kept. None if that is unknown."""
+        """Whether the call still fails after a step, which is then kept. None if unknown."""
         if (result := self._try((*self._simplest, step))) and result.failed:
             self._simplest = result.steps
         return result and result.failed
@@ -129,7 +129,10 @@ class Experiment:
         offered = self._bench.offers(self._simplest)[1]
         for kinds in [("in-dtype",)] + [_OF_ARGUMENTS] * (not self._by_values):
             for step in (step for step in offered if choice.kind_of(step) in kinds):
-                self._try((*self._simplest, step))
+                result = self._try((*self._simplest, step))
+                # Rounding or a new argument may only have hidden the fault in these values.
+                if result and not result.failed and not self._by_values:
+                    self._try((*result.steps, _DRAWS[0]))
             self._settled.update(kinds)
 
     def _vary_rank(self) -> None:
@@ -149,7 +152,7 @@ class Experiment:
         for size in sizes:
             if smaller := _smaller(size, {*sizes, *least.values()}):
                 least[size] = smaller[0]
-        if not least or self._simplify(_resized(least.items())):
+        if least and self._simplify(_resized(least.items())):
             return
         for size in sorted(least):
             choices = _smaller(size, self._bench.offers(self._simplest)[0])
@@ -161,7 +164,7 @@ class Experiment:
                 else:
                     choices = choices[at + 1 :]
         sizes = self._bench.offers(self._simplest)[0]
-        for size in sizes:
+        for size in (size for size in sizes if size > 1):
             self._try((*self._simplest, _resized([(size, 1)])))
             for smaller_size in _smaller(size, sizes)[:1]:
                 self._try((*self._simplest, _resized([(size, smaller_size)])))
@@ -207,9 +210,12 @@ class Experiment:
 
 
 def _smaller(size: int, taken: Collection[int]) -> list[int]:
-    """Smaller sizes, from the least up. They are odd or even as it is, and equal no other."""
+    """Smaller sizes, from the least up. They are odd or even as it is, and equal no other.
+
+    None is under 8, since a wrong kernel is often right by chance on less.
+    """
     found = set()
-    for shift in range(1, size.bit_length() - 1):
+    for shift in range(1, size.bit_length() - 3):
         new = size >> shift & ~1 | size & 1
         while new in taken:
             new += 2

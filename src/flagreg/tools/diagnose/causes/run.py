@@ -2,19 +2,19 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flagreg.errors import ActivationError
 from flagreg.launch.settings import Settings
 from flagreg.review.results.diagnose import Cause
 from flagreg.rules.conditions import Condition
 from flagreg.testing import pool
 from flagreg.testing.program.supervisor import Program
 from flagreg.testing.trial import Trial
-from flagreg.text import say
+from flagreg.text import count, one_line, say
 from flagreg.tools.diagnose.causes import saved
 from flagreg.tools.diagnose.causes.choice import Steps
 from flagreg.tools.diagnose.causes.experiment import Experiment
@@ -32,9 +32,9 @@ _START_UP = 300
 @cache
 def _runner(worker: pool.WorkerInfo, settings: str) -> "Runner":
     with pool.deadline(_START_UP):
-        from flagreg.tools.diagnose.causes.worker import Runner
+        from flagreg.tools.diagnose.causes.worker import start
 
-        return Runner(json.loads(settings), worker.folder)
+        return start(json.loads(settings), worker.folder)
 
 
 def _task(
@@ -94,15 +94,17 @@ def explain(
         files = ((trial, saved.find(program.scratch, trial)) for trial in failures[key])
         for trial, file in files:
             if file and len(found) < _MOST_CALLS and not any(trial.meets(c) for c, _ in found):
-                say(f"varying {trial.call}")
                 bench = _Bench(worker, program.settings, timeout, file, trial.died)
                 try:
                     found += filter(None, [Experiment(bench, trial, budget).run()])
-                except (ActivationError, pool.Died) as error:
-                    say(f"cannot vary the call: {error}")
+                except CancelledError:
+                    raise
+                except Exception as error:  # the culprit stands, with its condition untested
+                    say(f"cannot vary {key}: {one_line(f'{type(error).__name__}: {error}', 300)}")
                     break
         return found
 
     if failures:
+        say(f"varying the failing calls of {count(len(failures), 'op')}")
         with pool.Pool(min(len(failures), pool.default_workers())) as workers:
             yield from workers.map(job, failures)

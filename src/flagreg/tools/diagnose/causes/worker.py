@@ -1,7 +1,6 @@
 """Builds variations of a saved call and runs them, in a process that may die of it."""
 
 import warnings
-from contextlib import suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,10 @@ from flagreg.launch.settings import Settings
 from flagreg.manifest.models import Provider
 from flagreg.testing import device
 from flagreg.testing.calls import Call
+from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.outcome import Outcome, observe, same_bits
 from flagreg.testing.program import reference
-from flagreg.testing.program.observer import ProgramObserver, Undecided
+from flagreg.testing.program.observer import ProgramObserver
 from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.records import Recorder
 from flagreg.testing.program.reference import LiveCall
@@ -32,7 +32,7 @@ from flagreg.tools.diagnose.shadow import checking
 _MOST_STEPS = 40_000
 
 
-class _OneKernel(ProgramObserver):
+class OneKernel(ProgramObserver):
     """Gives one op to the provider, and the ops that its kernel calls to the reference."""
 
     sees_errors, watches_launches = True, False
@@ -45,30 +45,37 @@ class _OneKernel(ProgramObserver):
         return call.run_kernel()
 
 
+def start(settings: Settings, folder: Path) -> "Runner":
+    """Activates the program's manifest in this worker, for good."""
+    warnings.simplefilter("ignore")
+    providers.create(Provider(**settings["provider"])).use_cache(Changes(), folder)
+    observers = []
+
+    @cache
+    def find_observer(installation: Installation) -> OneKernel:
+        observers.append(OneKernel(installation, RunOptions(manifest=""), Recorder(folder)))
+        return observers[-1]
+
+    Installation.find_observer = find_observer
+    activate(
+        settings["manifest"],
+        simulate=settings["simulate"],
+        exclusions=settings["exclusions"],
+        defects=settings["defects"],
+        strict=True,
+    )
+    if not settings["simulate"]:
+        triton_hooks.use_smallest_config()  # or each variation would start the autotuner
+    return Runner(observers[-1])
+
+
 class Runner:
-    """Activates a manifest. Each variation is named by a saved call's file, and steps from it."""
+    """Runs variations. Each is named by a saved call's file, and the steps from that call."""
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        warnings.simplefilter("ignore")
-        providers.create(Provider(**settings["provider"])).use_cache(Changes(), folder)
-
-        @cache
-        def find_observer(installation: Installation) -> _OneKernel:
-            self._observer = _OneKernel(installation, RunOptions(manifest=""), Recorder(folder))
-            return self._observer
-
-        Installation.find_observer = find_observer
-        self.activation = activate(
-            settings["manifest"],
-            simulate=settings["simulate"],
-            exclusions=settings["exclusions"],
-            defects=settings["defects"],
-            strict=True,
-        )
-        self._scale = generator.SIMULATOR if settings["simulate"] else generator.HARDWARE
-        if not settings["simulate"]:
-            triton_hooks.use_smallest_config()
-        self._device = torch.device(self._observer.accelerator.device.name, 0)
+    def __init__(self, observer: OneKernel) -> None:
+        self._observer, accelerator = observer, observer.accelerator
+        self._scale = generator.SIMULATOR if accelerator.is_simulated else generator.HARDWARE
+        self._device = torch.device(accelerator.device.name, 0)
         self._call = lru_cache(4)(self._build)
         self._prepared: tuple[Call, Outcome] | None = None
 
@@ -89,9 +96,8 @@ class Runner:
                 call = self._call(file, steps)
                 if steps and _same(call, self._call(file, steps[:-1])):
                     return None
-                # The CPU refuses what would trip a device's assertion, though it may lack a kernel.
-                with suppress(NotImplementedError):
-                    call.run_on_copies()
+                if steps:
+                    _validate(call)
                 self._prepared = call, observe(call, self._device)
                 self._observer.host.synchronize()
                 return trial_of(call)
@@ -116,13 +122,25 @@ class Runner:
                 return {"verdict": "diverted"}
             try:
                 mismatch = checking.check(call, ours, native)
-            except (Undecided, RuntimeError):
+            except Exception:  # it cannot be decided
                 return {}
         return failing(mismatch) if mismatch else {"verdict": "passed"}
 
     def _leave_if_broken(self, error: Exception) -> None:
         if not device.is_healthy(self._device):
             device.exit_after_fault(error)
+
+
+def _validate(call: Call) -> None:
+    """Has the CPU refuse a call that is meaningless, or that would trip a device's assertion."""
+    try:
+        if checking.size(call) <= checking.SMALL:
+            exact(call)
+        elif call.data.keys() != call.inputs.keys():
+            call.run_on_copies()
+    except NotImplementedError as error:
+        if "Could not run" not in str(error):  # it has a kernel, but not for this dtype
+            raise
 
 
 def _same(a: Call, b: Call) -> bool:
