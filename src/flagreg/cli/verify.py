@@ -63,6 +63,10 @@ def verify(
     ] = False,
     propose: ProposeOption = None,
     as_json: JsonOption = False,
+    calls: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Also test the calls that `flagreg record` wrote."),
+    ] = None,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
     from flagreg.testing.pool import Pool, default_workers
@@ -83,6 +87,7 @@ def verify(
         depth=depth,
         autotune=autotune,
         timeout=timeout,
+        calls=_recordings(calls or []),
     )
     names, wanted = tools.chosen_ops(ops, checked)
     scope = repr((run.fingerprint(policy, settings), names, since, part))
@@ -108,6 +113,9 @@ def verify(
         if names and idle == names:
             fail("there is nothing to test", 2)
         chosen = [key for key in current.keys if wanted is None or key in wanted]
+        if since and not chosen:
+            among = " among those that --ops names" * bool(names)
+            say(f"no op was tested: none{among} is routed differently than at {since}")
         keys = chosen[part[0] - 1 :: part[1]]
         if resume and not current.resumable:
             say("no run with this manifest, these options and these versions is left to resume")
@@ -142,6 +150,19 @@ def merge(
         fail(str(error), 2)
     _publish(merged, output, as_json=as_json)
     raise typer.Exit(not merged.clean)
+
+
+def _recordings(paths: list[Path]) -> tuple[Path, ...]:
+    """Validates the files now, and not in each worker."""
+    from flagreg.testing.samples import call_file
+
+    for path in paths:
+        try:
+            if not call_file.keys(path):
+                say(f"{path} holds no calls")
+        except ValueError as error:
+            fail(str(error), 2)
+    return tuple(path.resolve() for path in paths)
 
 
 def _shard(text: str) -> tuple[int, int]:

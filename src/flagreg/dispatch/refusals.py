@@ -23,7 +23,7 @@ _CATEGORIES: dict[Any, int] = {bool: 0, int: 1, float: 2, complex: 3} | {
 
 
 def unsafe_cast(op: Op) -> Test:
-    """Tests whether a tensor or a number is of a higher category than an operand that is written."""
+    """Tests whether a tensor or a number is of a higher category than a written operand."""
     written = finder(op.written)
     data = (a for a in op.arguments if (a.is_tensor or a.type == "Scalar") and not a.is_index)
     getters = [op.getter(argument) for argument in data if argument not in op.written]

@@ -41,6 +41,10 @@ class Coverage(BaseModel):
     thin: str | None = None
     """Why calls were set aside, if a plain one was, or more than were judged."""
 
+    @property
+    def judged(self) -> int:
+        return self.passed + self.failed
+
 
 class OpResult(BaseModel):
     status: Literal["passed", "failed", "untested", "excluded"]

@@ -31,11 +31,7 @@ def reason(call: Call) -> Exception | None:
     """
     cpu = torch.device("cpu")
     error = error_of(call, cpu)
-    if (
-        not error
-        or isinstance(error, NotImplementedError)
-        or _ONE_BACKENDS_LIMIT.search(str(error))
-    ):
+    if not error or isinstance(error, NotImplementedError) or _CPUS_LIMIT.search(str(error)):
         return None
     for value in (0, 1):
         uniform = {

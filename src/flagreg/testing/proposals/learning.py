@@ -15,7 +15,6 @@ _VALUE_KINDS = frozenset(
     | {"negative-index", "repeated-index", "end-index"}
 )
 _FLOATING = dtypes("dtypes", "floating")
-_SIZES = ("shape.", "numel")
 _MOST_GUESSES = 2
 """More conditions on incidental facts than this mean that the cause was not found."""
 _ORDER = {clause: number for number, clause in enumerate(COSTS)}
@@ -87,16 +86,10 @@ def _candidates(failure: Trial, passes: Sequence[Trial]) -> Iterator[Condition]:
         return
     facts = sorted(failure.facts, key=lambda fact: (_position(fact), fact.toml()))
     by_value = failure.statistical or not _VALUE_KINDS.isdisjoint(failure.kinds)
-    is_long = "long" in failure.kinds
     if by_value:
         # No condition sees values, and the shape of the sample that held them is no evidence.
-        facts = [
-            fact
-            for fact in facts
-            if fact in EDGE_CASES
-            or "dtype" in fact.key
-            or (is_long and fact.key.startswith(_SIZES))
-        ]
+        sizes = ("shape.", "numel") * ("long" in failure.kinds)
+        facts = [f for f in facts if f in EDGE_CASES or "dtype" in f.key or f.key.startswith(sizes)]
         if {"absent", "fractions"}.isdisjoint(failure.kinds):
             facts = [fact for fact in facts if not isinstance(fact, Absent)]
     if _FLOATING in facts and "mixed-dtypes" not in failure.kinds:

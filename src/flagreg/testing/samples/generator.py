@@ -86,6 +86,10 @@ HARDWARE = Scale(row=9000, rows=1200, elements=2**18, draws=2**20, past_2_31=Tru
 SIMULATOR = Scale(row=1200, rows=18, elements=2**13, draws=2**16, past_2_31=False)
 
 
+def _recast(call: Call, old: torch.dtype, new: torch.dtype) -> Call:
+    return call.cast(lambda dtype: new if dtype is old else dtype)
+
+
 class SampleGenerator:
     """Generates one op's samples. The same op, seed and versions give the same ones."""
 
@@ -115,11 +119,8 @@ class SampleGenerator:
         for kind, _, number in (step.partition(":") for step in spec.steps):
             if kind in self._recorded:
                 call = self._recorded[kind][int(number)]
-                own = getattr(torch, call.dtype or spec.dtype)
-                return call if own is dtype else call.cast(lambda old: dtype if old is own else old)
-        group = DTYPES[spec.dtype]
-        call = self._base(spec).cast(lambda old: dtype if old is group else old)
-        return call.mapped(values.with_imaginary)
+                return _recast(call, getattr(torch, call.dtype or spec.dtype), dtype)
+        return _recast(self._base(spec), DTYPES[spec.dtype], dtype).mapped(values.with_imaginary)
 
     def specs(self, depth: int) -> list[SampleSpec]:
         """Lists the specs to test, with the ordinary call first."""
@@ -239,8 +240,7 @@ class SampleGenerator:
         if "float64" in self.dtypes:
             yield SampleSpec("float64").then("ties")
         for dtype in ("float64", "bool"):
-            numbers = [s for s in single if s.startswith("python") and dtype in self.dtypes]
-            yield from (SampleSpec(dtype).then(step) for step in numbers)
+            yield from (SampleSpec(dtype).then(s) for s in single if s.startswith("python"))
         if "int64" in self.dtypes:
             yield from (
                 SampleSpec("int64").then(s) for s in ("large", "fractions", "exact-multiples")
@@ -315,7 +315,7 @@ class SampleGenerator:
         sizes = [size for size in shapes.sizes(call) if size > 1][:4]
 
         def long(size: int, length: int, others: int) -> list[str]:
-            """Cuts the other sizes only if there is no room without, since that may not be valid."""
+            """Cuts the other sizes only for want of room, since that may not be valid."""
             is_cut = shapes.room(call, [size], 4 * length if others > 1 else length) < length
             cuts = [f"{other}={others}" for other in sizes if is_cut and size != other > others]
             return [f"long:{','.join([*cuts, f'{size}={length}'])}"]

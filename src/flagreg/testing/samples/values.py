@@ -142,7 +142,7 @@ def fractional(call: Call, target: str) -> Call:
     def filled(tensor: Tensor) -> Tensor:
         return cycle[torch.arange(tensor.numel()) % len(cycle)].view(tensor.shape).to(tensor.dtype)
 
-    floats = (at for at, tensor in call.data.items() if tensor.is_floating_point())
+    floats = (at for at, t in call.data.items() if t.is_floating_point() or t.is_complex())
     return call.having({place: filled(call.data[place]) for place in floats})
 
 

@@ -74,7 +74,10 @@ class Run:
         for finding in sorted(
             (f for r in reports.values() for f in r.findings), key=lambda f: f.op
         ):
-            findings.setdefault((finding.op, finding.call, finding.detail), finding)
+            # Many ops' kernels may make inner calls that fail alike.
+            is_inner = "inner-call" in finding.kinds
+            same = finding.dtype if is_inner else (finding.call, finding.detail)
+            findings.setdefault((finding.op, finding.symptom, same), finding)
             if finding.op in ops:  # the call may have come from another op's kernel
                 ops[finding.op] = ops[finding.op].model_copy(update={"status": "failed"})
         exclusions = {}

@@ -38,7 +38,7 @@ def _untested(results: Results) -> Iterator[str]:
         dtypes = {name: each for name, each in result.dtypes.items() if each.thin}
         if dtypes and result.status != "untested":
             shares = (
-                f"{name} {each.passed + each.failed} of {each.passed + each.failed + each.set_aside}"
+                f"{name} {each.judged} of {each.judged + each.set_aside}"
                 for name, each in dtypes.items()
             )
             reason = next(str(each.thin) for each in dtypes.values())
@@ -86,7 +86,11 @@ def _totals(results: Results) -> Iterator[str]:
             f"of {count(len(relaunched), 'op')}."
         )
     verdict = count(len(results.findings), "finding") if results.findings else "no findings"
-    if not results.complete:
+    if counts["untested"]:
+        verdict += f", and {count(counts['untested'], 'routed op')} untested"
+    if results.complete and not results.ops:
+        verdict = "no op was selected, so nothing was tested"
+    elif not results.complete:
         verdict = f"incomplete, with {verdict} so far"
     elif not results.clean and not results.findings:
         verdict = "not clean: " + (

@@ -40,11 +40,12 @@ def op_result(
     if status == "untested" and not observer.routes[key].routed:
         status = "excluded"
     elif status == "untested":
-        note = "no OpInfo sample calls it"
+        note = "no OpInfo sample calls it, and no recorded model"
         if thin:
             note = f"its ordinary calls were set aside: {thin[0]}"
         elif trials:
             note = "no sample reached its kernel" if valid else trials[0].detail
+    ordinary = (trial.dtype for trial in trials if trial.ordinary and trial.verdict == "passed")
     asks_for = {limit for trial in trials for limit in trial.asks_for}
     return OpResult.model_validate(
         {verdict: counts[verdict] for verdict in ("passed", "failed", "diverted", "refused")}
