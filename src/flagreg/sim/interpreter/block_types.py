@@ -1,4 +1,4 @@
-"""Remembers what Triton works out for each block's shape, which an interpreter asks at each step."""
+"""Remembers what Triton works out for each block's shape, since each statement asks again."""
 
 from typing import Any
 

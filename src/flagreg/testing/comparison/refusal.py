@@ -8,7 +8,7 @@ import torch
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import During, Placed
 
-_ONE_BACKENDS_LIMIT = re.compile(
+_CPUS_LIMIT = re.compile(
     r"not (yet )?implemented|\bcpu\b|mkl|internal assert", re.IGNORECASE
 )
 

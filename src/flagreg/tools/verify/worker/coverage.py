@@ -52,9 +52,7 @@ def op_result(
         | {
             "status": status,
             "dtypes": dtypes,
-            "ordinary": next(
-                (t.dtype for t in trials if t.ordinary and t.verdict == "passed"), None
-            ),
+            "ordinary": next(ordinary, None),
             "relaunched": sum(trial.replayed for trial in trials),
             "note": note,
             "asks_for": [x for x in observer.manifest.device.compiler_cannot if x in asks_for],
