@@ -104,10 +104,12 @@ def test_condition(activate, when, key, meets, misses):
 
 
 def test_capturing(activate, monkeypatch):
-    capturing = [True, False]
-    monkeypatch.setattr(torch.flagos, "is_current_stream_capturing", capturing.pop)
+    capturing = [False]
+    monkeypatch.setattr(torch.flagos, "is_current_stream_capturing", lambda: capturing[0])
     act = activate(exclude("abs", when="capturing = true"))
-    abs(t(2)), abs(t(2))
+    abs(t(2))
+    capturing[0] = True
+    abs(t(2))
     assert act.stats()["abs.default"] == {"kernel": 1, "diverted": 1}
 
 

@@ -114,6 +114,10 @@ class Op:
     def redispatch(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         return with_numbers(partial(self.overload.redispatch, keyset, *args, **kwargs))
 
+    def decompose(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a composite op's kernel, with its arguments as a Python kernel received them."""
+        return with_numbers(partial(self.run_kernel, "CompositeImplicitAutograd", *args, **kwargs))
+
     def run_kernel(self, dispatch_key: str, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the kernel of one key, such as a composite's, whatever the call would reach."""
         return self.overload._op_dk(getattr(torch._C.DispatchKey, dispatch_key), *args, **kwargs)
@@ -151,6 +155,12 @@ def op_of(overload: Any) -> Op:
 def _keys() -> list[str]:
     everything = torch._C._dispatch_get_all_op_names()
     return sorted(names.to_key(name) for name in everything if name.startswith("aten::"))
+
+
+def registered_at(dispatch_key: str) -> list[Op]:
+    """The aten overloads that have a kernel under this very key."""
+    found = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
+    return [op(names.to_key(name)) for name in found if name.startswith("aten::")]
 
 
 def _schema(key: str) -> Any:

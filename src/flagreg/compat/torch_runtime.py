@@ -69,6 +69,11 @@ def below_autograd() -> AbstractContextManager[object]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
+def without_key(name: str) -> AbstractContextManager[object]:
+    """Makes this thread's calls skip a dispatch key."""
+    return torch._C._ExcludeDispatchKeyGuard(_keyset(name))
+
+
 def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Returns what makes uninitialised tensors of one layout, while their device is current."""
     layout = tuple(like.shape), like.stride()
@@ -81,6 +86,14 @@ def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
 def device_getter(host: Any) -> Callable[[], int]:
     """The quickest form of `host.current_device`, for use once the device has started."""
     return torch._C._cuda_getDevice if host is torch.cuda else host.current_device
+
+
+def capture_test(host: Any) -> Callable[[], bool]:
+    """The quickest form of `host.is_current_stream_capturing`."""
+    stock: Callable[[], bool] = host.is_current_stream_capturing
+    return (
+        getattr(torch._C, "_cuda_isCurrentStreamCapturing", stock) if host is torch.cuda else stock
+    )
 
 
 def device_sleep(host: Any) -> Callable[[int], None] | None:

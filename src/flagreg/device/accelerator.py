@@ -34,9 +34,15 @@ class Accelerator:
         return getattr(sys.modules["torch"], self.device.name)
 
     @property
+    def has_graphs(self) -> bool:
+        return hasattr(self.host, "is_current_stream_capturing")
+
+    @property
     def is_capturing(self) -> Callable[[], bool]:
         """Tests whether the current stream is capturing. On a device without graphs it never is."""
-        return getattr(self.host, "is_current_stream_capturing", bool)
+        from flagreg.compat import torch_runtime
+
+        return torch_runtime.capture_test(self.host) if self.has_graphs else bool
 
     def start(self) -> str | None:
         """Starts the device, or says what is absent. Raises if its software is broken."""

@@ -55,7 +55,7 @@ class Router:
         rules = (*route.diversions, *route.kernel_path)
         if self.observers or any(self.action(rule).calls_previous for rule in rules):
             yield Registration(backend, kernel)
-        elif len(rules) == 1:
+        elif len(rules) == 1 and not self.context.accelerator.has_graphs:
             yield Registration(backend, self.context.kernels[op.key].function, False)
         else:
             yield Registration(backend, partial(kernel, None), False)

@@ -5,7 +5,10 @@ other op on the CPU.
 """
 
 import ctypes
+import warnings
+import weakref
 from collections import Counter
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
@@ -15,14 +18,17 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from flagreg.compat import ops
 from flagreg.dispatch.operands import span
-from flagreg.sim import generators, graphs
+from flagreg.sim import autocast, generators, graphs
 from flagreg.sim.host import Host
 
 fallback_calls: Counter[str] = Counter()
 
 _aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# It skips the dispatcher, and so the kernel that `_pinning` makes.
+_empty_on_host: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 _libraries: list[torch.library.Library] = []
+_pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 # Their CPU kernels only change sizes and strides, so they serve any device.
 _VIEWS = (
     "as_strided.default",
@@ -50,7 +56,7 @@ class _DLTensor(ctypes.Structure):
 
 def _allocate(nbytes: int, index: int) -> Tensor:
     """Allocates on the device, by exporting a CPU tensor and relabelling its device."""
-    memory = torch.empty(max(nbytes, 16), dtype=torch.uint8, device="cpu")
+    memory = _empty_on_host((max(nbytes, 16),), (1,), torch.uint8)
     # Fresh memory reads as NaN, so that a cell which a kernel never wrote cannot look right.
     ctypes.memset(memory.data_ptr(), 0xFF, min(memory.numel(), _POISONED_BYTES))
     capsule = torch._C._to_dlpack(memory)
@@ -72,7 +78,7 @@ def _on_host(tensor: Tensor) -> Tensor:
     memory = torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), torch.device("cpu"), storage.nbytes()
     )
-    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    alias = _empty_on_host((0,), (1,), tensor.dtype)
     alias.set_(memory, tensor.storage_offset(), tensor.size(), tensor.stride())
     torch._C._set_conj(alias, tensor.is_conj())
     torch._C._set_neg(alias, tensor.is_neg())
@@ -120,10 +126,9 @@ def _resize(tensor: Tensor, size: Any, *, memory_format: Any = None) -> Any:
 
 def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tensor:
     if graph := graphs.recording():
-        if target.is_cpu:
-            graphs.refuse_under_capture("copying to the CPU")
-        if isinstance(source, Tensor) and source.is_cpu:
-            graphs.refuse_under_capture("copying from the CPU")
+        on_host = [t for t in (target, source) if isinstance(t, Tensor) and t.is_cpu]
+        if on_host and not (non_blocking and _is_pinned(on_host[0])):
+            graphs.refuse_under_capture("copying to or from the CPU")
         graph.record(_copy_from, source, target)
         return target
     _on_host(target).copy_(_on_host(source) if isinstance(source, Tensor) else source)
@@ -148,6 +153,74 @@ def _convolution_backward(
 ) -> Any:
     bias_sizes = [grad.size(1)]
     return _fallback(_aten.convolution_backward.default, grad, data, weight, bias_sizes, *options)
+
+
+def _is_pinned(tensor: Tensor, device: Any = None) -> bool:
+    return tensor.untyped_storage() in _pinned
+
+
+def _pin(tensor: Tensor, device: Any = None) -> Tensor:
+    layout = tensor.shape, tensor.stride()
+    pinned = torch.empty_strided(*layout, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor)
+
+
+def _pinning(overload: Any) -> Any:
+    """Wraps an allocation on the CPU. Pinned memory is ordinary memory that is on a list."""
+    allocate = torch.library.get_kernel(overload, "CPU").call_boxed
+
+    def kernel(*args: Any, pin_memory: bool | None = None, **options: Any) -> Any:
+        tensor = allocate(_CPU, *args, **options)
+        if pin_memory:
+            _pinned.add(tensor.untyped_storage())
+        return tensor
+
+    return kernel
+
+
+def _adapt_pinning(aten: torch.library.Library) -> None:
+    """Provides pinned memory, whose allocator would have to be in C++."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for overload in (_aten.empty.memory_format, _aten.empty_strided.default):
+            aten.impl(overload, _pinning(overload), "CPU")
+    aten.impl("_pin_memory", _pin, "CPU")
+    aten.impl("is_pinned", _is_pinned, "CPU")
+    construct = Tensor.__new__
+
+    # What a Python kernel allocates has its class already, which a subclass cannot then replace.
+    @wraps(construct)  # Dynamo checks the signature
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is Tensor or (args and isinstance(args[0], Tensor)):
+            return construct(cls, *args, **kwargs)
+        return construct(Tensor, *args, **kwargs).as_subclass(cls)
+
+    Tensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
+
+
+def _adapt_accelerator(host: Host) -> None:
+    """Points `torch.accelerator` at the host. A device guard in Python cannot do that."""
+
+    def set_device(index: int) -> None:
+        if index >= 0:
+            host.set_device(index)
+
+    def exchange(index: int) -> int:
+        before = host.current_device()
+        set_device(index)
+        return before
+
+    functions = {
+        "getDeviceIndex": host.current_device,
+        "setDeviceIndex": set_device,
+        "exchangeDevice": exchange,
+        "maybeExchangeDevice": exchange,
+        "synchronizeDevice": host.synchronize,
+        "getStream": host.current_stream,
+        "setStream": host.set_stream,
+        "isAllocatorInitialized": lambda: False,  # so there is no cache, and no statistics
+    }
+    vars(torch._C).update({f"_accelerator_{name}": each for name, each in functions.items()})
 
 
 def _adapt_storages(host: Host) -> None:
@@ -197,6 +270,11 @@ def register(host: Host) -> None:
     for lazy_bit in ("Conjugate", "Negative"):  # their fallbacks copy, and would never end
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_bit)
     everything.fallback(_fallback, "PrivateUse1")
+    for op, kernel in autocast.kernels(host.name):
+        aten.impl(op.overload, kernel, "AutocastPrivateUse1")
+    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _adapt_pinning(aten)
+    _adapt_accelerator(host)
     _libraries.extend((aten, everything))
     _adapt_storages(host)
     _adapt_autograd()

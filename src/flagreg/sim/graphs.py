@@ -23,19 +23,42 @@ from flagreg.dispatch.synchronising import reads_values
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.generators import run_and_advance
 
+_PRIVATE_USE = int(vars(torch.autograd)["DeviceType"].PrivateUse1)
 _numbers = itertools.count()
 _thread = threading.local()
 _unowned: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
-class Stream:
+class Stream(torch.Stream):
     """A stream with no queue, since every op has finished by the time it returns."""
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self.number = next(_numbers)
+    def __new__(cls, device: Any = None, priority: int = 0) -> "Stream":
+        index = device if device is None or isinstance(device, int) else torch.device(device).index
+        place = {"device_index": index or 0, "device_type": _PRIVATE_USE}
+        return super().__new__(cls, stream_id=next(_numbers), **place)
 
-    def wait_stream(self, other: "Stream") -> None:
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.number, self._outer = self.stream_id, list[Stream]()
+
+    def __enter__(self) -> "Stream":
+        self._outer.append(current_stream())
+        set_stream(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        set_stream(self._outer.pop())
+
+    def wait_stream(self, other: torch.Stream) -> None:
         """Does nothing, since no work is ever pending."""
+
+    def wait_event(self, event: Any) -> None:
+        """Does nothing, since no work is ever pending."""
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return self is current_stream() and recording() is not None
 
     def synchronize(self) -> None:
         refuse_under_capture("synchronising")
@@ -98,15 +121,16 @@ class Recording:
 def _unfilled_result(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """What an op returns, from a run on copies of its operands.
 
-    Those may not have been computed yet. If the op refuses their values, it gets zeros, then ones.
+    Those may not have been computed yet. If the op refuses their values, it gets zeros, then none.
     """
     operands, written = finder(op.arguments)(args, kwargs), finder(op.written)(args, kwargs)
-    place = next((t.device for t in operands if not t.is_cpu), None)
+    place = kwargs.get("device") or next((t.device for t in operands if not t.is_cpu), None)
+    on_cpu = kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {})
 
     def attempt(fill: Callable[[Tensor], Tensor]) -> Any:
         copies = {id(t): t if t.is_cpu else fill(t.cpu()) for t in operands}
-        given = tree_map(lambda value: copies.get(id(value), value), (args, kwargs))
-        result = run_and_advance(op, *given)
+        given = tree_map(lambda value: copies.get(id(value), value), (args, on_cpu))
+        result = op.dispatch(*given[0], **given[1])
         for tensor in written:
             if tensor.shape != (shape := copies[id(tensor)].shape):
                 tensor.resize_(shape)
@@ -115,14 +139,14 @@ def _unfilled_result(op: Op, args: Args, kwargs: Kwargs) -> Any:
         def back(value: Any) -> Any:
             if id(value) in originals or not isinstance(value, Tensor):
                 return originals.get(id(value), value)
-            return value.to(place) if place and "device" not in kwargs else value
+            return torch.empty_like(value, device=place)
 
         return tree_map(back, result)
 
     for fill in (Tensor.detach, torch.zeros_like):
         with suppress(RuntimeError, IndexError):
             return attempt(fill)
-    return attempt(torch.ones_like)
+    return attempt(partial(torch.empty_like, device="meta"))
 
 
 def _tensors(result: Any) -> list[Tensor]:
@@ -171,6 +195,10 @@ def capturing(
     if captured.broken_by:
         raise DeviceFault(f"the capture failed, because of an earlier error: {captured.broken_by}")
     graph.recording = captured
+
+
+def set_stream(stream: Stream | None) -> None:
+    _thread.stream = stream
 
 
 def current_stream() -> Stream:

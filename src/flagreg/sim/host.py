@@ -73,10 +73,15 @@ class Host(ModuleType):
 
     def synchronize(self, device: Any = None) -> None:
         """Fails under capture, and otherwise has nothing to wait for."""
+        self.index(device)
         graphs.refuse_under_capture("synchronising")
 
     def current_stream(self, device: Any = None) -> graphs.Stream:
         return graphs.current_stream()
+
+    def set_stream(self, stream: Any) -> None:
+        """Makes a stream current. A plain `torch.Stream` stands for the default one."""
+        graphs.set_stream(stream if isinstance(stream, graphs.Stream) else None)
 
     def is_current_stream_capturing(self) -> bool:
         return graphs.recording() is not None

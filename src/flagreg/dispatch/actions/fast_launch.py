@@ -18,7 +18,8 @@ class FastLaunch(Action):
     def install(self, changes: Changes) -> None:
         triton_launch.require_support()
         capacity = self.entry.spec.capacity
-        self.cache = ReplayCache(self.accelerator.device.name, capacity)
+        device, capturing = self.accelerator.device.name, self.accelerator.is_capturing
+        self.cache = ReplayCache(device, capacity, capturing)
         self.accelerator.provider.prepare_replay(changes, capacity, self.cache.wrap_pointwise)
         changes.on_undo(self.cache.clear)
         tuners.on_new_draw.append(self.cache.clear)

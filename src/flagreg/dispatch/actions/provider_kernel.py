@@ -1,13 +1,38 @@
-"""Gives a call to the provider's kernel."""
+"""Gives a call to the provider's kernel, unless that would synchronise under graph capture."""
 
-from flagreg.compat.ops import Step
+from typing import Any
+
+import torch
+
+from flagreg.compat.ops import Args, Kwargs, Step
+from flagreg.dispatch import capture
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
 
 
 class ProviderKernel(Action):
     calls_previous = False
+    """It does so only under capture, and then makes the key set itself."""
 
     def build(self, target: Target) -> Step:
         function = self.context.kernels[target.op.key].function
-        return lambda keyset, args, kwargs: function(*args, **kwargs)
+        capturing = self.accelerator.is_capturing
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            if capturing():
+                return self._run_captured(target, keyset, args, kwargs)
+            return function(*args, **kwargs)
+
+        return run
+
+    def _run_captured(self, target: Target, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        op, backend = target.op, self.accelerator.device.dispatch_key
+        try:
+            return capture.run(op, self.context.kernels[op.key].function, args, kwargs, backend)
+        except capture.WouldSynchronise as stop:
+            cause = f"it would synchronise under capture, in {stop}"
+        if keyset is None:
+            keyset = torch.DispatchKeySet(getattr(torch.DispatchKey, backend))
+        result = target.previous(keyset, args, kwargs)
+        self.context.usage.fell_back(op.key, cause)
+        return result

@@ -1,7 +1,7 @@
 """The traces of one activation, and the wrappers that look a call up among them."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
@@ -33,8 +33,8 @@ class ReplayCache:
     pass their numbers on, so that a trace of theirs serves every learning rate.
     """
 
-    def __init__(self, device: str, capacity: int) -> None:
-        self._device, self._thread = device, _Thread()
+    def __init__(self, device: str, capacity: int, capturing: Callable[[], bool] = bool) -> None:
+        self._device, self._capturing, self._thread = device, capturing, _Thread()
         self._current_device = torch_runtime.device_getter(getattr(torch, device))
         self.ops, self.kernels = TraceTable(capacity), TraceTable(capacity)
 
@@ -67,6 +67,8 @@ class ReplayCache:
                 parts += signature.shared_storages(tensors)
             if (trace := table.traces.get(key := tuple(parts))) is None:
                 call = partial(kernel, keyset, args, kwargs)
+                if self._capturing():  # it may guess a configuration, or use another kernel
+                    return call()
                 record = partial(self._trace, call, tensors, index, has_out)
                 return table.miss(key, partial(self._run_op, call), record)
             table.replays += 1

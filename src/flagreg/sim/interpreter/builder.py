@@ -1,4 +1,4 @@
-"""Triton's NumPy builder, with bfloat16, libdevice and bounds checks added."""
+"""Triton's NumPy builder, with bfloat16, float8, libdevice and bounds checks added."""
 
 import re
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
 
@@ -29,15 +30,45 @@ def _get_np_dtype(dtype: Any) -> Any:
 interpreter._get_np_dtype = _get_np_dtype
 
 
+_FLOAT8 = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+
+
+def _is_float8(dtype: Any) -> bool:
+    return bool(dtype.name.startswith("fp8"))  # Triton's `is_fp8` holds for a pointer to one too
+
+
+def _float8(dtype: Any) -> torch.dtype:
+    if dtype.name not in _FLOAT8:
+        raise NotSimulated(f"the simulator does not implement {dtype.name}")
+    return _FLOAT8[dtype.name]
+
+
 def values(handle: Any) -> Any:
-    """A handle's numbers. bfloat16, which NumPy holds as raw bits, comes back as float32."""
+    """A handle's numbers. bfloat16 and float8, held as raw bits, come back as float32."""
+    if _is_float8(handle.dtype.scalar):
+        dtype = _float8(handle.dtype.scalar)
+        return _from_torch(lambda bits: bits.view(dtype).float())(handle.data)
     if handle.dtype.scalar.is_bf16():
         return (handle.data.astype(np.uint32) << 16).view(np.float32)
     return handle.data
 
 
+def _is_raw(handle: Any) -> bool:
+    return bool(handle.dtype.scalar.is_bf16() or _is_float8(handle.dtype.scalar))
+
+
 def handle_of(numbers: Any, dtype: Any) -> Any:
-    """The inverse of `values`. It rounds to the nearest even."""
+    """The inverse of `values`. It rounds to the nearest even. float8 saturates, as on a GPU."""
+    if _is_float8(dtype):
+        narrow = _float8(dtype)
+        most = torch.finfo(narrow).max
+        numbers = np.clip(np.asarray(numbers, dtype=np.float32), -most, most)
+        return TensorHandle(_from_torch(lambda x: x.to(narrow).view(torch.uint8))(numbers), dtype)
     if not dtype.is_bf16():
         return TensorHandle(np.asarray(numbers).astype(_get_np_dtype(dtype), copy=False), dtype)
     numbers = np.asarray(numbers, dtype=np.float32)
@@ -96,9 +127,12 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return handle_of(values(source), target.scalar)
 
     def create_fp_to_fp(self, source: Any, target: Any, rounding: Any) -> Any:
-        if source.dtype.scalar.is_fp8() or target.scalar.is_fp8():
-            return super().create_fp_to_fp(source, target, rounding)
-        return self.cast_impl(source, target)
+        result = self.cast_impl(source, target)
+        if rounding == ir.ROUNDING_MODE.RTZ:  # one less in the bits is one step towards zero
+            bits = result.data.view(f"u{result.data.itemsize}")
+            too_far = abs(values(result)) > abs(values(source))
+            result.data = (bits - too_far).view(result.data.dtype)
+        return result
 
     def binary_op(self, left: Any, right: Any, op: Callable[..., Any]) -> Any:
         if left.data.dtype == bool and op in (np.add, np.subtract):
@@ -125,7 +159,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return self.unary_op(operand, _LIBDEVICE["erf"])
 
     def create_dot(self, a: Any, b: Any, accumulator: Any, *options: Any) -> Any:
-        a, b = (self.cast_impl(x, tl.float32) if x.dtype.scalar.is_bf16() else x for x in (a, b))
+        a, b = (self.cast_impl(x, tl.float32) if _is_raw(x) else x for x in (a, b))
         return super().create_dot(a, b, accumulator, *options)
 
     def create_extern_elementwise(
