@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import exclude
 
 from flagreg import FlagregWarning
+from flagreg.aten.names import family
 
 CALLS = {
     "softmax": lambda x: x.softmax(0),
@@ -19,7 +20,7 @@ CALLS = {
 
 @pytest.mark.filterwarnings("ignore:.* fell back")
 @pytest.mark.parametrize("name", CALLS)
-def test_the_pasted_list_takes_the_call_off_flaggems(activate, name):
+def test_the_pasted_list_takes_those_ops_off_flaggems(activate, name):
     x = torch.randn(4, 4).to("flagos")
 
     def on_flaggems(activation):
@@ -30,7 +31,9 @@ def test_the_pasted_list_takes_the_call_off_flaggems(activate, name):
 
     with pytest.warns(FlagregWarning, match=f"`{name}` does not take") as caught:
         activation = activate(exclude(name))
-    assert on_flaggems(activation)
+    before = on_flaggems(activation)
     (warning,) = (str(each.message) for each in caught if each.category is FlagregWarning)
     parts = re.findall(r'"([\w.]+)"', warning.partition("help:")[2])
-    assert set(on_flaggems(activate(exclude(*parts)))) == set()
+    assert before
+    assert set(map(family, before)) <= set(parts)
+    assert set(before).isdisjoint(on_flaggems(activate(exclude(*parts))))

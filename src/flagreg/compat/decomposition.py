@@ -42,7 +42,7 @@ def accelerator() -> torch.device:
 
 class _OnAccelerator(torch.Tensor):
     on_cpu: torch.Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *call: Any) -> Any:  # type: ignore[override]
@@ -57,7 +57,9 @@ def _to_accelerator(value: Any) -> Any:
         return value
     tensor = torch.Tensor._make_wrapper_subclass(
         _OnAccelerator,
-        *_geometry(value),
+        value.shape,
+        value.stride(),
+        value.storage_offset(),
         dtype=value.dtype,
         device=accelerator(),
     )
