@@ -42,10 +42,10 @@ def accelerator() -> torch.device:
 
 class _OnAccelerator(torch.Tensor):
     on_cpu: torch.Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *call: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, *call: Any) -> Any:
         # The mode takes every call first, except this one, which setting `data` makes.
         return func is torch.ops.aten._has_compatible_shallow_copy_type.default or NotImplemented
 
