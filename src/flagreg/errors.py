@@ -7,9 +7,9 @@ from typing import Literal
 
 from flagreg.text import inert, printable
 
-Severity = Literal["error", "redundant", "unrecorded", "warning"]
-"""An error stops a manifest from loading. A redundant entry, or a vendored file that differs from
-its record, lets it load but fails `flagreg check`."""
+Severity = Literal["error", "redundant", "ineffective", "unrecorded", "warning"]
+"""An error stops a manifest from loading. A redundant or ineffective entry, or a vendored file that
+differs from its record, lets it load but fails `flagreg check`."""
 
 
 @dataclass(frozen=True)

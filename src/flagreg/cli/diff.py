@@ -7,8 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagreg.cli.options import InventoryOption, JsonOption, OutputOption, emit, fail
+from flagreg.cli.options import (
+    InventoryOption,
+    JsonOption,
+    OutputOption,
+    emit,
+    fail,
+    warn_of_differences,
+)
 from flagreg.errors import ManifestError
+from flagreg.manifest.loading import bundled
 from flagreg.provenance.git import GitError
 from flagreg.rules import inventory as inventories
 
@@ -83,6 +91,8 @@ def _compare(
     snapshots = [name for name in files if name == _BUNDLED or _is_json(name)]
     if manifests and (base is not None or not snapshots):
         fail("--manifest goes with two inventories", 2)
+    named = [name for name in (*files, *manifests) if name not in snapshots]
+    warn_of_differences(named or (bundled() if snapshots else ()))
     if base is not None:
         if snapshots:
             fail("--base takes manifests, and finds each one's inventory at the revision", 2)
