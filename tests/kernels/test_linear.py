@@ -88,13 +88,16 @@ def test_the_same_inputs_give_the_same_bits(target, N):
 
 @on(SIMULATED)
 def test_the_order_of_arrival_changes_no_bit(target):
-    from flagreg.sim.interpreter import launch
+    from flagreg.sim.interpreter import budget
 
-    placed, product = target.put(*operands(6, 40, 2100)), itertools.product
+    placed, run_grid = target.put(*operands(6, 40, 2100)), budget.run_grid
+
+    def backwards(grid, run):
+        run_grid(grid, lambda at: run([size - 1 - i for size, i in zip(grid, at, strict=True)]))
+
     with target.activate(), pytest.MonkeyPatch.context() as patch:
         first = split_k(*placed).cpu()
-        backwards = type("", (), {"product": staticmethod(lambda *a: reversed([*product(*a)]))})
-        patch.setattr(launch, "itertools", backwards)
+        patch.setattr(budget, "run_grid", backwards)
         assert torch.equal(split_k(*placed).cpu(), first)
 
 
