@@ -16,7 +16,7 @@ for step in range(3):
     optimiser.step()
 x = torch.ones(300).to("flagos")
 for length in range(1, 300):
-    x[:length].cos()
+    x[:length].erf()
 x[:0].neg()
 if not os.fork():
     x.double().abs()
@@ -35,7 +35,7 @@ def test_every_process_is_recorded_despite_a_bad_kernel_a_crash_and_an_interrupt
     command = "--simulate", "--per-op=5", "--", sys.executable, "-c", PROGRAM
     result = flagreg("record", bare, *command, cwd=tmp_path, env=env)
     assert result.returncode == 130, result.stderr
-    assert "(--per-op): cos.default\n" in result.stdout
+    assert "erf.default" in result.stdout.partition("(--per-op): ")[2]
 
     def calls(key):
         return [str(call) for call in recorded.calls([tmp_path / "calls.jsonl"], key, 0)]
@@ -45,7 +45,7 @@ def test_every_process_is_recorded_despite_a_bad_kernel_a_crash_and_an_interrupt
     assert "add_.Tensor(self=float32[3], other=float32[3], alpha=-0.1)" in calls("add_.Tensor")
     assert calls("neg.default") == ["neg.default(self=float32[0])"]
     assert calls("abs.default") == ["abs.default(self=float64[300])"]
-    assert len(calls("cos.default")) == 5
+    assert len(calls("erf.default")) == 5
 
 
 @pytest.mark.parametrize(
