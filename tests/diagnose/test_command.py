@@ -56,7 +56,8 @@ def test_one_command_lists_a_wrong_an_aborting_and_a_hanging_op(diagnose, tmp_pa
         "abs.default": "aborts_when_empty",
         "bitwise_not.default": "hangs_in_int32",
     }
-    result, found = diagnose(source, "--timeout", 6, "--propose", "fix.toml", plants=plants)
+    options = "--timeout", 6, "--propose", "fix.toml", "--variations", 0
+    result, found = diagnose(source, *options, plants=plants)
     assert (result.returncode, found["problems"], found["passes"]) == (1, [], True)
     assert [culprit[:2] for culprit in blamed(found)] == [
         ("neg.default", "wrong-result"),
@@ -67,6 +68,7 @@ def test_one_command_lists_a_wrong_an_aborting_and_a_hanging_op(diagnose, tmp_pa
     assert [culprit["reproduces"] for culprit in found["culprits"]] == [True, True, None]
     assert [culprit["source"]["line"]["number"] for culprit in found["culprits"]] == [5, 7, 8]
     assert "program.py:7, in <module>" in result.stdout
+    assert "when { contiguous = false } (untested)" in result.stdout
 
     run = "run", "fix.toml", "--simulate", "--strict", "--report", "--", sys.executable
     cured = flagreg(*run, "program.py", env=planting(tmp_path, plants), cwd=tmp_path)
@@ -75,7 +77,7 @@ def test_one_command_lists_a_wrong_an_aborting_and_a_hanging_op(diagnose, tmp_pa
     assert "such as" not in (tmp_path / "fix.toml").read_text()
 
 
-def test_a_late_fault_in_a_spawned_worker_is_pinned_on_its_op(diagnose):
+def test_a_late_fault_in_a_spawned_worker_is_pinned_on_its_op(diagnose, tmp_path):
     # A pool whose worker has died waits for ever.
     source = """
         def work():
@@ -90,9 +92,15 @@ def test_a_late_fault_in_a_spawned_worker_is_pinned_on_its_op(diagnose):
                 pool.apply(work)
     """
     plants, head = {"isnan.default": "faults_later"}, "import multiprocessing\n"
-    _, found = diagnose(source, "--method", "shadow", plants=plants, head=head)
+    options = "--method", "shadow", "--variations", 10, "--propose", "fix.toml"
+    result, found = diagnose(source, *options, plants=plants, head=head)
     assert (blamed(found), found["problems"]) == ([("isnan.default", "abort", "{ rank = 0 }")], [])
     assert "illegal memory access" in found["culprits"][0]["detail"]
+    (cause,) = found["culprits"][0]["causes"]
+    assert {each["symptom"] for each in cause["inside"]} == {"abort"}
+    assert (cause["outside"][0]["steps"][-1], cause["outside"][0]["symptom"]) == ("not-0-dim", None)
+    assert re.search(r"outside it +\d+ pass(es)?: not-0-dim", result.stdout)
+    assert "that meet the condition fail" in (tmp_path / "fix.toml").read_text()
 
 
 def test_a_death_that_does_not_recur_blames_no_op(diagnose):
@@ -125,7 +133,7 @@ def test_two_ops_that_fail_only_together_are_found_by_bisection(diagnose, tmp_pa
 
 def test_a_fault_of_values_is_reproduced_from_saved_ones(diagnose, tmp_path):
     options, plants = ("--method=shadow", "--save-values", 0.001), {"neg.default": "wrong_at_four"}
-    _, found = diagnose("x.neg()", *options, plants=plants)
+    _, found = diagnose("x.neg()", *options, "--variations=0", plants=plants)
     (culprit,) = found["culprits"]
     assert (culprit["op"], culprit["values_saved"]) == ("neg.default", True)
     assert culprit["reproduces"]

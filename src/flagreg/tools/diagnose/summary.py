@@ -12,7 +12,7 @@ _MOST_STEPS = 6
 _DEPENDS_ON = {
     "values": "its values, which no condition can see",
     "program": "the program's state or its tensors' overlap, since the call passes alone",
-    "nothing": "nothing that a condition can tell",
+    "nothing": "nothing that a condition can name",
 }
 
 
@@ -55,11 +55,17 @@ def verdict(cause: Cause) -> str:
     )
 
 
+def _name(variation: Variation) -> str:
+    """A variation's last step, other than a new draw of its values."""
+    steps = variation.steps or ["as it is"]
+    return next((s for s in reversed(steps) if not s.startswith("plain-values")), "plain-values")
+
+
 def _side(variations: list[Variation], label: str, *, failing: bool) -> Iterator[tuple[str, str]]:
     """One side of a condition: the variations that went as it predicts, and then the others."""
     for failed in (failing, not failing):
         chosen = [each for each in variations if bool(each.symptom) == failed]
-        names = list(dict.fromkeys(v.steps[-1] if v.steps else "as it is" for v in chosen))
+        names = list(dict.fromkeys(map(_name, chosen)))
         if chosen:
             verb = ("fail" if failed else "pass") + ("s" if failed else "es") * (len(chosen) == 1)
             more = ", ..." * (len(names) > _MOST_STEPS)
@@ -78,7 +84,7 @@ def _cause(cause: Cause) -> Iterator[tuple[str, str]]:
         yield "", "so the op may have another fault, which `flagreg verify` would name"
 
 
-def _rows(culprit: Culprit, folder: Path) -> Iterator[tuple[str, str]]:
+def _rows(culprit: Culprit, folder: Path, *, is_first: bool) -> Iterator[tuple[str, str]]:
     if culprit.error is not None:
         yield "error", f"{culprit.error:.2g}, relative to the reference's norm"
     yield "call" if culprit.found_by == "shadow" else "first call", culprit.call
@@ -88,7 +94,7 @@ def _rows(culprit: Culprit, folder: Path) -> Iterator[tuple[str, str]]:
     yield from _source(culprit.source)
     if culprit.reference == "CPU":
         yield "reference", "the CPU: the device has no other kernel, so an exclusion cannot cure it"
-    for cause in culprit.causes:
+    for cause in culprit.causes if is_first else ():  # they are the op's, whatever the symptom
         yield from _cause(cause)
     if culprit.set_aside:
         tested = {cause.when for cause in culprit.causes}
@@ -98,9 +104,12 @@ def _rows(culprit: Culprit, folder: Path) -> Iterator[tuple[str, str]]:
         yield "reproducer", f"{folder / culprit.reproducer}{_reproducer(culprit)}"
 
 
-def _culprit(culprit: Culprit, folder: Path) -> Iterator[str]:
+def _culprit(culprit: Culprit, folder: Path, *, is_first: bool) -> Iterator[str]:
     yield paragraph(f"CULPRIT {culprit.op} ({culprit.symptom}): {culprit.detail}")
-    yield from (f"  {label:<12}{one_line(text)}" for label, text in _rows(culprit, folder))
+    yield from (
+        f"  {label:<12}{one_line(text)}"
+        for label, text in _rows(culprit, folder, is_first=is_first)
+    )
 
 
 def _notes(diagnosis: Diagnosis) -> Iterator[str]:
@@ -132,6 +141,7 @@ def _totals(diagnosis: Diagnosis) -> Iterator[str]:
 
 
 def text(diagnosis: Diagnosis, folder: Path) -> str:
-    sections = [_culprit(culprit, folder) for culprit in diagnosis.culprits]
+    first = {culprit.op: culprit for culprit in reversed(diagnosis.culprits)}
+    sections = [_culprit(c, folder, is_first=first[c.op] is c) for c in diagnosis.culprits]
     sections += [_notes(diagnosis), _totals(diagnosis)]
     return inert("\n\n".join(filter(None, map("\n".join, sections))))

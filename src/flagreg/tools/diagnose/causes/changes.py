@@ -91,8 +91,8 @@ def _main_dtype(call: Call) -> torch.dtype:
 
 
 def _in_dtype(call: Call, target: str) -> Call:
-    """Converts the data. With `all`, saved statistics become half precision too, as on the CPU."""
-    name, _, everything = target.partition(",")
+    """Converts the data. Saved statistics become half precision only with `+statistics`."""
+    name, _, everything = target.partition("+")
     old, new = _main_dtype(call), getattr(torch, name)
     changes: dict[str, Any] = {k: new for k, v in call.arguments.items() if v is old}
     if not call.data and any(argument.name == "dtype" for argument in call.op.arguments):
@@ -237,7 +237,7 @@ def offers(call: Call, scale: Scale) -> tuple[list[int], list[str]]:
     """A call's sizes, and the steps that depend on its arguments, verify's among them."""
     steps = [f"in-dtype:{name}" for name in DTYPES if name != dtype_name(_main_dtype(call))]
     if any(map(STATISTICS.fullmatch, call.data)):
-        steps += [f"in-dtype:{name},all" for name in _HALVES]
+        steps += [f"in-dtype:{name}+statistics" for name in _HALVES]
     steps += _arguments(call)
     specs = _generator(call, scale).specs(1)
     steps += [spec.steps[0] for spec in specs if len(spec.steps) == 1]

@@ -39,7 +39,7 @@ class Result:
     steps: Steps
     trial: Trial
     controlled: bool
-    """False if its last step adds a peculiarity, which may meet another fault or another path."""
+    """False if it adds a peculiarity, and so may have met another fault or another path."""
 
     @property
     def failed(self) -> bool:
@@ -126,7 +126,7 @@ def _clears_neighbours(clause: Clause, results: Sequence[Result]) -> bool:
         return True
     names = clause.value if isinstance(clause, DTypes) else expand_dtypes(clause.written)
     last = (each.steps[-1] for each in results if each.steps and not each.failed)
-    passed = {step.removeprefix("in-dtype:").partition(",")[0] for step in last}
+    passed = {step.removeprefix("in-dtype:").partition("+")[0] for step in last}
     return all(group <= names | passed for group in _NEIGHBOURS if group & names)
 
 

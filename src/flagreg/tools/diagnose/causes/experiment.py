@@ -18,6 +18,7 @@ _UNDOING = (
 )
 _DRAWS = ("plain-values:1", "plain-values:2")
 _OF_ARGUMENTS = ("argument", "flag", "absent")
+_RARE = {f"in-dtype:{n}" for n in ("float64", "complex64", "int16", "int8", "uint8", "bool")}
 _SMALL = 1024
 """A call with no more elements than this is not shrunk."""
 _DEATH, _HANG = 4, 20
@@ -97,8 +98,18 @@ class Experiment:
                 trial = self._bench.attempt(trial)
                 self._budget -= _HANG if trial.symptom == "hang" else _DEATH if trial.died else 1
                 if trial.verdict in ("passed", "failed"):
-                    self._results[steps] = Result(steps, trial, controlled)
+                    self._results[steps] = Result(
+                        steps, trial, controlled and not self._is_other(steps, trial)
+                    )
         return self._results[steps]
+
+    def _is_other(self, steps: Steps, trial: Trial) -> bool:
+        """Whether a variation fails in another way, in a dtype that kernels often get wrong."""
+        if trial.verdict != "failed" or _RARE.isdisjoint(steps):
+            return False
+        return all(
+            _how(trial) != _how(r.trial) for r in self._evidence() if r.failed and r.controlled
+        )
 
     def _is_needless(self, steps: Steps, trial: Trial) -> bool:
         """Whether a variation is likely to kill the worker, and can rule out no clause."""
@@ -207,6 +218,10 @@ class Experiment:
                 by_kind.setdefault(kind, []).append(step)
         first = sorted(by_kind, key=lambda kind: kind not in ("several-blocks", "sliced"))
         return [by_kind[kind][0] for kind in first]
+
+
+def _how(trial: Trial) -> object:
+    return trial.symptom, trial.mismatch and trial.mismatch.kind
 
 
 def _smaller(size: int, taken: Collection[int]) -> list[int]:
