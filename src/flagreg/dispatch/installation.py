@@ -72,7 +72,10 @@ class Installation:
             if self._vendored.manifest is None:
                 self._vendored = Registry.of(self.manifest, self.accelerator)
             kernels = self.provider.kernels()
-            self._context = actions.Context(self.accelerator, kernels, self._vendored, self.usage)
+            guards = self._observer is None or self._observer.guards_capture
+            self._context = actions.Context(
+                self.accelerator, kernels, self._vendored, self.usage, guards
+            )
             tuners.install(changes := self._undoable())
             self.provider.follow_tuners(changes)
             self._patch("after-import")

@@ -80,8 +80,10 @@ class _Address:
 
 
 def _weaken(value: Any) -> Any:
-    is_unowned = isinstance(value, Tensor) and value.untyped_storage().data_ptr() in _unowned
-    return _Address(value) if is_unowned else value
+    """Keeps a tensor's present shape, since the program may resize it before the replay."""
+    if not isinstance(value, Tensor):
+        return value
+    return _Address(value) if value.untyped_storage().data_ptr() in _unowned else value.detach()
 
 
 def _resolve(value: Any) -> Any:
@@ -104,7 +106,7 @@ class Recording:
         with _set("recording", None):
             result = _unfilled_result(op, args, kwargs)
         written = finder(op.written)(args, kwargs)
-        outputs = [None if any(t is w for w in written) else t for t in _tensors(result)]
+        outputs = [None if any(t is w for w in written) else t.data for t in _tensors(result)]
         if not (outputs or written):
             refuse_under_capture("reading a value")
 
@@ -112,7 +114,7 @@ class Recording:
             values = _tensors(run_and_advance(op, args, kwargs))
             for output, value in zip(outputs, values, strict=True):
                 if output is not None:
-                    output.data.copy_(value)
+                    output.copy_(value)
 
         self.record(again, *args, **kwargs)
         return result

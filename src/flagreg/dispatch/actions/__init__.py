@@ -23,6 +23,7 @@ class Context:
     kernels: Mapping[str, Implementation]
     vendored: Registry
     usage: Usage
+    guards_capture: bool = True
 
 
 class Action(ABC):

@@ -16,7 +16,7 @@ class ProviderKernel(Action):
 
     def build(self, target: Target) -> Step:
         function = self.context.kernels[target.op.key].function
-        capturing = self.accelerator.is_capturing
+        capturing = self.accelerator.is_capturing if self.context.guards_capture else bool
 
         def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if capturing():

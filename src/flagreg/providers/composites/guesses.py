@@ -10,8 +10,9 @@ import torch
 from flagreg.aten.schema import Argument
 from flagreg.compat.ops import Args, Kwargs, Op
 
-# What these do depends on the build and the machine, and Sobol's kernels write out of bounds.
-_NEVER = re.compile("cudnn|cufft|fbgemm|miopen|mkldnn|nnpack|quantized|sobol|vulkan")
+# What these do depends on the build and the machine. Sobol's kernels write out of bounds, and
+# `save` writes a file.
+_NEVER = re.compile(r"cudnn|cufft|fbgemm|miopen|mkldnn|nnpack|quantized|sobol|vulkan|^save\.")
 _MASKS = ("mask", "condition")
 _PLAIN: dict[str, Any] = {
     "float": 0.5,

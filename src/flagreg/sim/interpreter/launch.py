@@ -24,7 +24,7 @@ from flagreg.manifest.models import Device
 from flagreg.sim import graphs
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
-from flagreg.sim.interpreter import budget, defects, gluon, language
+from flagreg.sim.interpreter import block_types, budget, defects, gluon, language
 from flagreg.sim.interpreter.builder import handle_of
 
 # The block volume at which a program's arithmetic takes as long as interpreting its statements.
@@ -97,6 +97,7 @@ class Interpreter:
             return compiled
 
         language.install()
+        block_types.install()
         JITFunction.run = run
         triton.runtime.Autotuner.do_bench = staticmethod(self.benchmark)
 

@@ -76,10 +76,11 @@ def _differences(
 
 def _promised(call: Call, formats: frozenset[str]) -> frozenset[str]:
     """Of the formats of the reference's result, the one that a caller may rely on, if any."""
-    if "contiguous" not in formats:
-        return formats
     is_plain = all(tensor.is_contiguous() for tensor in call.operands.values())
-    return frozenset(["contiguous"] * is_plain)
+    if "contiguous" in formats:
+        return frozenset(["contiguous"] * is_plain)
+    # Sizes of 1 can make an operand dense in both formats, and then either result is right.
+    return frozenset() if is_plain and call.value("memory_format") is None else formats
 
 
 def _form(name: str, actual: Any, expected: Any) -> Iterator[str]:

@@ -66,9 +66,9 @@ def sensitivity(call: Call, name: str) -> Tensor:
     gentler side, so a jump such as a remainder's at an exact multiple earns nothing.
     """
     wide = _widened(call)
-    centre = _values(wide)[name].double()
+    centre = _values(wide)[name]
     generator, moves = torch.Generator().manual_seed(0), []
-    floats = {at: t for at, t in call.data.items() if t.is_floating_point()}
+    floats = {at: t for at, t in call.data.items() if t.is_floating_point() or t.is_complex()}
     for _ in range(_DRAWS):
         roundings = {
             at: (torch.randint(2, t.shape, generator=generator) * 2 - 1).double()

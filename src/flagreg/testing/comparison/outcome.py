@@ -65,7 +65,7 @@ def filler(dtype: torch.dtype) -> float:
 
 def surrounding(tensor: Tensor) -> float:
     """The value for the cells around an operand. Ones get zeros, so that a stray read tells."""
-    return 0 if tensor.numel() and (tensor == 1).all() else filler(tensor.dtype)
+    return 0 if tensor.numel() and (tensor.flatten() == 1).all() else filler(tensor.dtype)
 
 
 def named(result: Any) -> dict[str, Any]:

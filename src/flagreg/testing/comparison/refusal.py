@@ -9,7 +9,7 @@ from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import During, Placed
 
 _CPUS_LIMIT = re.compile(
-    r"not (yet )?implemented|\bcpu\b|mkl|internal assert", re.IGNORECASE
+    r"not (yet )?implemented|\bcpu\b|mkl|primitive|itensor|internal assert", re.IGNORECASE
 )
 
 

@@ -92,7 +92,8 @@ class Tolerance:
 
         mine, theirs = self._bounded(ours), self._bounded(native)
         error = (mine - theirs).abs()
-        allowed = self._relative * (theirs.abs().nan_to_num(0) + self._floor)
+        size = theirs.where(~theirs.isnan(), self._bounded(truth)).abs().nan_to_num(0)
+        allowed = self._relative * (size + self._floor)
         allowed += _SLACK * self._absolute
         if exact is not None:
             error = torch.fmin(error, (mine - self._bounded(exact)).abs())
@@ -102,7 +103,10 @@ class Tolerance:
         if exact is not None and wrong.any():
             with suppress(Exception):  # a result that has been rewritten has no slope to take
                 moves = sensitivity(self._call, self._name)
-                moves = moves.view(native.shape) if self._pointwise else moves.max()
+                if not self._pointwise:
+                    moves = moves.max()
+                elif moves.ndim < native.ndim:  # a complex result is compared as pairs
+                    moves = moves[..., None]
                 wrong &= ~(error <= allowed + _SLACK * moves)
         return wrong
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from flagreg.aten.names import family
 from flagreg.compat import ops
 from flagreg.testing.calls import Call
-from flagreg.testing.samples import forms, opinfo, shapes
+from flagreg.testing.samples import forms, opinfo, shapes, steps
 
 GROUPS = [torch.float64, torch.int64, torch.bool]
 """Calls are recorded in these dtypes, and cast to the narrower ones of the same kind."""
@@ -116,7 +116,7 @@ def _ordinary(calls: list[Call]) -> Call:
     with suppress(forms.Inapplicable):
         if _is_valid(matrix := shapes.as_matrices(best)):
             return matrix
-    return best
+    return shapes.unequal(best, _is_valid) if steps.checks_arguments(best) else best
 
 
 def _by_coverage(ordinary: Call, calls: list[Call]) -> list[Call]:

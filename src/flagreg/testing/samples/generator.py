@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from flagreg.aten.names import family
+from flagreg.dispatch import refusals
 from flagreg.manifest.entries import Probe
 from flagreg.testing.calls import Call
 from flagreg.testing.samples import forms, shapes, steps, values
@@ -90,6 +91,13 @@ def _recast(call: Call, old: torch.dtype, new: torch.dtype) -> Call:
     return call.cast(lambda dtype: new if dtype is old else dtype)
 
 
+def _check_shapes(call: Call, start: Call) -> None:
+    """Asks the meta kernel about new shapes, for an op whose own kernels take them on trust."""
+    is_refused = refusals.refused(call.op)
+    if is_refused(*call.split()) and not is_refused(*start.split()):
+        raise forms.Inapplicable
+
+
 class SampleGenerator:
     """Generates one op's samples. The same op, seed and versions give the same ones."""
 
@@ -102,8 +110,10 @@ class SampleGenerator:
 
     def build(self, spec: SampleSpec) -> Call:
         """Builds a spec's call. Raises if a step does not apply, or the op rejects the result."""
-        call = self._start(spec)
+        call = start = self._start(spec)
         for stage in Stage:
+            if stage is Stage.TYPE and call is not start and not steps.checks_arguments(call):
+                _check_shapes(call, start)
             if stage is Stage.LAYOUT and call.operands.keys() == call.inputs.keys():
                 call = forms.with_outputs(call)
             for step in spec.steps:
@@ -137,7 +147,7 @@ class SampleGenerator:
         found += self._as_recorded(depth)
         groups = (self._pairs, self._ranks, self._telling, self._types, self._long, self._graphs)
         found += (spec for group in groups for spec in group(ordinary) if spec.dtype in self.dtypes)
-        found += map(ordinary.then, steps.invalid(self._base(ordinary)))
+        found += map(ordinary.then, steps.invalid(self._base(ordinary), self._bases))
         found += itertools.islice(self.combinations(), _COMBINATIONS * depth * depth)
         return list(dict.fromkeys(found))
 

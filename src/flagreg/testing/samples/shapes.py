@@ -4,7 +4,9 @@ No op's shape rules are written down here. A size is changed wherever it occurs 
 the reference then decides whether the result is a valid call.
 """
 
+import itertools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ _SIZE_ARGUMENTS = frozenset(
     | {"n", "m", "steps", "N", "C", "HxW"}
 )
 _LARGEST = 2**22
+_MOST_DIMENSIONS = 7
 
 
 def _size_arguments(call: Call) -> dict[str, list[int] | int]:
@@ -160,3 +163,24 @@ def mismatched(call: Call, place: str) -> Call:
 def dim_out_of_range(call: Call, target: str) -> Call:
     beyond = max(tensor.ndim for tensor in call.inputs.values()) + 1
     return call.having({target: [beyond] if call.argument(target).is_list else beyond})
+
+
+def unequal(call: Call, is_valid: Callable[[Call], bool]) -> Call:
+    """Gives different sizes to the dimensions that are equal only by chance.
+
+    OpInfo often has one size for a batch and for a row, and then neither can be varied alone.
+    """
+    for size in [size for size in sizes(call) if size > 1]:
+        dims = [(at, d) for at, t in call.inputs.items() for d in range(t.ndim) if t.size(d) == size]
+        if len(dims) > _MOST_DIMENSIONS or len(dims) == len(dict(dims)):
+            continue
+        new = next(n for n in itertools.count(size + 1) if n not in sizes(call))
+        groups = (g for n in range(1, len(dims)) for g in itertools.combinations(dims, n))
+        for group in groups:
+            changed = call
+            for place, dim in group:
+                longer = changed.inputs[place].index_select(dim, torch.arange(new) % size)
+                changed = changed.having({place: longer})
+            if is_valid(changed):
+                return unequal(changed, is_valid)
+    return call

@@ -1,6 +1,6 @@
 """Lists the single variations that suit a call."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -9,6 +9,7 @@ from flagreg.testing.samples import forms, indices
 from flagreg.testing.samples.values import DATA_SCALARS, STATISTICS
 
 _PLACEMENT = ("device", "layout", "pin_memory")
+_OF_EACH_KIND = {torch.float64: "float32", torch.int64: "int32", torch.bool: "bool"}
 
 
 def checks_arguments(call: Call) -> bool:
@@ -83,15 +84,16 @@ def numbers(call: Call) -> list[str]:
     return named + ["other"] * wrapped
 
 
-def invalid(call: Call) -> Iterator[str]:
-    """Variations that PyTorch should refuse."""
-    written = [place for place in call.operands if call.writes(place)][:1]
+def invalid(call: Call, accepted: Collection[torch.dtype]) -> Iterator[str]:
+    """Variations that PyTorch should refuse. `accepted` has a dtype of each kind that it takes."""
     read = [place for place in call.data if not call.writes(place)]
-    for target in written:
-        yield f"overlapping-itself:{target}"
-        yield from (f"overlapping:{place}=1" for place in read[:1])
-        if target not in call.inputs:
-            yield f"out-dtype:{target}=int32"
+    for target in call.op.written[:1]:
+        yield f"overlapping-itself:{target.name}"
+        yield from (f"overlapping:{place}=1" for place in dict.fromkeys(read[:1] + read[-1:]))
+        if target.is_out:
+            yield from (f"out-dtype:{target.name}={name}" for name in ("int32", "bool"))
+    if call.data and checks_arguments(call):
+        yield from (f"wrong-dtype:{n}" for kind, n in _OF_EACH_KIND.items() if kind not in accepted)
     if len(call.inputs) > 1 and checks_arguments(call):
         yield f"mismatched:{list(call.inputs)[-1]}"
     for argument in call.op.arguments if call.inputs and "backward" not in call.key else ():

@@ -67,6 +67,15 @@ def _mixed(call: Call, target: str) -> Call:
     return call.having({place: tensor.to(dtype)})
 
 
+def _wrong_dtype(call: Call, target: str) -> Call:
+    """Gives all the data another dtype, which keeps masks as they are."""
+    dtype = getattr(torch, str(call.dtype))
+    for place, tensor in call.operands.items():
+        if tensor.dtype is dtype and (place in call.data or call.writes(place)):
+            call = _mixed(call, f"{place}={target}")
+    return call
+
+
 def _number(call: Call, target: str) -> Call:
     """Passes a Python number, for a tensor or for a Scalar of another type."""
     place, _, kind = target.partition("=")
@@ -169,6 +178,7 @@ KINDS = {
     "captured": Kind(Stage.LAYOUT, _captured),
     "overlapping": _invalid(Stage.LAYOUT, layouts.aliased),
     "overlapping-itself": _invalid(Stage.LAYOUT, layouts.overlapping_itself),
+    "wrong-dtype": _invalid(Stage.LAYOUT, _wrong_dtype),
     "mismatched": _invalid(Stage.LAYOUT, shapes.mismatched),
     "dim-out-of-range": _invalid(Stage.LAYOUT, shapes.dim_out_of_range),
 }

@@ -48,7 +48,10 @@ class TrialObserver(Observer):
 
     sees_errors = sees_excluded_ops = True
 
-    def __init__(self, manifest: Manifest, accelerator: Accelerator, index: int) -> None:
+    def __init__(
+        self, manifest: Manifest, accelerator: Accelerator, index: int, *, guards_capture: bool
+    ) -> None:
+        self.guards_capture = guards_capture
         self.manifest, self.accelerator, self.host = manifest, accelerator, accelerator.host
         self.candidates: Candidates = {}
         self._current: Observation | None = None
