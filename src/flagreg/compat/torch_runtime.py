@@ -16,7 +16,7 @@ TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 """The dispatch key at which a call enters the transforms of `torch.func`."""
 
 
-shares_storage = torch._C._is_alias_of
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 negative_view = torch._neg_view
 
 

@@ -1,5 +1,6 @@
 """Runs one call on the CPU, as if it had run on its operands' device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.compat.torch_runtime import tree_map
+from flagreg.dispatch import refusals
 from flagreg.dispatch.operands import finder
 
 
@@ -14,6 +16,8 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Copies the operands over, and the results back. Operands that the op writes are written."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
     devices: list[torch.device] = []
+    is_overlapping = op.mutates and refusals.overlapping(op)(args, kwargs)
+    copy_of = _copier_of_storages() if is_overlapping else Tensor.cpu
 
     def to_cpu(value: Any) -> Any:
         if isinstance(value, torch.device) and value.type != "cpu":
@@ -23,7 +27,7 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
             return value
         devices.append(value.device)
         if id(value) not in copies:
-            copies[id(value)] = value, value.cpu()
+            copies[id(value)] = value, copy_of(value)
         return copies[id(value)][1]
 
     cpu_kwargs = tree_map(to_cpu, kwargs)
@@ -43,3 +47,16 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return value.to(devices[0]) if isinstance(value, Tensor) and devices else value
 
     return tree_map(to_device, result)
+
+
+def _copier_of_storages() -> Callable[[Tensor], Tensor]:
+    """Copies views so that they still overlap, and the CPU's kernel can refuse them."""
+    copies: dict[object, Tensor] = {}
+
+    def copy_of(view: Tensor) -> Tensor:
+        storage = view.untyped_storage()
+        if (key := (storage, view.dtype, view.is_conj(), view.is_neg())) not in copies:
+            copies[key] = view.as_strided([storage.nbytes() // view.element_size()], [1], 0).cpu()
+        return copies[key].as_strided(view.shape, view.stride(), view.storage_offset())
+
+    return copy_of

@@ -122,6 +122,7 @@ FLAGS = {
     "empty": ("an input is empty", "no input is empty"),
     "broadcasting": ("the inputs' shapes differ", "the inputs share one shape"),
     "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
+    "complex-scalar": ("a Python number is complex", "no Python number is complex"),
     "capturing": ("a graph is being captured", "no graph is being captured"),
     "lazy-bits": (
         "an operand is a conjugate or negative view",
@@ -179,6 +180,7 @@ class When(Conditions):
     Operands are the call's tensors, those in lists too. Inputs are the operands other than `out=`.
     """
 
+    complex_scalar: StrictBool | None = _flag("complex-scalar")
     lazy_bits: StrictBool | None = _flag("lazy-bits")
     overlapping: StrictBool | None = _flag("overlapping")
     unsafe_cast: StrictBool | None = _flag("unsafe-cast")

@@ -114,7 +114,7 @@ class Call:
     def dtype(self) -> str | None:
         """The name of the first data's dtype, or of the one that a factory is asked for."""
         found = next((t.dtype for t in self.data.values()), self.arguments.get("dtype"))
-        return found and dtype_name(found)
+        return dtype_name(found) if found else None
 
     def argument(self, place: str) -> Argument:
         name = place.partition("[")[0]

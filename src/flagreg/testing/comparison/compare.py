@@ -96,6 +96,7 @@ def _form(name: str, actual: Any, expected: Any) -> Iterator[str]:
 
 
 def _draws(call: Call, name: str, *sides: Tensor) -> Iterator[Mismatch]:
+    sides = tuple(torch.view_as_real(side) if side.is_complex() else side for side in sides)
     if how := distributions.impossible(call, sides[0]):
         yield Mismatch("draws", name, how)
     first = next(pieces(*sides, most=_MOST_DRAWS))

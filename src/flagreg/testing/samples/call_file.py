@@ -100,7 +100,7 @@ class Special(_Model):
 def _form(value: Any) -> str:
     if isinstance(value, dict):
         return next((tag for tag in ("torch", "number") if tag in value), "tensor")
-    forms = {Operand: "tensor", Constant: "torch", Special: "number", list: "list"}
+    forms: dict[type, str] = {Operand: "tensor", Constant: "torch", Special: "number", list: "list"}
     return forms.get(type(value), "value")
 
 

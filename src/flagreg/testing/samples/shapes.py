@@ -18,7 +18,7 @@ _SIZE_ARGUMENTS = frozenset(
     {"size", "input_size", "input_sizes", "output_size", "normalized_shape"}
     | {"n", "m", "steps", "N", "C", "HxW"}
 )
-_LARGEST = 2**22
+LARGEST = 2**22
 _MOST_DIMENSIONS = 7
 
 
@@ -58,7 +58,7 @@ def resized(call: Call, changes: dict[int, int]) -> Call:
     """Replaces each size that is a key of `changes`. Slices are drawn alike in every operand."""
     if not changes or 0 in changes or not changes.keys() <= set(sizes(call)):
         raise Inapplicable
-    if any(math.prod(changes.get(n, n) for n in shape) > _LARGEST for shape in _shapes(call)):
+    if any(math.prod(changes.get(n, n) for n in shape) > LARGEST for shape in _shapes(call)):
         raise Inapplicable
     # A gradient's own sizes follow from the forward call's, and its op takes them on trust.
     holders = [sum(size in shape for shape in _shapes(call)) for size in changes]
@@ -171,7 +171,9 @@ def unequal(call: Call, is_valid: Callable[[Call], bool]) -> Call:
     OpInfo often has one size for a batch and for a row, and then neither can be varied alone.
     """
     for size in [size for size in sizes(call) if size > 1]:
-        dims = [(at, d) for at, t in call.inputs.items() for d in range(t.ndim) if t.size(d) == size]
+        dims = [
+            (at, d) for at, t in call.inputs.items() for d in range(t.ndim) if t.size(d) == size
+        ]
         if len(dims) > _MOST_DIMENSIONS or len(dims) == len(dict(dims)):
             continue
         new = next(n for n in itertools.count(size + 1) if n not in sizes(call))

@@ -18,7 +18,8 @@ from flagreg.testing.reproducer_values import is_structure
 from flagreg.testing.samples import forms, shapes
 from flagreg.testing.samples.forms import Inapplicable
 from flagreg.testing.samples.generator import SampleGenerator, SampleSpec, Scale
-from flagreg.testing.samples.variations import KINDS, STATISTICS, Stage
+from flagreg.testing.samples.values import STATISTICS
+from flagreg.testing.samples.variations import KINDS, Stage
 from flagreg.tools.diagnose.causes import layouts
 from flagreg.tools.diagnose.causes.facts import DTYPES
 
@@ -123,7 +124,7 @@ def _unbroadcast(call: Call, target: str) -> Call:
 def _tensors_for_numbers(call: Call, target: str) -> Call:
     first = next(iter(call.data.values()))
     names = [a.name for a in call.op.arguments if a.is_tensor]
-    numbers = {k: v for k in names if type(v := call.arguments.get(k)) in NUMBERS}
+    numbers = {k: v for k, v in call.arguments.items() if k in names and type(v) in NUMBERS}
     return call.having({k: torch.full(first.shape, v).to(first.dtype) for k, v in numbers.items()})
 
 

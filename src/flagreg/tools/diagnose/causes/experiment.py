@@ -121,7 +121,7 @@ class Experiment:
         """Whether the call still fails after a step, which is then kept. None if unknown."""
         if (result := self._try((*self._simplest, step))) and result.failed:
             self._simplest = result.steps
-        return result and result.failed
+        return result.failed if result else None
 
     def _fails_alone(self) -> bool:
         if not self._by_values and any(map(self._simplify, _DRAWS)):

@@ -9,7 +9,7 @@ import torch
 
 from flagreg import providers
 from flagreg.api import activate
-from flagreg.compat import triton_hooks
+from flagreg.compat import tuners
 from flagreg.compat.changes import Changes
 from flagreg.dispatch.installation import Installation
 from flagreg.launch.settings import Settings
@@ -65,7 +65,7 @@ def start(settings: Settings, folder: Path) -> "Runner":
         strict=True,
     )
     if not settings["simulate"]:
-        triton_hooks.use_smallest_config()  # or each variation would start the autotuner
+        tuners.draw(seed=0)  # or each variation would start the autotuner
     return Runner(observers[-1])
 
 

@@ -32,6 +32,8 @@ from flagreg.tools.verify.worker.guards import AllocationGuards
 from flagreg.tools.verify.worker.observer import Mode, Observation, TrialObserver
 
 _MOST_STEPS = 20_000
+_MOST_STEPS_IF_PLAIN = 300_000
+"""For a call that is not varied, without which an op is untested."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class TrialRunner:
                         )
                     )
                 stack.enter_context(pool.deadline(self._settings.timeout))
-                stack.enter_context(self.observer.accelerator.step_limit(_MOST_STEPS))
+                steps = _MOST_STEPS if sample.kinds else _MOST_STEPS_IF_PLAIN
+                stack.enter_context(self.observer.accelerator.step_limit(steps))
                 scanning = scan and self._settings.simulate
                 asks_for = stack.enter_context(_scanning()) if scanning else set()
                 found = self._run(sample, trial, Observation(sample.call.key, mode))
