@@ -177,7 +177,7 @@ def _source(
         case InRange(_, allowed) if clause.name:
             name, dim = clause.name.split(".")
             argument = next(each for each in op.arguments if each.name == name)
-            yield on_call(_has_size(op.getter(argument), int(dim), allowed))
+            yield on_call(_has_size(op.getter(argument), dim, allowed))
         case InRange(key, allowed):
             inside = " <= {t}.ndim <= ".join(map(constant, allowed.bounds))
             if key == "rank":
@@ -214,13 +214,16 @@ def _has_data(dtypes: frozenset[torch.dtype], op: Schema) -> Test:
     return has_data
 
 
-def _has_size(get: Test, dim: int, allowed: Range) -> Test:
-    low, high = allowed.bounds
+def _has_size(get: Test, which: str, allowed: Range) -> Test:
+    (low, high), dim = allowed.bounds, None if which == "numel" else int(which)
 
     def has_size(args: Args, kwargs: Kwargs) -> bool:
-        tensor = get(args, kwargs)
-        has_dim = isinstance(tensor, Tensor) and -tensor.ndim <= dim < tensor.ndim
-        return has_dim and low <= tensor.shape[dim] <= high  # type: ignore[attr-defined]
+        tensor: object = get(args, kwargs)
+        if not isinstance(tensor, Tensor):
+            return False
+        if dim is None:
+            return low <= tensor.numel() <= high
+        return -tensor.ndim <= dim < tensor.ndim and low <= tensor.shape[dim] <= high
 
     return has_size
 

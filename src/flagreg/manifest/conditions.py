@@ -166,8 +166,8 @@ class Conditions(Model):
 
 
 def _dimension(text: str) -> str:
-    if not re.fullmatch(r"0|-?[1-9][0-9]?", text):
-        raise invalid(f"`{text}` is not a dimension", "write shape.self.0, or shape.self.-1")
+    if not re.fullmatch(r"0|-?[1-9][0-9]?|numel", text):
+        raise invalid(f"`{text}` is not a dimension", "write shape.self.0, shape.self.-1 or shape.self.numel")
     return text
 
 
@@ -189,7 +189,7 @@ class When(Conditions):
         None, description="Some operand reaches over this many elements, its gaps included."
     )
     shape: dict[Name, Annotated[dict[_Dimension, Range], Field(min_length=1)]] = Field(
-        {}, description="Each named operand has this size in this dimension, as in shape.self.0."
+        {}, description="Each named operand has this size, as in shape.self.0 or shape.self.numel."
     )
     given: tuple[Name, ...] = Field((), description="Each named optional argument is not None.")
 

@@ -67,7 +67,8 @@ class InRange(Clause):
         if self.key == "span":
             return f"an operand spans {self.value} elements"
         if self.name:
-            return "{}.size({}) is {}".format(*self.name.split("."), self.value)
+            operand, dim = self.name.split(".")
+            return f"{operand}.{'numel()' if dim == 'numel' else f'size({dim})'} is {self.value}"
         return f"{'an input' if self.key == 'rank' else 'every operand'}'s rank is {self.value}"
 
     def implies(self, other: Clause) -> bool:

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from flagreg.aten.names import family
 from flagreg.compat import ops
-from flagreg.compat.torch_runtime import tree_leaves
-from flagreg.dispatch.refusals import run_on_meta
 from flagreg.testing.calls import Call
 from flagreg.testing.samples import forms, opinfo, shapes, steps
 
@@ -44,15 +42,8 @@ def error_inputs(key: str) -> list[Call]:
         with suppress(forms.Inapplicable):
             call = call if call.key == key else forms.adapt(call, ops.op(key))
             found[str(call)] = call
-    return [call for call in found.values() if not _is_enormous(call)]
-
-
-def _is_enormous(call: Call) -> bool:
-    """Whether a call is valid and would exhaust memory, as one for another overload can be."""
-    with suppress(Exception):
-        result = run_on_meta(call.op, *call.bound_for("meta").split())
-        return any(each.numel() > shapes.LARGEST for each in tree_leaves(result))
-    return False
+    # What one overload refuses, another may carry out.
+    return [call for call in found.values() if not shapes.has_enormous_result(call)]
 
 
 def _in_float64(call: Call) -> Call:

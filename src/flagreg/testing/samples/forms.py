@@ -56,12 +56,18 @@ def _functional(key: str) -> Op:
     raise Inapplicable
 
 
+def without_outputs(call: Call) -> Call:
+    """The call to the functional form, for one whose `out=` tensors have not been added yet."""
+    has_out = any(argument.is_out for argument in call.op.arguments)
+    return Call(_functional(call.key).key, call.arguments) if has_out else call
+
+
 def with_outputs(call: Call) -> Call:
     """Adds any `out=` tensors, in the shapes and dtypes that the functional form returns."""
     names = [argument.name for argument in call.op.arguments if argument.is_out]
     if not names:
         return call
-    results = Call(_functional(call.key).key, call.arguments).run_on_copies()
+    results = without_outputs(call).run_on_copies()
     results = [results] if isinstance(results, Tensor) else results
     blanks = [torch.full(result.shape, 3).to(result.dtype) for result in results]
     return call.having(dict(zip(names, blanks, strict=True)))

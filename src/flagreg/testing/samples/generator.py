@@ -31,7 +31,8 @@ Recorded = Mapping[str, Sequence[Call]]
 _BASES = 12
 _COMBINATIONS = 4
 _COMMON_DTYPES = 7
-_PAST_GRID_LIMIT = 2**16 + 5
+_USUAL_GRID_LIMIT = 2**16 - 1
+_SMALL_BLOCK = 32
 _LONGEST = 2**21 + 2**16 + 5
 
 
@@ -81,6 +82,8 @@ class Scale:
     """The size of a random op's sample."""
     past_2_31: bool
     """Whether a call may compute on more than 2^31 elements."""
+    grid_limits: tuple[int, ...] = ()
+    """The device's, where its manifest has them."""
 
 
 HARDWARE = Scale(row=9000, rows=1200, elements=2**18, draws=2**20, past_2_31=True)
@@ -92,7 +95,11 @@ def _recast(call: Call, old: torch.dtype, new: torch.dtype) -> Call:
 
 
 def _check_shapes(call: Call, start: Call) -> None:
-    """Asks the meta kernel about new shapes, for an op whose own kernels take them on trust."""
+    """Asks the meta kernel about new shapes, before anything runs on them."""
+    if shapes.has_enormous_result(forms.without_outputs(call)):
+        raise forms.Inapplicable
+    if steps.checks_arguments(call):
+        return
     is_refused = refusals.refused(call.op)
     if is_refused(*call.split()) and not is_refused(*start.split()):
         raise forms.Inapplicable
@@ -112,7 +119,7 @@ class SampleGenerator:
         """Builds a spec's call. Raises if a step does not apply, or the op rejects the result."""
         call = start = self._start(spec)
         for stage in Stage:
-            if stage is Stage.TYPE and call is not start and not steps.checks_arguments(call):
+            if stage is Stage.TYPE and call is not start:
                 _check_shapes(call, start)
             if stage is Stage.LAYOUT and call.operands.keys() == call.inputs.keys():
                 call = forms.with_outputs(call)
@@ -212,7 +219,7 @@ class SampleGenerator:
         yield from steps.types(call)
         yield from steps.index_values(call)
         if not forms.is_random(call):
-            yield from ("large", "ties", "nan", "infinity", "exact-multiples")
+            yield from ("large", "tiny", "ties", "nan", "infinity", "exact-multiples")
 
     def _pairs(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
         """Variations that are known to find more together than apart."""
@@ -332,8 +339,11 @@ class SampleGenerator:
             return [f"long:{','.join([*cuts, f'{size}={length}'])}"]
 
         half = SampleSpec("float16" if "float16" in self.dtypes else ordinary.dtype)
-        for size in sizes:
-            yield half.then(*long(size, _PAST_GRID_LIMIT, 2), "positive:200")
+        # An exclusion for the usual limit would hide a lower one, so that gets samples of its own.
+        lower = {limit + 1 for limit in self.scale.grid_limits if limit < _USUAL_GRID_LIMIT}
+        lengths = {_USUAL_GRID_LIMIT + 1, *lower, *(each * _SMALL_BLOCK for each in lower)}
+        for size, length in itertools.product(sizes, sorted(lengths)):
+            yield half.then(*long(size, length + 5, 2), "positive:200")
         for size in () if forms.is_pointwise(self.key) else sizes[:2]:
             yield SampleSpec("bfloat16").then(*long(size, _LONGEST, 1), "positive:1")
 

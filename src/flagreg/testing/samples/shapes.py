@@ -7,10 +7,13 @@ the reference then decides whether the result is a valid call.
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from flagreg.compat.torch_runtime import tree_leaves
+from flagreg.dispatch.refusals import run_on_meta
 from flagreg.testing.calls import Call
 from flagreg.testing.samples.forms import Inapplicable, is_pointwise
 
@@ -18,7 +21,7 @@ _SIZE_ARGUMENTS = frozenset(
     {"size", "input_size", "input_sizes", "output_size", "normalized_shape"}
     | {"n", "m", "steps", "N", "C", "HxW"}
 )
-LARGEST = 2**22
+_LARGEST = 2**22
 _MOST_DIMENSIONS = 7
 
 
@@ -54,11 +57,19 @@ def room(call: Call, grown: list[int], elements: int) -> int:
     return int(min(limits, default=elements))
 
 
+def has_enormous_result(call: Call) -> bool:
+    """Whether running a call could exhaust memory, as the outer product of long operands would."""
+    with suppress(Exception):
+        result = run_on_meta(call.op, *call.bound_for("meta").split())
+        return any(each.numel() > _LARGEST for each in tree_leaves(result))
+    return False
+
+
 def resized(call: Call, changes: dict[int, int]) -> Call:
     """Replaces each size that is a key of `changes`. Slices are drawn alike in every operand."""
     if not changes or 0 in changes or not changes.keys() <= set(sizes(call)):
         raise Inapplicable
-    if any(math.prod(changes.get(n, n) for n in shape) > LARGEST for shape in _shapes(call)):
+    if any(math.prod(changes.get(n, n) for n in shape) > _LARGEST for shape in _shapes(call)):
         raise Inapplicable
     # A gradient's own sizes follow from the forward call's, and its op takes them on trust.
     holders = [sum(size in shape for shape in _shapes(call)) for size in changes]

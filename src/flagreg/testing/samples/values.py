@@ -131,8 +131,8 @@ def neighbours(call: Call, target: str) -> Call:
 
 
 def tiny(call: Call, target: str) -> Call:
-    """Scales floats down, until an epsilon is as large as they are."""
-    return call.having({place: tensor * 2**-12 for place, tensor in _floats(call).items()})
+    """Scales floats down, until an epsilon outweighs them and `exp(x) - 1` loses their digits."""
+    return call.having({place: tensor * 2**-16 for place, tensor in _floats(call).items()})
 
 
 def fractional(call: Call, target: str) -> Call:

@@ -14,6 +14,8 @@ from flagreg.testing.comparison.mismatch import Mismatch
 from flagreg.testing.comparison.outcome import filler, same_bits
 
 _GUARD_CELLS = 2**12
+_MOST_CELLS = 2**23
+"""Guarded memory is kept to a trial's end, and a tuner takes a large buffer for each timing."""
 _ALLOCATING = frozenset({"empty", "zeros", "ones", "full"})
 
 
@@ -33,8 +35,9 @@ class AllocationGuards(DispatchMode):
         words = op.key.partition(".")[0].split("_")
         if op.mutates or _ALLOCATING.isdisjoint(words) or made.device.type in ("cpu", "meta"):
             return made
+        if (length := span(made.shape, made.stride())) > _MOST_CELLS:
+            return made
         with self._unobserved():
-            length = span(made.shape, made.stride())
             memory = made.new_empty(length + _GUARD_CELLS)
             memory[length:].fill_(filler(made.dtype))
             tensor = made.new_empty(0).set_(memory.untyped_storage(), 0, made.shape, made.stride())

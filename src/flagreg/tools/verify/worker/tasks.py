@@ -97,6 +97,7 @@ def _report(
     from flagreg.tools.verify.worker.trials import TrialRunner
 
     scale = generator.SIMULATOR if settings.simulate else generator.HARDWARE
+    scale = replace(scale, grid_limits=observer.manifest.device.grid_limits or ())
     bases, recorded = _recorded(worker, key, settings)
     samples = generator.SampleGenerator(key, bases, settings.seed, scale, recorded)
     runner = TrialRunner(observer, journal, worker, settings)

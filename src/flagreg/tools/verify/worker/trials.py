@@ -145,6 +145,8 @@ class TrialRunner:
             self._leave_if_broken(error)
             if overrun := guards.overrun():
                 return failing(overrun)
+            if call.captured and seen.patched and not seen.ran:
+                return {"verdict": "diverted"}  # to the CPU, whose work no graph can hold
             return self._raised(error)
 
         if seen.ran or seen.patched:
