@@ -1,4 +1,4 @@
-"""Calls that stock FlagGems 5.0.2 gets wrong on an H100, a few for each kind of fault."""
+"""Calls that stock FlagGems 5.0.2 gets wrong, a few for each kind of fault."""
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,33 @@ def cancelling_product(device):
     row = torch.full((4, 32), 400.0, dtype=torch.float16, device=device)
     column = torch.tensor([[400.0], [-400.0]] * 16, dtype=torch.float16, device=device)
     return row @ column
+
+
+def complex_normal(device, *shape):
+    return torch.view_as_complex(normal("cpu", *shape, 2)).to(device)
+
+
+def layer_norm_gradient(device):
+    x = normal(device, 2, 5, 16).requires_grad_()
+    return torch.autograd.grad(F.layer_norm(x, (16,)), x, normal(device, 10, 16).view_as(x))[0]
+
+
+def is_refused(call):
+    try:
+        call()
+    except RuntimeError:
+        return torch.tensor(True)
+    return torch.tensor(False)
+
+
+def draws_repeat(device):
+    kind = torch.device(device).type
+    new = torch.Generator if kind in ("cpu", "cuda") else getattr(torch, kind).Generator
+    first, second = (
+        torch.empty(64, device=device).normal_(generator=new(device).manual_seed(1)).cpu()
+        for _ in range(2)
+    )
+    return first == second
 
 
 KINDS = {
@@ -49,6 +76,32 @@ KINDS = {
         lambda d: F.conv2d(normal(d, 1, 4, 6, 6), normal(d, 4, 4, 3, 3), padding="same"),
     ],
     "optional argument": [lambda d: F.rms_norm(normal(d, 3, 8), (8,))],
+    "three dimensions": [layer_norm_gradient],
+    "negative index": [lambda d: normal(d, 7, 3)[torch.tensor([-2, 1, -7]).to(d)]],
+    "ignored operand": [
+        lambda d: torch.addmv(normal(d, 6) * torch.nan, normal(d, 6, 4), normal(d, 4), beta=0)
+    ],
+    "cells around a view": [lambda d: (torch.arange(12).view(2, 6) == 3).to(d)[:, :2].any()],
+    "neighbouring integers": [lambda d: torch.tensor([2**25, 2**25 + 1]).to(d) > 2**25],
+    "conversion": [lambda d: (normal(d, 5) > 9).copy_(normal(d, 5).sigmoid())],
+    "lazy bits": [
+        lambda d: complex_normal(d, 3, 4).conj().resolve_conj(),
+        lambda d: complex_normal(d, 6).conj().imag.sin(),
+    ],
+    "complex": [lambda d: complex_normal(d, 6).mul_(complex_normal(d, 6))],
+    "partial sums": [lambda d: torch.full((300, 300), 250.0).half().to(d).mean()],
+    "strides of a result": [
+        lambda d: normal(d, 3, 5, 4)[:, torch.tensor([4, 1]).to(d)].view(6, 4),
+    ],
+    "refused call": [lambda d: is_refused(lambda: torch.arange(3).to(d).sub_(1.5))],
+    "private op": [
+        lambda d: aten._weight_norm_interface(normal(d, 4, 6).half(), normal(d, 4, 1).half())[1]
+    ],
+    "generator": [draws_repeat],
+    "small values": [lambda d: (normal(d, 8) * 1e-9).expm1() * 1e9],
+    "more than one block": [
+        lambda d: torch.isin(torch.tensor([9.0]).to(d), torch.arange(300.0).to(d))
+    ],
 }
 
 

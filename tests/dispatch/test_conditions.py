@@ -91,6 +91,23 @@ CASES = [
         lambda: t(2) + 1,
         lambda: t(2, 2) + 1,
     ),
+    ("complex-scalar = true", "add.Tensor", lambda: t(2) + 1j, lambda: t(2) + 1.0),
+    (
+        "lazy-bits = true",
+        "copy_.default",
+        lambda: t(2).copy_(torch._neg_view(t(2))),
+        lambda: t(2).copy_(t(2)),
+    ),
+    ("span = { min = 5 }", "abs.default", lambda: abs(t(6)[::5]), lambda: abs(t(6)[:4])),
+    ("shape.other.0 = 2", "add.Tensor", lambda: t(1) + t(2), lambda: t(2) + t()),
+    ("shape.self.-1 = { min = 3 }", "abs.default", lambda: abs(t(2, 3)), lambda: abs(t(3, 2))),
+    ("shape.other.numel = 4", "add.Tensor", lambda: t(1) + t(2, 2), lambda: t(4) + t(1)),
+    (
+        'given = ["weight"]',
+        "native_layer_norm.default",
+        lambda: F.layer_norm(t(2, 4), (4,), t(4), t(4)),
+        lambda: F.layer_norm(t(2, 4), (4,)),
+    ),
 ]
 
 
@@ -101,6 +118,27 @@ def test_condition(activate, when, key, meets, misses):
     assert act.stats()[key] == {"kernel": 0, "diverted": 1}
     misses()
     assert act.stats()[key] == {"kernel": 1, "diverted": 1}
+
+
+def shifted(x):
+    return x[1:].add_(x[:-1])
+
+
+@pytest.mark.parametrize(
+    ("when", "meets", "error", "misses"),
+    [
+        ("overlapping", lambda: shifted(t(4)), "single memory location", lambda: (x := t(4)).add_(x)),
+        ("overlapping", lambda: t(1).expand(3).add_(1), "single memory", lambda: t(3).add_(t(1))),
+        ("unsafe-cast", lambda: t(2).int().add_(0.5), "can't be cast", lambda: t(2).add_(1)),
+        ("refused", lambda: t(2).add_(t(3)), "must match", lambda: t(2).add_(t(1))),
+    ],
+)
+def test_a_call_that_pytorch_refuses_gets_its_error(activate, when, meets, error, misses):
+    act = activate(exclude("add_.Tensor", when=f"{when} = true"))
+    with pytest.raises(RuntimeError, match=error):
+        meets()
+    misses()
+    assert act.stats()["add_.Tensor"] == {"kernel": 1, "diverted": 1}
 
 
 def test_capturing(activate, monkeypatch):

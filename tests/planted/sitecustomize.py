@@ -17,6 +17,29 @@ def wrong_at_four(kernel):
     return lambda x: kernel(x) + (x == 4)
 
 
+def wrong_at_width_37(kernel):
+    return lambda x: kernel(x) + (x.shape[-1:] == (37,))
+
+
+def overruns_its_scratch(kernel):
+    def planted(x):
+        scratch = x.new_empty(4)
+        if scratch.untyped_storage().nbytes() > scratch.nbytes:  # or this would harm the heap
+            scratch.as_strided([5], [1]).fill_(0)
+        return kernel(x)
+
+    return planted
+
+
+def not_simulated_in_float16(kernel):
+    def planted(x):
+        if str(x.dtype) == "torch.float16":
+            raise sys.modules["flagreg.errors"].NotSimulated("a planted limit")
+        return kernel(x)
+
+    return planted
+
+
 def dawdles(kernel):
     """Reading a value keeps `fast-launch` from skipping the wait."""
     return lambda x: (time.sleep(0.05), x.tolist(), kernel(x))[-1]

@@ -17,6 +17,7 @@ from flagreg.testing.samples import tiling
 
 CPU = torch.device("cpu")
 X = torch.linspace(-4, 4, 24).view(4, 6)
+PICTURES = X.view(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)
 TIED = torch.tensor([[1.0, 5.0, 5.0, 1.0]])
 
 
@@ -72,6 +73,10 @@ def write_densely(native, x):
         ("argmax.default", lambda f, x: f(x) - 1, X, "result is wrong"),
         ("argmax.default", lambda f, x: f(x) + 1, X, "out of range"),
         ("sort.default", lambda f, x: (f(x)[0], torch.tensor([[0, 0, 1, 1]])), TIED, "repeated"),
+        ("sin.default", lambda f, x: f(x).mT.contiguous().mT, X, "result is not contiguous"),
+        ("sin.default", lambda f, x: f(x).contiguous(), PICTURES, "result is not channels-last"),
+        ("sin.default", lambda f, x: f(x).conj().clone(), X * (1 + 1j), "result is wrong"),
+        ("expm1.default", lambda f, x: x.exp() - 1, X * 2**-16, "result is wrong"),
     ],
 )
 def test_a_wrong_kernel_is_caught(key, kernel, x, expected):
@@ -90,7 +95,7 @@ def reversed_unique(native, x, *options):
 
 
 def test_legitimate_differences_are_not_findings():
-    assert verdict("sin.default", lambda f, x: f(x).mT.contiguous().mT, self=X) is None
+    assert verdict("sin.default", lambda f, x: f(x).contiguous(), self=X.mT) is None
     assert verdict("argmax.default", lambda f, x: f(x) + 1, self=TIED) is None
     swapped = torch.tensor([[3, 0, 2, 1]])
     assert verdict("sort.default", lambda f, x: (f(x)[0], swapped), self=TIED) is None
@@ -165,6 +170,6 @@ def test_offsets_past_the_limit_are_tested_by_tiling(monkeypatch):
     def overflows(native, x, dim):
         return native(x, dim).flatten().index_fill(0, torch.arange(1000, x.numel()), 0).view_as(x)
 
-    first, last = tiling.observe(call, tiled, native, CPU, planted(call.key, overflows))
+    first, last = tiled.observe(call, native, CPU, planted(call.key, overflows))
     assert compare(call, first, native, exact(call)) is None
     assert "result is wrong" in compare(call, last, native, exact(call)).text

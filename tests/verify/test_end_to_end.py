@@ -115,6 +115,36 @@ def test_untested_is_not_passed(bare, tmp_path):
     assert "UNTESTED _grouped_mm.default: no OpInfo sample calls it" in result.stdout
 
 
+def test_own_calls_scratch_memory_and_thin_coverage(bare, tmp_path):
+    plants = {
+        "abs.default": "wrong_at_width_37",
+        "neg.default": "overruns_its_scratch",
+        "sin.default": "not_simulated_in_float16",
+    }
+    call = {"op": "abs.default", "args": {"self": {"dtype": "float32", "shape": [2, 37]}}}
+    (calls := tmp_path / "calls.jsonl").write_text(f'{{"format": 1}}\n{json.dumps(call)}\n')
+    options = "--ops", ",".join(plants), "--calls", calls
+    result, results = verify(bare, tmp_path, *options, env=planting(tmp_path, plants))
+
+    assert {f for f in blamed(results) if f[0] != "neg.default"} == {
+        ("abs.default", "wrong-result", "program")
+    }
+    overruns = {f["op"] for f in results["findings"] if "past the end of its own" in f["detail"]}
+    assert overruns == {"neg.default"}
+    dtypes = results["ops"]["sin.default"]["dtypes"]
+    assert [name for name, each in dtypes.items() if each["thin"]] == ["float16"]
+    assert "THIN, by calls judged: sin.default (float16 0 of " in result.stdout
+
+
+def test_a_revision_with_no_change_says_that_nothing_was_tested(bare, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Add a manifest"]):
+        assert execute("git", *command, cwd=tmp_path).returncode == 0
+    result, results = verify(bare, tmp_path, "--since", "HEAD")
+    assert (result.returncode, results["ops"]) == (0, {})
+    assert "no op was tested: none is routed differently than at HEAD" in result.stderr
+
+
 def test_an_interrupted_run_leaves_no_worker_and_resumes(bare, tmp_path):
     env = planting(tmp_path, {"abs.default": "counted", "neg.default": "waits_to_be_interrupted"})
     options = ["--ops", "abs.default,neg.default", "--workers", "1"]

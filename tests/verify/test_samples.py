@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import torch
 from support import forked
@@ -11,9 +12,9 @@ def facts(call):
     return {clause.toml() for clause in finding.facts(call)}
 
 
-def calls(key, seed=0):
+def calls(key, seed=0, scale=generator.SIMULATOR):
     """The op's samples that can be built, by spec."""
-    samples = generator.SampleGenerator(key, bases.collect(key, seed), seed, generator.SIMULATOR)
+    samples = generator.SampleGenerator(key, bases.collect(key, seed), seed, scale)
     built = {}
     for spec in samples.specs(1):
         try:
@@ -37,6 +38,9 @@ def every_kind_is_what_it_says():
         "mixed-dtypes": "mixed-dtypes = true",
         "cpu-scalar": "mixed-devices = true",
         "out-shape": "mixed-shapes = true",
+        "narrowed": "contiguous = false",
+        "negative-view": "lazy-bits = true",
+        "overlapping": "overlapping = true",
         "several-blocks": "numel = { min = 1025 }",
     }
     single = {
@@ -77,6 +81,18 @@ def no_sample_is_enormous():
                 not t.numel() or t.double().nan_to_num(0, 0).max() < 2**20
                 for t in call.inputs.values()
             ), call
+    assert all(call.value("end") < 2**22 for call in bases.error_inputs("arange.default"))
+    for call in calls("mm.default").values():
+        assert len(call.value("self")) * call.value("mat2").size(-1) <= 2**22, call
+
+
+def every_size_goes_past_each_grid_limit():
+    scale = replace(generator.SIMULATOR, grid_limits=(65_535, 255, 255))
+    long = [call for spec, call in calls("bmm.default", 0, scale).items() if "long" in spec.kinds]
+    for dim in range(3):
+        sizes = {call.value("self").size(dim) for call in long}
+        assert any(255 < size < 300 for size in sizes), dim
+        assert any(65_535 < size < 66_000 for size in sizes), dim
 
 
 @forked
@@ -86,3 +102,4 @@ def test_samples():
     ops_with_no_entry_get_samples()
     the_seed_decides_the_samples()
     no_sample_is_enormous()
+    every_size_goes_past_each_grid_limit()
