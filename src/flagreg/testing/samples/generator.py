@@ -289,9 +289,11 @@ class SampleGenerator:
             return
         yield from (SampleSpec("int32").then("neighbours:30"), SampleSpec("int8").then("large"))
         yield from (SampleSpec("int64").then(f"neighbours:{power}") for power in (24, 53))
-        if any(not call.op.is_required(argument) for argument in call.op.arguments):
-            hard = ("tiny", "large", "ties", "infinity")
-            yield from (ordinary.then("default", each) for each in hard)
+        optional = [a for a in call.op.arguments if not call.op.is_required(a)]
+        # With every argument left out, an exclusion for one of them may divert the call.
+        given = (a.name for a in optional if a.name in call.arguments and not a.is_tensor)
+        for step in ("default", *(f"default:{name}" for name in given)) if optional else ():
+            yield from (ordinary.then(step, each) for each in ("tiny", "large", "ties", "infinity"))
         if call.value("beta") is not None:
             yield ordinary.then("ignored-nan:beta")
         if not forms.is_pointwise(self.key):

@@ -12,6 +12,8 @@ from flagreg.testing.comparison.exact import exact
 from flagreg.testing.samples import indices
 from flagreg.testing.samples.enlargement import ELEMENTS, Enlargement
 
+_WIDEST_ELEMENT = 4  # bytes; wider ones would take 16 GiB
+
 
 @dataclass(frozen=True)
 class LargeStride(Enlargement):
@@ -68,6 +70,7 @@ def large_strides(call: Call) -> Iterator[LargeStride]:
     """Spreads the first data along its outer and inner dimensions, and the last along its outer."""
     data = [at for at, t in call.operands.items() if at in call.data or at not in call.inputs]
     data = [place for place in data if max(call.operands[place].shape, default=0) > 2]
+    data = [place for place in data if call.operands[place].element_size() <= _WIDEST_ELEMENT]
     for place in dict.fromkeys(data[:1] + data[-1:]):
         dims = [dim for dim, size in enumerate(call.operands[place].shape) if size > 2]
         both = place == data[0] and not call.op.is_pointwise

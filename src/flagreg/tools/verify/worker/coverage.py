@@ -42,7 +42,7 @@ def op_result(
     elif status == "untested":
         note = "no OpInfo sample calls it, and no recorded model"
         if thin:
-            note = f"its ordinary calls were set aside: {thin[0]}"
+            note = f"too many of its calls were set aside: {thin[0]}"
         elif trials:
             note = "no sample reached its kernel" if valid else trials[0].detail
     ordinary = (trial.dtype for trial in trials if trial.ordinary and trial.verdict == "passed")
