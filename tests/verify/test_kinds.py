@@ -1,0 +1,47 @@
+"""With no exclusions, `verify` finds each kind of fault in FlagGems' own kernels."""
+
+import json
+import sys
+
+from support import execute, flagreg
+
+# The kind of fault: an op that has it, a kind of sample that shows it, and part of the finding.
+FAULTS = {
+    "a model's shapes": ("native_layer_norm_backward.default", "model", "past the end of its own"),
+    "negative indices": ("index.Tensor", "negative-index", "is wrong"),
+    "an operand to ignore": ("addmm.default", "ignored-nan", "such as nan"),
+    "cells around a view": ("any.default", "narrowed", "True for False"),
+    "neighbouring integers": ("eq.Scalar", "neighbours", "True for False"),
+    "a fraction into bool": ("copy_.default", "conversion", "False for True"),
+    "a conjugate view": ("resolve_conj.default", "conjugate-view", "is wrong"),
+    "a negative view": ("copy_.default", "negative-view", "is wrong"),
+    "a complex operand": ("mul_.Tensor", "complex64", "is wrong"),
+    "a long reduction": ("mean.default", "long", "such as inf"),
+    "a result's strides": ("index.Tensor", "inner-index", "is not contiguous"),
+    "a missing error": ("add_.Tensor", "python-scalar", "accepts a call that PyTorch refuses"),
+    "an op with no OpInfo sample": ("_weight_norm_interface.default", "bfloat16", "not float32"),
+    "an ignored generator": ("normal_.default", "generator", "equal seeds"),
+    "too little scratch": ("vdot.default", "long", "past the end of its own float32[1024]"),
+    "a grid's limit": ("bmm.default", "long", "the device's limits"),
+    "random numbers in a graph": ("native_dropout.default", "captured", "two replays"),
+    "tuning in a graph": ("addmm.default", "new-size", "while a graph is being captured"),
+    "a large stride": ("bmm.default", "large-stride", "is wrong"),
+    "a large index": ("index.Tensor", "large-index", "is wrong"),
+}
+
+
+def test_each_kind_is_found_unaided(tmp_path):
+    ops = ",".join({op for op, _, _ in FAULTS.values()})
+    options = "--simulate", "--no-exclusions", "--workers", 2, "--json", "-o", tmp_path
+    results = json.loads(flagreg("verify", "sm90", "--ops", ops, *options, timeout=600).stdout)
+
+    def finding(op, kind, text):
+        shown = (f for f in results["findings"] if kind in (f["dtype"], *f["kinds"]))
+        return next((f for f in shown if f["op"] == op and text in f["detail"]), None)
+
+    assert [fault for fault, how in FAULTS.items() if not finding(*how)] == []
+    assert results["incidents"] == []
+
+    (script := tmp_path / "script.py").write_text(finding(*FAULTS["a missing error"])["reproducer"])
+    ran = execute(sys.executable, script)
+    assert (ran.returncode, "accept" in ran.stderr) == (1, True), ran.stderr
