@@ -127,7 +127,12 @@ def shifted(x):
 @pytest.mark.parametrize(
     ("when", "meets", "error", "misses"),
     [
-        ("overlapping", lambda: shifted(t(4)), "single memory location", lambda: (x := t(4)).add_(x)),
+        (
+            "overlapping",
+            lambda: shifted(t(4)),
+            "single memory location",
+            lambda: (x := t(4)).add_(x),
+        ),
         ("overlapping", lambda: t(1).expand(3).add_(1), "single memory", lambda: t(3).add_(t(1))),
         ("unsafe-cast", lambda: t(2).int().add_(0.5), "can't be cast", lambda: t(2).add_(1)),
         ("refused", lambda: t(2).add_(t(3)), "must match", lambda: t(2).add_(t(1))),

@@ -150,7 +150,9 @@ def _source(
             slots = [op.getter(argument) for argument in op.arguments if argument.is_tensor]
             yield on_call(lambda *call: any(type(get(*call)) in NUMBERS for get in slots), wanted)
         case Flag("complex-scalar", wanted):
-            yield holds("complex in map(type, args) or complex in map(type, kwargs.values())", wanted)
+            yield holds(
+                "complex in map(type, args) or complex in map(type, kwargs.values())", wanted
+            )
         case Flag(key, wanted) if key in refusals.TESTS:
             yield on_call(refusals.TESTS[key](ops.op(op.key)), wanted)
         case Flag(key, wanted):

@@ -54,7 +54,7 @@ class Installation:
         def identity(of: Installation) -> tuple[object, ...]:
             manifest = of.manifest
             return (
-                (manifest.name, manifest.device, manifest.provider),
+                (manifest.name, manifest.device, manifest.provider, manifest.guards_capture),
                 [
                     (e.spec, e.origin, e.generic_only)
                     for e in (*manifest.exclusions, *manifest.patches)
@@ -72,9 +72,8 @@ class Installation:
             if self._vendored.manifest is None:
                 self._vendored = Registry.of(self.manifest, self.accelerator)
             kernels = self.provider.kernels()
-            guards = self._observer is None or self._observer.guards_capture
             self._context = actions.Context(
-                self.accelerator, kernels, self._vendored, self.usage, guards
+                self.accelerator, kernels, self._vendored, self.usage, self.manifest.guards_capture
             )
             tuners.install(changes := self._undoable())
             self.provider.follow_tuners(changes)

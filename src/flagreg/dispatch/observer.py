@@ -25,8 +25,6 @@ class Observer(ABC):
     """Whether a kernel's errors reach it, even if the manifest would fall back."""
     sees_excluded_ops: ClassVar[bool] = False
     """Whether the ops that are excluded outright are registered too."""
-    guards_capture = True
-    """Whether kernels are kept from tuning and synchronising under capture, as in a program."""
 
     @abstractmethod
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:

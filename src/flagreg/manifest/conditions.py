@@ -167,7 +167,9 @@ class Conditions(Model):
 
 def _dimension(text: str) -> str:
     if not re.fullmatch(r"0|-?[1-9][0-9]?|numel", text):
-        raise invalid(f"`{text}` is not a dimension", "write shape.self.0, shape.self.-1 or shape.self.numel")
+        raise invalid(
+            f"`{text}` is not a dimension", "write shape.self.0, shape.self.-1 or shape.self.numel"
+        )
     return text
 
 

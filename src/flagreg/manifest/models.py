@@ -232,6 +232,8 @@ class Manifest:
     dropped: dict[Entry[Any], Entry[Drop]]
     kernels: tuple[Declaration[Kernel], ...] = ()
     workspaces: tuple[Declaration[Workspace], ...] = ()
+    guards_capture: bool = True
+    """Whether kernels are kept from tuning and synchronising while a graph is captured."""
 
     @property
     def path(self) -> Path:
@@ -256,5 +258,6 @@ class Manifest:
         return replace(
             self.without_routes().without_fall_back(),
             exclusions=(),
+            guards_capture=False,
             patches=tuple(entry for entry in self.patches if entry.spec.is_stock),
         )

@@ -41,7 +41,9 @@ def exit_after_fault(error: BaseException) -> NoReturn:
 def raised(accelerator: Accelerator, error: Exception) -> dict[str, Any] | None:
     """The fields of a trial whose kernel raised, or None if the kernel is not at fault."""
     # The CPU's allocator, which is also the simulator's, raises a plain RuntimeError.
-    lacks_memory = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    lacks_memory = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(
+        error
+    )
     if lacks_memory or accelerator.is_own_error(error):
         return None
     symptom = "compile-error" if is_compile_error(error) else "raises"

@@ -203,6 +203,6 @@ def _check(call: Call, trial: Trial, names: dict[str, str], selection: str) -> t
         return result, "", close(f"rtol={bound:g}, atol={bound:g}")
     size = "max().clamp(max=1)" if is_pointwise(call.key) else "square().mean().sqrt()"
     scale = (
-        f"scale = float(torch.as_tensor(expected).cpu().abs().double().nan_to_num(0, 0).{size})\n"
+        f"scale = float(torch.as_tensor(expected).cpu().cdouble().abs().nan_to_num(0, 0).{size})\n"
     )
     return result, "", scale + close(f"rtol={bound:g}, atol={bound:g} * scale")

@@ -61,8 +61,11 @@ class LargeIndex(Enlargement):
 
     def source(self, call: Call, names: Mapping[str, str]) -> tuple[list[str], str]:
         name, count = names[self.place], len(call.operands[self.place])
-        unused = f"{name}.new_empty({self.rows}, *{name}.shape[1:])"
-        lines = [f"{name} = torch.cat([{unused}, {name}])", f"{names[self.index]} += {self.rows}"]
+        lines = [
+            f"rows, {name} = {name}, {name}.new_empty({self.rows + count}, *{name}.shape[1:])",
+            f"{name}[{self.rows}:] = rows",
+            f"{names[self.index]} += {self.rows}",
+        ]
         return lines, f"[-{count}:]"
 
 

@@ -48,10 +48,7 @@ class TrialObserver(Observer):
 
     sees_errors = sees_excluded_ops = True
 
-    def __init__(
-        self, manifest: Manifest, accelerator: Accelerator, index: int, *, guards_capture: bool
-    ) -> None:
-        self.guards_capture = guards_capture
+    def __init__(self, manifest: Manifest, accelerator: Accelerator, index: int) -> None:
         self.manifest, self.accelerator, self.host = manifest, accelerator, accelerator.host
         self.candidates: Candidates = {}
         self._current: Observation | None = None

@@ -49,9 +49,7 @@ def _start(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
             raise ActivationError(absent + hint)
         from flagreg.tools.verify.worker.observer import TrialObserver
 
-        return TrialObserver(
-            manifest, accelerator, worker.number, guards_capture=settings.exclusions
-        )
+        return TrialObserver(manifest, accelerator, worker.number)
     except Exception as error:
         raise ActivationError(f"cannot verify {manifest.name}: {cause_of(error)}") from None
 
