@@ -11,8 +11,10 @@ from flagreg.aten.schema import Argument
 from flagreg.compat.ops import Args, Kwargs, Op
 
 # What these do depends on the build and the machine. Sobol's kernels write out of bounds, and
-# `save` writes a file.
-_NEVER = re.compile(r"cudnn|cufft|fbgemm|miopen|mkldnn|nnpack|quantized|sobol|vulkan|^save\.")
+# `save` and `from_file` write files.
+_NEVER = re.compile(
+    r"cudnn|cufft|fbgemm|miopen|mkldnn|nnpack|quantized|sobol|vulkan|^(save|from_file)\."
+)
 _MASKS = ("mask", "condition")
 _PLAIN: dict[str, Any] = {
     "float": 0.5,
