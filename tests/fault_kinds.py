@@ -100,7 +100,7 @@ KINDS = {
     "generator": [draws_repeat],
     "small values": [lambda d: (normal(d, 8) * 1e-9).expm1() * 1e9],
     "more than one block": [
-        lambda d: torch.isin(torch.tensor([9.0]).to(d), torch.arange(300.0).to(d))
+        lambda d: torch.isin(torch.tensor([200.0]).to(d), torch.arange(300.0).to(d))
     ],
 }
 

@@ -55,8 +55,9 @@ def planting(folder, plants):
 
 
 def interruptible():
-    """For `preexec_fn`. A shell's background jobs ignore SIGINT, and so would their children."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    """For `preexec_fn`. A shell's background jobs ignore these, and so would their children."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def python(source, *args, **options):

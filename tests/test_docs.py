@@ -31,8 +31,9 @@ def test_adding_a_vendor_takes_toml_alone(tmp_path):
     )
     assert [step.returncode for step in (look, run, find, again)] == [0, 0, 1, 0], run.stderr
     assert "flag_gems.ops.erf:erf" in run.stderr
-    exclusions = check(tmp_path / "acme.toml").manifest.exclusions
-    assert [str(Condition.of(entry.spec.when)) for entry in exclusions] == [
+    entries = [entry.spec for entry in check(tmp_path / "acme.toml").manifest.exclusions]
+    assert {op for entry in entries for op in entry.ops} == {"erf.default", "copy_.default"}
+    assert [str(Condition.of(entry.when)) for entry in entries if "erf.default" in entry.ops] == [
         "an operand is integer or bool",
         "an operand is float64",
     ]

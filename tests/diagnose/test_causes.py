@@ -16,7 +16,7 @@ from flagreg.tools.diagnose.causes.worker import OneKernel, Runner
 from flagreg.tools.diagnose.findings import Findings
 
 
-class Bench:
+class Variations:
     def __init__(self, runner, file):
         self.offers = functools.partial(runner.offers, file)
         self.prepare = functools.partial(runner.prepare, file)
@@ -49,7 +49,9 @@ def vary(activate, plant, tmp_path, monkeypatch):
         monkeypatch.setattr(Installation, "find_observer", find)
         activate(exclusions=False)
         torch.save(call, tmp_path / "call")
-        return Experiment(Bench(Runner(seen[-1]), tmp_path / "call"), trial_of(call), budget).run()
+        return Experiment(
+            Variations(Runner(seen[-1]), tmp_path / "call"), trial_of(call), budget
+        ).run()
 
     return vary
 

@@ -116,9 +116,8 @@ def test_two_ops_that_fail_only_together_are_found_by_bisection(diagnose, tmp_pa
         assert exact[0] or exact[2], "both are off"
     """
     plants = {"neg.default": "adds_a_hair", "abs.default": "adds_a_hair"}
-    result, found = diagnose(
-        source, "--repeats", 1, "--ops", "neg,relu,abs", "--propose", "fix.toml", plants=plants
-    )
+    options = ("--repeats", 1, "--variations", 0, "--ops", "neg,relu,abs", "--propose", "fix.toml")
+    result, found = diagnose(source, *options, plants=plants)
     summary = [(c["op"], c["together_with"], c["set_aside"]) for c in found["culprits"]]
     assert summary == [
         ("abs.default", ["neg.default"], True),

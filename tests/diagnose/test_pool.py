@@ -1,21 +1,9 @@
 """A fork of a worker takes the death in its place."""
 
-import os
-import time
-
 import pytest
+from pool_tasks import forking
 
 from flagreg.testing import pool
-
-
-def forking(worker, fate):
-    def work():
-        with pool.deadline(0.2):
-            return {"returns": os.getppid, "aborts": os.abort, "hangs": lambda: time.sleep(9)}[
-                fate
-            ]()
-
-    return pool.in_fork(worker, work)
 
 
 def test_the_worker_outlives_a_fork_that_aborts_or_hangs():

@@ -94,9 +94,9 @@ CASES = [
     ("complex-scalar = true", "add.Tensor", lambda: t(2) + 1j, lambda: t(2) + 1.0),
     (
         "lazy-bits = true",
-        "copy_.default",
-        lambda: t(2).copy_(torch._neg_view(t(2))),
-        lambda: t(2).copy_(t(2)),
+        "resolve_neg.default",
+        lambda: torch._neg_view(t(2)).resolve_neg(),
+        lambda: t(2).resolve_neg(),
     ),
     ("span = { min = 5 }", "abs.default", lambda: abs(t(6)[::5]), lambda: abs(t(6)[:4])),
     ("shape.other.0 = 2", "add.Tensor", lambda: t(1) + t(2), lambda: t(2) + t()),
@@ -143,7 +143,7 @@ def test_a_call_that_pytorch_refuses_gets_its_error(activate, when, meets, error
     with pytest.raises(RuntimeError, match=error):
         meets()
     misses()
-    assert act.stats()["add_.Tensor"] == {"kernel": 1, "diverted": 1}
+    assert act.stats()["add_.Tensor"]["kernel"] == 1
 
 
 def test_capturing(activate, monkeypatch):

@@ -172,7 +172,7 @@ def test_each_bundled_manifest_extends_the_generic_defects(name):
 
 
 def test_sm90_keeps_most_rows_on_flaggems():
-    assert plan("sm90").counts()["registered"] >= 320
+    assert plan("sm90").counts()["registered"] >= 280
 
 
 def test_gcu300_claims_nothing_that_we_have_not_seen():

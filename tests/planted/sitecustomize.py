@@ -18,7 +18,7 @@ def wrong_at_four(kernel):
 
 
 def wrong_at_width_37(kernel):
-    return lambda x: kernel(x) + (x.shape[-1:] == (37,))
+    return lambda x: kernel(x) + 1 if x.shape[-1:] == (37,) else kernel(x)
 
 
 def overruns_its_scratch(kernel):
@@ -84,7 +84,7 @@ def faults_later(kernel):
 
 def calls_neg(kernel):
     """Right in itself, and wrong through the planted `neg`."""
-    return lambda x: kernel(x.neg().neg()) if x.is_floating_point() else kernel(x)
+    return lambda x: kernel(x.neg().neg()) if str(x.dtype) == "torch.float32" else kernel(x)
 
 
 def waits_to_be_interrupted(kernel):

@@ -45,7 +45,7 @@ def test_no_torch_is_needed(git, tmp_path):
 
 def test_annotations_name_the_file_and_line_once(cli, manifest, tmp_path, monkeypatch):
     (tmp_path / "sub").mkdir()
-    manifest(exclude("gleu") + exclude("softmax"), "sub/parent.toml", "../base.toml")
+    manifest(exclude("gleu") + exclude("batch_norm_backward"), "sub/parent.toml", "../base.toml")
     manifest(name="sub/child.toml", extends="parent.toml")
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
     monkeypatch.chdir(tmp_path / "sub")

@@ -78,7 +78,7 @@ def test_importing_an_export_excludes_no_less(cli, tmp_path, target):
     back = routes("back.toml")
     held = [key for key, route in routes("sm90").items() if route.exclusions]
     assert {back[key].status for key in held} == {"excluded"}
-    assert back["abs.default"].status == "registered"
+    assert back["bitwise_not.default"].status == "registered"
     if target not in ("comma", "flaggems-include"):
         assert check("back.toml").problems == ()  # so every reason came back
 
@@ -129,4 +129,4 @@ def test_flaggems_itself_registers_nothing_that_the_manifest_excludes(name, tmp_
         registered(flag_gems.only_enable, include=export("flaggems-include")),
     ):
         assert keys.isdisjoint(held)
-        assert "abs.default" in keys
+        assert "bitwise_not.default" in keys

@@ -14,6 +14,25 @@ from fault_kinds import check_every_kind
 from support import ROOT, exclude, execute, flagreg, forked, interruptible, planting
 
 
+@pytest.fixture
+def bare(bare):
+    """It excludes FlagGems' own faults in the ops used here, so that only planted ones show."""
+    stock = [
+        (["abs", "neg", "isnan", "isinf", "logical_not", "sin"], 'dtypes = ["complex"]'),
+        (["copy"], "lazy-bits = true"),
+        (["sin"], 'dtypes = ["float64"]'),
+        (["neg"], 'dtypes = ["bool"]'),
+    ]
+    entries = (exclude(*ops, when=w, more=f'id = "stock-{n}"') for n, (ops, w) in enumerate(stock))
+    bare.write_text(bare.read_text() + "".join(entries))
+    return bare
+
+
+def standings(results):
+    found = results["exclusions"].items()
+    return {label: e["status"] for label, e in found if not label.startswith("stock-")}
+
+
 def verify(manifest, folder, *options, env=None, workers=1):
     """Each further worker costs seconds to start."""
     where = ("--simulate", "--workers", workers, "-o", folder / "out")
@@ -56,7 +75,7 @@ def test_each_planted_fault_is_blamed_on_its_own_op(bare, tmp_path):
     assert "the simulator" in result.stdout.splitlines()[-2] + result.stdout.splitlines()[-1]
 
     suite = ElementTree.parse(tmp_path / "out" / "junit.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("6", "4")
+    assert (suite.get("tests"), suite.get("failures")) == (str(6 + len(results["exclusions"])), "4")
 
     for name, status in (("neg.default-1.py", 1), ("abs.default-1.py", -signal.SIGABRT)):
         assert (
@@ -87,7 +106,7 @@ def test_a_proposal_is_narrow_and_cures_the_findings(bare, tmp_path):
     result, results = verify(proposal, tmp_path, "--ops", "neg", "--seed", 7, env=env)
     assert result.returncode == 0
     assert results["ops"]["neg.default"]["ordinary"] == "float32"
-    assert [e["status"] for e in results["exclusions"].values()] == ["still fails"]
+    assert list(standings(results).values()) == ["still fails"]
 
 
 def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):
@@ -99,7 +118,7 @@ def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):
         + exclude("isnan", more=f'id = "slow"\nsymptom = "slow"\n{simulated}')
     )
     result, results = verify(bare, tmp_path, "--ops", "neg.default,abs.default,isnan")
-    assert {label: e["status"] for label, e in results["exclusions"].items()} == {
+    assert standings(results) == {
         "stale": "no longer fails here",
         "hardware": "cannot be checked here",
         "slow": "cannot be checked here",
@@ -112,7 +131,7 @@ def test_untested_is_not_passed(bare, tmp_path):
     result, results = verify(bare, tmp_path, "--ops", "_grouped_mm,fmod")
     assert "`fmod` gets no FlagGems kernel here" in result.stderr
     assert (result.returncode, results["ops"]["_grouped_mm.default"]["status"]) == (1, "untested")
-    assert "UNTESTED _grouped_mm.default: no OpInfo sample calls it" in result.stdout
+    assert "UNTESTED _grouped_mm.default: RuntimeError: Expected mat_a" in result.stdout
 
 
 def test_own_calls_scratch_memory_and_thin_coverage(bare, tmp_path):
@@ -205,7 +224,7 @@ def test_the_gcu300_defect_models_are_found(tmp_path):
 def test_gcu300_keeps_clear_of_them_and_its_probes_see_them(tmp_path):
     result, results = verify("gcu300", tmp_path, *MODELS, "--ops", f"{REPORTED},gelu.default")
     assert result.returncode == 0, result.stdout
-    standing = {label: e["status"] for label, e in results["exclusions"].items()}
+    standing = standings(results)
     assert standing["float-modulo"] == standing["int64-fill"] == "still fails"
 
 

@@ -26,7 +26,8 @@ def calls(key, seed=0, scale=generator.SIMULATOR):
 
 def every_kind_is_what_it_says():
     built = calls("add.out")
-    assert {spec.dtype for spec in built if not spec.steps} == set(generator.DTYPES)
+    added = {dtype for dtype in generator.DTYPES if not dtype.startswith("float8")}
+    assert {spec.dtype for spec in built if not spec.steps} == added
     promises = {
         "transposed": "contiguous = false",
         "sliced": "contiguous = false",
@@ -81,9 +82,10 @@ def no_sample_is_enormous():
                 not t.numel() or t.double().nan_to_num(0, 0).max() < 2**20
                 for t in call.inputs.values()
             ), call
-    assert all(call.value("end") < 2**22 for call in bases.error_inputs("arange.default"))
+    for call in bases.error_inputs("arange.default"):
+        assert not 2**22 <= call.value("end") < math.inf, call
     for call in calls("mm.default").values():
-        assert len(call.value("self")) * call.value("mat2").size(-1) <= 2**22, call
+        assert math.prod(call.value("self").shape[:1] + call.value("mat2").shape[1:]) <= 2**22, call
 
 
 def every_size_goes_past_each_grid_limit():

@@ -27,7 +27,7 @@ _FEW = 3
 """The variations that are run only to confirm a condition, where they may kill the worker."""
 
 
-class Bench(Protocol):
+class Variations(Protocol):
     """Builds and runs the variations of one call."""
 
     def offers(self, steps: Steps) -> tuple[list[int], list[str]]:
@@ -47,8 +47,8 @@ class _Spent(Exception):
 class Experiment:
     """Changes one thing at a time, and keeps each simplification that leaves the call failing."""
 
-    def __init__(self, bench: Bench, failure: Trial, budget: int) -> None:
-        self._bench, self._failure, self._budget = bench, failure, budget
+    def __init__(self, variations: Variations, failure: Trial, budget: int) -> None:
+        self._variations, self._failure, self._budget = variations, failure, budget
         self._results: dict[Steps, Result | None] = {}
         self._simplest: Steps = ()
         self._by_values = failure.statistical
@@ -94,8 +94,8 @@ class Experiment:
             if self._budget <= 0:
                 raise _Spent
             self._results[steps] = None
-            if (trial := self._bench.prepare(steps)) and not self._is_needless(steps, trial):
-                trial = self._bench.attempt(trial)
+            if (trial := self._variations.prepare(steps)) and not self._is_needless(steps, trial):
+                trial = self._variations.attempt(trial)
                 self._budget -= _HANG if trial.symptom == "hang" else _DEATH if trial.died else 1
                 if trial.verdict in ("passed", "failed"):
                     self._results[steps] = Result(
@@ -137,7 +137,7 @@ class Experiment:
                 self._simplify(step)
                 self._settled.add(choice.kind_of(step))
             self._vary_rank()
-        offered = self._bench.offers(self._simplest)[1]
+        offered = self._variations.offers(self._simplest)[1]
         for kinds in [("in-dtype",)] + [_OF_ARGUMENTS] * (not self._by_values):
             for step in (step for step in offered if choice.kind_of(step) in kinds):
                 result = self._try((*self._simplest, step))
@@ -156,7 +156,7 @@ class Experiment:
         self._settled.update(("added-dim", "merged-dims", "dropped-dim"))
 
     def _shrink(self) -> None:
-        sizes = self._bench.offers(self._simplest)[0]
+        sizes = self._variations.offers(self._simplest)[0]
         if math.prod(sizes) <= _SMALL and not any(f.key == "numel" for f in self._failure.facts):
             return
         least: dict[int, int] = {}
@@ -166,7 +166,7 @@ class Experiment:
         if least and self._simplify(_resized(least.items())):
             return
         for size in sorted(least):
-            choices = _smaller(size, self._bench.offers(self._simplest)[0])
+            choices = _smaller(size, self._variations.offers(self._simplest)[0])
             while choices:  # the smallest first, and then by halves
                 at = 0 if size in least else len(choices) // 2
                 least.pop(size, None)
@@ -174,7 +174,7 @@ class Experiment:
                     size, choices = choices[at], choices[:at]
                 else:
                     choices = choices[at + 1 :]
-        sizes = self._bench.offers(self._simplest)[0]
+        sizes = self._variations.offers(self._simplest)[0]
         for size in (size for size in sizes if size > 1):
             self._try((*self._simplest, _resized([(size, 1)])))
             for smaller_size in _smaller(size, sizes)[:1]:
@@ -213,7 +213,7 @@ class Experiment:
     def _further(self, steps: Steps) -> list[str]:
         """One step of each of verify's kinds that suits a call."""
         by_kind: dict[str, list[str]] = {}
-        for step in self._bench.offers(steps)[1]:
+        for step in self._variations.offers(steps)[1]:
             if (kind := choice.kind_of(step)) not in ("in-dtype", *_OF_ARGUMENTS):
                 by_kind.setdefault(kind, []).append(step)
         first = sorted(by_kind, key=lambda kind: kind not in ("several-blocks", "sliced"))

@@ -50,7 +50,7 @@ def _task(
 
 
 @dataclass(frozen=True)
-class _Bench:
+class _Variations:
     worker: pool.Worker
     settings: Settings
     timeout: float
@@ -94,9 +94,9 @@ def explain(
         files = ((trial, saved.find(program.scratch, trial)) for trial in failures[key])
         for trial, file in files:
             if file and len(found) < _MOST_CALLS and not any(trial.meets(c) for c, _ in found):
-                bench = _Bench(worker, program.settings, timeout, file, trial.died)
+                variations = _Variations(worker, program.settings, timeout, file, trial.died)
                 try:
-                    found += filter(None, [Experiment(bench, trial, budget).run()])
+                    found += filter(None, [Experiment(variations, trial, budget).run()])
                 except CancelledError:
                     raise
                 except Exception as error:  # the culprit stands, with its condition untested
