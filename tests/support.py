@@ -15,6 +15,7 @@ import sys
 import tempfile
 import textwrap
 import traceback
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -128,7 +129,7 @@ def _parents():
 
 
 def _orphaned(path):
-    return re.sub(r'(?m)^extends = "(?!shared/kernels).*', "", path.read_text())
+    return re.sub(r'(?m)^(extends = "(?!shared/kernels)|instead = ).*', "", path.read_text())
 
 
 def write_overlay(folder, body="", extends="gcu300", name="overlay.toml"):
@@ -141,3 +142,15 @@ def write_overlay(folder, body="", extends="gcu300", name="overlay.toml"):
     path = Path(folder, name)
     path.write_text(f'schema = 1\nextends = "{extends}"\n{textwrap.dedent(body)}', encoding="utf-8")
     return path
+
+
+def places(activation):
+    """Each op's calls under an activation, as `(op, via, *why)`, with their count."""
+    found = Counter()
+    for call in activation.usage()["calls"]:
+        found[(call["op"], call["via"], *call["why"])] += call["count"]
+    return found
+
+
+def left_the_device(activation):
+    return {call["op"] for call in activation.usage()["calls"] if call["where"] == "host"}

@@ -17,6 +17,7 @@ from flagreg.errors import (
 if TYPE_CHECKING:
     from flagreg.api import Activation, activate
     from flagreg.kernels.attention import attention
+    from flagreg.kernels.limits import limits
     from flagreg.kernels.linear import linear
     from flagreg.kernels.workspace import Workspace, workspace
 
@@ -30,6 +31,7 @@ __all__ = [
     "WorkspaceError",
     "activate",
     "attention",
+    "limits",
     "linear",
     "workspace",
 ]

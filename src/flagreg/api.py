@@ -27,7 +27,7 @@ def activate(
     Args:
         manifest: a bundled name, such as `"gcu300"`, or a path.
         simulate: use the simulator in place of the vendor's device and driver.
-        record: count calls, for `Activation.stats` and `Activation.report`.
+        record: count calls, for `Activation.stats`, `usage` and `report`.
         strict: raise, rather than return an inactive `Activation`.
         exclusions: with False, register every op and divert nothing, as stock FlagGems does.
         defects: the simulator's defect models to turn on.

@@ -107,6 +107,8 @@ def _compare(stored: Inventory, live: Inventory, path: Path, *, whole: bool) -> 
         stored = stored.model_copy(update={"tables": tables})
     if not stored.arguments:  # they follow from the schemas, and older files lack them
         live = live.model_copy(update={"arguments": {}})
+    if not stored.decompositions:
+        live = live.model_copy(update={"decompositions": {}})
     old, new = (each.dumps().splitlines(keepends=True) for each in (stored, live))
     if old != new:
         sys.stdout.writelines(difflib.unified_diff(old, new, str(path), "installed", n=0))

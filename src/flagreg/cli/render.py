@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flagreg.cli import render_kernels
+from flagreg.cli import render_kernels, render_repairs
 from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry
+from flagreg.manifest.patches import PatchEntry
 from flagreg.rules import composites
 from flagreg.rules.rule import ExclusionRule
 from flagreg.rules.table import Route, RuleTable
@@ -27,7 +28,9 @@ def _rationale(entry: Entry[Justified]) -> dict[str, Any]:
 def plan_data(plan: RuleTable) -> dict[str, Any]:
     def exclusion(rule: ExclusionRule) -> dict[str, Any]:
         when = str(rule.condition) or None
-        return _rationale(rule.entry) | {"symptom": rule.entry.spec.symptom, "when": when}
+        spec = rule.entry.spec
+        instead = [remedy.data() for remedy in spec.instead]
+        return _rationale(rule.entry) | {"symptom": spec.symptom, "when": when, "instead": instead}
 
     routes = {
         key: {
@@ -38,6 +41,7 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
             "skipped": route.skipped,
             "reaches": [leak.reaches for leak in route.leaks],
             "vendored": [kernel.label for kernel in route.vendored],
+            "repairs": render_repairs.data(route),
         }
         for key, route in plan.routes.items()
     }
@@ -52,6 +56,8 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
         "dormant": plan.dormant,
         **render_kernels.data(plan.manifest),
         "routes": routes,
+        "repairs": plan.manifest.provider.repairs,
+        "supplied": {k: render_repairs.data(r) for k, r in plan.other_routes.items() if r.repairs},
     }
 
 
@@ -65,8 +71,8 @@ def _leaks(route: Route) -> Iterator[str]:
 
 def _detail(route: Route) -> str:
     if route.status == "excluded":
-        return ", ".join(rule.entry.label for rule in route.exclusions)
-    unless = [f"unless {rule.condition} ({rule.entry.label})" for rule in route.exclusions]
+        return ", ".join(render_repairs.label(rule) for rule in route.exclusions)
+    unless = [f"unless {r.condition} ({render_repairs.label(r)})" for r in route.exclusions]
     return route.skipped or "; ".join(["vendor" if route.row.vendor else "generic", *unless])
 
 
@@ -80,6 +86,7 @@ def plan_text(plan: RuleTable) -> str:
         f"dropped {entry.label}: {drop.spec.reason}" for entry, drop in manifest.dropped.items()
     ]
     notes += render_kernels.summary(manifest)
+    notes += render_repairs.summary(plan)
     if plan.dormant:
         notes.append(f"dormant, since this FlagGems has no kernel: {', '.join(plan.dormant)}")
     notes += [leak for route in plan.routes.values() for leak in _leaks(route)]
@@ -100,6 +107,8 @@ def _exclusion(rule: ExclusionRule, verb: str) -> Iterator[str]:
     name = f"`{spec.id}` at {entry.origin}" if spec.id else entry.origin
     yield f"{verb} {name}" + (f" when {rule.condition}" if rule.condition else "")
     yield f"  reason: {spec.reason}"
+    if spec.instead:
+        yield f"  instead: {', '.join(map(str, spec.instead))}"
     if spec.symptom:
         yield f"  symptom: {spec.symptom}"
     if ranges := spec.versions.ranges():
@@ -113,6 +122,8 @@ def _route(plan: RuleTable, route: Route) -> Iterator[str]:
         yield from render_kernels.route(kernel)
     if route.routed:
         yield f"runs {possessive(provider)} {kind} {route.row.kernel}"
+    elif route.is_repaired:
+        yield f"is repaired, or else keeps the kernel that it had before {provider}"
     else:
         yield f"keeps the kernel that it had before {provider}"
     if route.skipped:
@@ -120,8 +131,9 @@ def _route(plan: RuleTable, route: Route) -> Iterator[str]:
     for rule in route.diversions:
         if isinstance(rule, ExclusionRule) and rule in route.exclusions:
             yield from _exclusion(rule, "diverted by" if route.routed else "excluded by")
-        elif isinstance(rule.entry, Entry) and route.routed:
-            yield rule.why
+        elif isinstance(rule.entry, Entry) and isinstance(rule.entry.spec, PatchEntry):
+            yield from [rule.why] * (route.routed or route.is_repaired)
+    yield from render_repairs.explanation(plan, route)
     for rule in plan.exclusions:
         if (why := plan.lapsed.get(rule.entry)) and route.key in rule.keys:
             yield f"`{rule.entry.label}` does not apply: it {why}"
@@ -155,7 +167,11 @@ def explanation(plan: RuleTable, name: str, keys: list[str]) -> str:
     for key in keys:
         if route := plan.routes.get(key):
             groups.setdefault((route.status, *_route(plan, route)), []).append(key)
-    if rest := [key for key in keys if key not in plan.routes]:
+        elif (route := plan.other_routes.get(key)) and route.is_repaired:
+            body = ["no FlagGems kernel", *render_repairs.explanation(plan, route)]
+            groups.setdefault(tuple(body), []).append(key)
+    explained = {key for alike in groups.values() for key in alike}
+    if rest := [key for key in keys if key not in explained]:
         body = ["no FlagGems kernel", "keeps the kernel that it has, which may call other ops"]
         body += _parts(plan, rest, "")
         for rule in () if groups else plan.exclusions:

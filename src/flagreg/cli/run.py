@@ -1,5 +1,8 @@
 """`flagreg run`."""
 
+import json
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +13,8 @@ from flagreg.cli.options import (
     NoExclusionsOption,
     SimulateOption,
     checked_defects,
+    emit,
+    fail,
     load,
 )
 from flagreg.cli.tools import CommandArgument
@@ -27,6 +32,10 @@ def run(
     ] = False,
     no_exclusions: NoExclusionsOption = False,
     defect: DefectOption = None,
+    usage: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write, as JSON, where all processes' calls ran."),
+    ] = None,
 ) -> None:
     """Run an unmodified program with a manifest active, in its child processes too."""
     from flagreg.launch import parent
@@ -37,5 +46,10 @@ def run(
     settings = for_manifest(
         checked.manifest, simulate=simulate, exclusions=not no_exclusions, defects=defects
     )
-    settings.update({"record": report, "strict": strict})
-    raise typer.Exit(parent.run(command, settings))
+    settings.update({"record": report or usage is not None, "strict": strict})
+    if usage and (usage.is_dir() or not os.access(usage.resolve().parent, os.W_OK)):
+        fail(f"cannot write {usage}: it is a folder, or its folder is missing or read-only", 2)
+    status, calls = parent.run(command, settings, report=report)
+    if usage:
+        emit(json.dumps(calls, indent=1) + "\n", usage)
+    raise typer.Exit(status)

@@ -102,7 +102,7 @@ def verify(
         except ValueError as error:
             fail(str(error), 2)
         tools.prepare_output(stack, folder, propose, checked)
-        table = inventory.table(policy.provider.backend)
+        table = checked.table.all_routes
         expected = len(table if wanted is None else wanted & table.keys()) // part[1]
         pool = stack.enter_context(Pool(max(min(workers or default_workers(), expected), 1)))
         current = run.Run(policy, settings, pool, folder)
@@ -130,7 +130,7 @@ def verify(
         if not results.complete:
             raise typer.Exit(INTERRUPTED)
         if propose:
-            tools.propose(propose, checked, current.proposals())
+            tools.propose(propose, checked, current.proposals(checked))
     raise typer.Exit(not results.clean)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flagreg.aten import names
+from flagreg.aten import forms, names
 from flagreg.aten.schema import Argument, Arguments
 from flagreg.compat.numbers import NUMBERS, with_numbers
 
@@ -56,6 +56,10 @@ class Op:
         return any(torch.Tag.pointwise in other.overload.tags for other in relatives(self.key))
 
     @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.overload.tags
+
+    @property
     def takes_numbers(self) -> bool:
         """Whether Python's operators may hand this op a number in place of a tensor."""
         return torch._C._should_allow_numbers_as_tensors(self.key.partition(".")[0])
@@ -74,6 +78,26 @@ class Op:
             return lambda args, kwargs: kwargs.get(name, default)
         return lambda args, kwargs: args[position] if position < len(args) else default
 
+    def bind(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """A call's arguments by name, without the defaults that the dispatcher left out."""
+        return {a.name: value for a, value in zip(self.arguments, args, strict=False)} | kwargs
+
+    def with_defaults(self, values: Kwargs) -> Kwargs:
+        declared = self.overload._schema.arguments
+        return {a.name: values.get(a.name, a.default_value) for a in declared}
+
+    def unbind(self, values: Kwargs) -> tuple[Args, Kwargs]:
+        """The inverse of `bind`."""
+        given = [a for a in self.arguments if a.name in values]
+        count = max((a.position + 1 for a in given if a.position is not None), default=0)
+        args = tuple(self.with_defaults(values).values())[:count]
+        return args, {a.name: values[a.name] for a in given if a.position is None}
+
+    @property
+    def returns(self) -> list[str]:
+        """The type of each result."""
+        return [str(result.type) for result in self.overload._schema.returns]
+
     def has_kernel(self, dispatch_key: str) -> bool:
         """Whether a kernel is registered under this very key, rather than inherited."""
         return torch._C._dispatch_has_kernel_for_dispatch_key(self.overload.name(), dispatch_key)
@@ -88,6 +112,10 @@ class Op:
         """Whether a key is served by the op's CompositeImplicitAutograd kernel."""
         composite = self.has_kernel("CompositeImplicitAutograd")
         return composite and self.owner(dispatch_key).endswith("[math kernel]")
+
+    def falls_back_at(self, dispatch_key: str) -> bool:
+        """Whether a key is served by the backend's fallback, which goes through the CPU."""
+        return self.owner(dispatch_key).endswith("[backend fallback]")
 
     def previous(self, dispatch_key: str) -> Step:
         """The kernel that serves a key now, to call once it has been displaced."""
@@ -206,6 +234,12 @@ def _parsed(schema: Any) -> Arguments:
 def relatives(key: str) -> tuple[Op, ...]:
     """The overloads in a key's family, itself included."""
     return tuple(map(op, _families()[names.family(key)]))
+
+
+@cache
+def siblings(key: str) -> list[str]:
+    """The functional overloads from which a key's result follows, the nearest first."""
+    return forms.siblings(key, _families()[names.family(key)], arguments)
 
 
 def everything() -> Iterator[Op]:

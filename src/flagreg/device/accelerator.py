@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -124,7 +124,3 @@ class Accelerator:
 
     def describe(self) -> str:
         return self.device.name
-
-    def host_calls(self) -> Mapping[str, int]:
-        """How often the host's own fallback has run each op, where it counts that."""
-        return {}

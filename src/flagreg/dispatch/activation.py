@@ -3,16 +3,18 @@
 import threading
 import warnings
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flagreg.device.accelerator import Accelerator
 from flagreg.errors import ActivationError, FlagregWarning, cause_of
 from flagreg.manifest.models import Manifest
+from flagreg.review.results import usage
 from flagreg.text import one_line
 
 if TYPE_CHECKING:
     import torch
 
+    from flagreg.dispatch.accounting import Totals
     from flagreg.dispatch.installation import Installation
     from flagreg.dispatch.usage import Counts
 
@@ -28,7 +30,7 @@ class Activation:
     def __init__(self, name: str, installation: "Installation | None", reason: str | None) -> None:
         self._name, self._installation, self._reason = name, installation, reason
         self._start = self._read()
-        self._end: Counts | None = None
+        self._end: tuple[Counts, Totals] | None = None
 
     @property
     def active(self) -> bool:
@@ -59,13 +61,27 @@ class Activation:
 
         Without `record=True`, only fallbacks are counted.
         """
-        return self._installation.usage.stats(self._counts()) if self._installation else {}
+        return self._installation.usage.stats(self._counts()[0]) if self._installation else {}
+
+    def usage(self) -> dict[str, Any]:
+        """Each computing call, by op, reason and line, and whether it left the device.
+
+        Raises:
+            ValueError: the manifest was activated without `record=True`.
+        """
+        if self._installation is None:
+            return usage.merge([])
+        if not self._installation.usage.record:
+            raise ValueError("calls are counted only with record=True")
+        from flagreg.dispatch import accounting
+
+        return accounting.as_data(self._counts()[1])
 
     def report(self) -> str:
         """Which ops ran where, and why, as text."""
         if self._installation is None:
             return f"{one_line(self._name)} is inactive: {self._reason}"
-        return self._installation.usage.report(self._installation.table, self._counts())
+        return self._installation.usage.report(self._installation.table, *self._counts())
 
     def audit(self) -> list[str]:
         """Each way in which the dispatcher differs from the plan now. Empty when they agree."""
@@ -84,11 +100,14 @@ class Activation:
                 self._reason, self._end = "closed", self._read()
                 _switch(_open[-1]._installation if _open else None)
 
-    def _read(self) -> "Counts":
-        return self._installation.usage.read() if self._installation else Counter()
+    def _read(self) -> "tuple[Counts, Totals]":
+        if self._installation is None:
+            return Counter(), Counter()
+        return self._installation.usage.read(), self._installation.usage.calls.read()
 
-    def _counts(self) -> "Counts":
-        return (self._read() if self._end is None else self._end) - self._start
+    def _counts(self) -> "tuple[Counts, Totals]":
+        counts, totals = self._end or self._read()
+        return counts - self._start[0], totals - self._start[1]
 
     def _restart_counts(self) -> None:
         self._start = self._read()

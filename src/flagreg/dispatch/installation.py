@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, ClassVar
 
+from flagreg.aten.names import family
 from flagreg.compat import ops, registration, tuners
 from flagreg.compat.changes import Changes
 from flagreg.device import patches
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import actions
+from flagreg.dispatch import accounting, actions, native
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Observer
-from flagreg.dispatch.router import Router
+from flagreg.dispatch.router import Registration, Router, first_that_holds
 from flagreg.dispatch.usage import Usage
 from flagreg.dispatch.vendored import Registry
 from flagreg.errors import ActivationError
@@ -19,6 +21,7 @@ from flagreg.manifest.models import Manifest
 from flagreg.manifest.patches import ActionPatch, Phase
 from flagreg.provenance.location import locate
 from flagreg.providers import snapshot
+from flagreg.rules.conditions import ALWAYS
 from flagreg.rules.rule import Rule
 from flagreg.rules.table import RuleTable, applicable_patches, build_table
 
@@ -57,9 +60,10 @@ class Installation:
                 (manifest.name, manifest.device, manifest.provider, manifest.guards_capture),
                 [
                     (e.spec, e.origin, e.generic_only)
-                    for e in (*manifest.exclusions, *manifest.patches)
+                    for e in (*manifest.exclusions, *manifest.supplies, *manifest.patches)
                 ],
                 [(kernel.path, kernel.spec, locate(kernel)) for kernel in manifest.kernels],
+                [(kernel.path, kernel.spec, locate(kernel)) for kernel in manifest.aten_kernels],
                 [(workspace.path, workspace.spec) for workspace in manifest.workspaces],
                 (of.accelerator.describe(), of.usage.record),
             )
@@ -71,9 +75,15 @@ class Installation:
             self.load_provider()
             if self._vendored.manifest is None:
                 self._vendored = Registry.of(self.manifest, self.accelerator)
-            kernels = self.provider.kernels()
+            sees_errors = self._observer and self._observer.sees_errors
             self._context = actions.Context(
-                self.accelerator, kernels, self._vendored, self.usage, self.manifest.guards_capture
+                self.accelerator,
+                self.provider.kernels(),
+                self._vendored,
+                self.usage,
+                {kernel.name: kernel for kernel in self.manifest.aten_kernels},
+                guards_capture=self.manifest.guards_capture,
+                falls_back=self.manifest.provider.on_error == "fall-back" and not sees_errors,
             )
             tuners.install(changes := self._undoable())
             self.provider.follow_tuners(changes)
@@ -131,9 +141,14 @@ class Installation:
         def action(rule: Rule) -> Action:
             return self._action(rule.action, rule.entry)
 
-        router = Router(self._context, action, observers)
-        routes = filter(router.is_needed, self.table.all_routes.values())
-        wanted = {route.key: list(router.registrations(route)) for route in routes}
+        routes = self.table.all_routes.values()
+        router = Router(
+            self._context, action, observers, {family(r.key) for r in routes if r.repairs}
+        )
+        wanted = {r.key: list(router.registrations(r)) for r in routes if router.is_needed(r)}
+        if self.usage.record:
+            others = accounting.computing_ops(self.accelerator.device.dispatch_key)
+            wanted |= {op.key: [self._counter(op)] for op in others if op.key not in wanted}
         self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
         registrations = registration.Registrations()
         self._undo.callback(registrations.close)
@@ -141,15 +156,25 @@ class Installation:
             for at, kernel, with_keyset in found:
                 registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset)
 
+    def _counter(self, op: ops.Op) -> Registration:
+        """Counts the calls to an op that has no rules, and leaves them to its own kernel."""
+        backend = self.accelerator.device.dispatch_key
+        step = self.usage.calls.previous(op, backend, op.previous(backend))
+        return Registration(backend, first_that_holds([(ALWAYS, step)], op, self.accelerator))
+
     def _build_table(self, *, sees_errors: bool) -> RuleTable:
         backend, kernels = self.accelerator.device.dispatch_key, self._context.kernels
         inventory = snapshot.live(self.provider, kernels)
         known = [ops.op(key) for key in kernels if key in inventory.aten]
         if any(str(self.provider.root) in op.owner(backend) for op in known):
             raise ActivationError(self.provider.already_registered())
-        host_kernels = {op.key for op in known if op.has_kernel(backend)}
+        host_kernels = {op.key for op in ops.registered_at(backend)}
         manifest = self.manifest.without_fall_back() if sees_errors else self.manifest
-        return build_table(manifest, inventory, host_kernels)
+        # Where one device stands in for another, the manifest's own decides what needs repair.
+        is_own = backend == manifest.device.dispatch_key
+        on_device = partial(native.has_kernel, backend=backend) if is_own else None
+        table = build_table(manifest, inventory, host_kernels, on_device=on_device)
+        return native.without_needless_repairs(table, backend)
 
     def audit(self) -> list[str]:
         """Each way in which the dispatcher differs from the rule table."""
@@ -157,7 +182,7 @@ class Installation:
         for key, route in self.table.all_routes.items():
             if key not in self.table.inventory.aten:
                 continue
-            status = route.status if key in self.table.routes else "routed to a vendored kernel"
+            status = route.status if key in self.table.routes else "routed or supplied"
             for at in self._registered.get(key, [self.accelerator.device.dispatch_key]):
                 owner = ops.op(key).owner(at)
                 if registration.is_ours(owner) != (key in self._registered) or provider in owner:

@@ -29,3 +29,7 @@ class Observer(ABC):
     @abstractmethod
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
         """Returns what runs in place of `step`, for the calls that `rule` takes."""
+
+    def wrap_unrepaired(self, target: Target, step: Step) -> Step:
+        """Returns what runs in place of `step`, for the calls that every repair declines."""
+        return step

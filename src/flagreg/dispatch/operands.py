@@ -38,3 +38,8 @@ def span(size: Any, stride: Any) -> int:
 def is_expanded(tensor: Tensor) -> bool:
     layout = zip(tensor.shape, tensor.stride(), strict=True)
     return tensor.numel() > 0 and any(size > 1 and not stride for size, stride in layout)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor's elements fill its span, in any order."""
+    return not is_expanded(tensor) and span(tensor.shape, tensor.stride()) == tensor.numel()

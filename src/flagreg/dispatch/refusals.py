@@ -9,7 +9,7 @@ from torch import Tensor
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.dispatch import signature
-from flagreg.dispatch.operands import finder, is_expanded, span
+from flagreg.dispatch.operands import finder, is_dense, is_expanded, span
 
 Test = Callable[[Args, Kwargs], bool]
 
@@ -41,6 +41,24 @@ def unsafe_cast(op: Op) -> Test:
     return test
 
 
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    start, width = int(tensor.storage_offset()), tensor.element_size()
+    return start * width, (start + span(tensor.shape, tensor.stride())) * width
+
+
+def _collide(target: Tensor, other: Tensor, *, may_coincide: bool) -> bool:
+    ours, theirs = _extent(target), _extent(other)
+    if may_coincide and (ours, target.stride()) == (theirs, other.stride()):
+        return False
+    return max(ours[0], theirs[0]) < min(ours[1], theirs[1])
+
+
+def partly_overlap(target: Tensor, other: Tensor) -> bool:
+    """Whether two dense views share some elements. PyTorch looks for no other overlap."""
+    can_tell = torch_runtime.shares_storage(target, other) and is_dense(target) and is_dense(other)
+    return can_tell and _collide(target, other, may_coincide=True)
+
+
 def overlapping(op: Op) -> Test:
     """Tests whether a written operand is expanded, or shares elements with another operand.
 
@@ -50,22 +68,12 @@ def overlapping(op: Op) -> Test:
     others = finder(a for a in op.arguments if a not in op.written)
     is_alias, may_coincide = torch_runtime.shares_storage, op.is_pointwise
 
-    def extent(tensor: Tensor) -> tuple[int, int]:
-        start, width = int(tensor.storage_offset()), tensor.element_size()
-        return start * width, (start + span(tensor.shape, tensor.stride())) * width
-
-    def collides(target: Tensor, other: Tensor) -> bool:
-        ours, theirs = extent(target), extent(other)
-        if may_coincide and (ours, target.stride()) == (theirs, other.stride()):
-            return False
-        return max(ours[0], theirs[0]) < min(ours[1], theirs[1])
-
     def test(args: Args, kwargs: Kwargs) -> bool:
         for target in written(args, kwargs):
             if 0 in target.stride() and is_expanded(target):
                 return True
             for other in others(args, kwargs):
-                if is_alias(target, other) and collides(target, other):
+                if is_alias(target, other) and _collide(target, other, may_coincide=may_coincide):
                     return True
         return False
 
@@ -87,6 +95,11 @@ def run_on_meta(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return op.dispatch(*args, **kwargs)
 
 
+def needs_values(error: Exception) -> bool:
+    """Whether `run_on_meta` raised only for want of data, or of a meta kernel."""
+    return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
+
+
 def refused(op: Op) -> Test:
     """Tests whether the op's meta kernel raises. That is slow, so it is asked once a signature."""
     verdicts: dict[signature.Key, bool] = {}
@@ -95,8 +108,7 @@ def refused(op: Op) -> Test:
         try:
             run_on_meta(op, args, kwargs)
         except Exception as error:
-            # There may be no meta kernel, or it may need the values.
-            return not isinstance(error, NotImplementedError) and "meta" not in str(error).lower()
+            return not needs_values(error)
         return False
 
     def test(args: Args, kwargs: Kwargs) -> bool:

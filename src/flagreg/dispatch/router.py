@@ -1,19 +1,21 @@
 """Turns one op's rules into the functions that the dispatcher calls."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from flagreg.aten.names import family
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Kernel, Op, Step
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import evaluator
+from flagreg.dispatch import evaluator, native
 from flagreg.dispatch.actions import Action, Context
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.dispatch.operands import finder
+from flagreg.dispatch.repairs import chain
 from flagreg.rules.conditions import ALWAYS, Condition
 from flagreg.rules.rule import PREVIOUS_KERNEL, Rule
 from flagreg.rules.table import Route
@@ -47,6 +49,8 @@ class Router:
     action: Callable[[Rule], Action]
     observers: Sequence[Observer]
     """The last is outermost."""
+    repaired: Collection[str] = ()
+    """The families in which some op has repairs."""
 
     def registrations(self, route: Route) -> Iterator[Registration]:
         """What to register for an op. Read them all first: they capture its present kernels."""
@@ -76,14 +80,26 @@ class Router:
 
     def is_needed(self, route: Route) -> bool:
         """Whether an op gets a registration. One that is excluded outright costs nothing."""
-        return self._reaches_kernel(route) or bool(route.vendored)
+        if self._reaches_kernel(route) or route.vendored or route.is_repaired:
+            return True
+        if route.status != "excluded" or route.unusable:
+            return False
+        # Its calls have to be counted with their reason, or kept from a repaired `out=` form.
+        op, backend = ops.op(route.key), self.context.accelerator.device.dispatch_key
+        is_counted = self.context.usage.record and not op.decomposes_at(f"Autograd{backend}")
+        return is_counted or self._has_repaired_form(op)
+
+    def _has_repaired_form(self, op: Op) -> bool:
+        return family(op.key) in self.repaired and native.runs_as_out_form(op)
 
     def _reaches_kernel(self, route: Route) -> bool:
         sees_all = any(observer.sees_excluded_ops for observer in self.observers)
         return route.routed or (sees_all and not route.unusable)
 
     def _target(self, op: Op, route: Route, dispatch_key: str) -> Target:
-        previous = op.previous(dispatch_key)
+        previous = self.context.usage.calls.previous(op, dispatch_key, op.previous(dispatch_key))
+        if self._has_repaired_form(op):
+            previous = chain.unrepaired(op.key, previous)
         target = Target(op, route, previous, kernel=previous)
         for rule in reversed(route.kernel_path):
             target = replace(target, kernel=self.action(rule).build(target) or target.kernel)
@@ -92,12 +108,23 @@ class Router:
     def _compile(self, target: Target) -> Kernel:
         route = target.route
         steps = [(rule, self.action(rule).build(target)) for rule in route.diversions]
+        if route.is_repaired:
+            steps = [(rule, step and self._repaired(target, rule, step)) for rule, step in steps]
         if self._reaches_kernel(route):
             steps.append((route.kernel_path[-1], target.kernel))
         cases = [
             (rule.condition, self._observed(target, rule, step)) for rule, step in steps if step
         ]
         return first_that_holds(cases, target.op, self.context.accelerator)
+
+    def _repaired(self, target: Target, rule: Rule, step: Step) -> Step:
+        if rule not in target.route.repairs:
+            return step
+        for observer in self.observers:
+            step = observer.wrap_unrepaired(target, step)
+        path = target.route.kernel_path
+        kernel = self._observed(target, path[-1], target.kernel) if path else None
+        return chain.Repairer(self.context, target, kernel).before(rule, step)
 
     def _observed(self, target: Target, rule: Rule, step: Step) -> Step:
         for observer in self.observers:

@@ -5,22 +5,22 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flagreg.aten.names import family
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.device.accelerator import Accelerator
+from flagreg.dispatch.accounting import Calls, Totals
 from flagreg.dispatch.observer import Observer, Target
-from flagreg.rules.rule import PROVIDER_KERNEL, VENDORED_KERNEL, Rule
+from flagreg.rules.rule import PREVIOUS_KERNEL, PROVIDER_KERNEL, VENDORED_KERNEL, Rule
 from flagreg.rules.table import RuleTable
 from flagreg.text import count, one_line, table
 
 _OUTCOMES = {PROVIDER_KERNEL: "kernel", VENDORED_KERNEL: "vendored"}
-_ORDER = {"kernel": 0, "vendored": 0, "diverted": 1, "fallback": 2, "host": 3}
+_ORDER = {"kernel": 0, "vendored": 0, "diverted": 1, "fallback": 2, "repaired": 3, "host": 4}
 
 
 class Place(NamedTuple):
     key: str
     outcome: str
-    """`kernel`, `vendored`, `diverted`, `fallback` or `host`."""
+    """`kernel`, `vendored`, `diverted`, `fallback`, `repaired` or `host`."""
     why: str = ""
 
 
@@ -36,12 +36,19 @@ class Usage(Observer):
         self._errors: dict[str, str] = {}
         """The error behind each op's first fallback."""
         self._lock = threading.Lock()
+        self.calls = Calls(enabled=record)
 
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
-        outcome = _OUTCOMES.get(rule.action, "diverted")
+        op, outcome = target.op, _OUTCOMES.get(rule.action, "diverted")
+        if outcome != "diverted":
+            via = "provider" if outcome == "kernel" else outcome
+            step = self.calls.counted(op, "device", via, step)
+        elif rule.action != PREVIOUS_KERNEL:  # a patch that diverts a call computes it on the CPU
+            step = self.calls.counted(op, "host", "cpu", step)
+        step = self.calls.explained(op, rule, step)
         if outcome == "diverted" and not target.route.routed:
-            return step  # it is registered for a vendored kernel alone
-        calls, place = self._calls, Place(target.op.key, outcome, rule.why)
+            return step  # `stats` lists only the ops that are on the provider
+        calls, place = self._calls, Place(op.key, outcome, rule.why)
         calls.setdefault(place, 0)
 
         def counted(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -64,18 +71,17 @@ class Usage(Observer):
             # A call that fell back was counted on its way to the kernel too.
             fallbacks = [place for place in counts if place.outcome == "fallback"]
             counts.subtract({Place(place.key, "kernel"): counts[place] for place in fallbacks})
-            counts.update({Place(k, "host"): n for k, n in self._accelerator.host_calls().items()})
         return counts
 
     def stats(self, counts: Counts) -> dict[str, dict[str, int]]:
         result: dict[str, dict[str, int]] = {}
         for (key, outcome, _), calls in sorted(counts.items()):
-            if outcome != "host":
-                own = result.setdefault(key, {"kernel": 0, "diverted": 0})
-                own[outcome] = own.get(outcome, 0) + calls
+            own = result.setdefault(key, {"kernel": 0, "diverted": 0})
+            own[outcome] = own.get(outcome, 0) + calls
         return result
 
-    def report(self, rules: RuleTable, counts: Counts) -> str:
+    def report(self, rules: RuleTable, counts: Counts, sites: Totals) -> str:
+        counts = counts + _beyond_the_provider(rules, sites)
         totals: Counter[str] = Counter()
         for place, calls in counts.items():
             totals[place.outcome] += calls
@@ -85,12 +91,26 @@ class Usage(Observer):
             summary = f"{ran} ran on {provider}, {totals['diverted']} diverted, {summary}"
             if totals["vendored"]:
                 summary += f", {totals['vendored']} ran on vendored kernels"
+            if totals["repaired"]:
+                summary += f", {totals['repaired']} ran in repairs"
+            summary += f", {totals['host']} left the device"
         else:
             summary += "; other calls are counted only with record=True"
         lines = [f"{one_line(rules.manifest.name)} on {self._accelerator.describe()}: {summary}"]
         if rows := list(_rows(rules, counts)):
             lines.append(table([("op", "calls", "ran on", "why"), *rows]))
         return "\n".join(lines)
+
+
+def _beyond_the_provider(rules: RuleTable, sites: Totals) -> Counts:
+    """The calls that left the device, and those that an aten kernel from vendor/ kept on it."""
+    counts: Counts = Counter()
+    for (site, measure), calls in sites.items():
+        if measure == "count" and site.where == "host":
+            counts[Place(site.op, "host", _why_on_host(rules, site.op, site.why))] += calls
+        elif measure == "count" and site.via == "vendored" and site.why:
+            counts[Place(site.op, "repaired", ", ".join(site.why))] += calls
+    return counts
 
 
 def _rows(rules: RuleTable, counts: Counts) -> Iterator[tuple[str, int, str, str]]:
@@ -102,18 +122,14 @@ def _rows(rules: RuleTable, counts: Counts) -> Iterator[tuple[str, int, str, str
         if route and outcome == "kernel":
             kind = "vendor" if route.row.vendor else "generic"
             yield key, calls, rules.manifest.provider.title, f"{kind} kernel {route.row.kernel}"
-        elif outcome != "host":
+        else:
             yield key, calls, outcome, "; ".join(place.why for place in places)
-        elif not (route and route.routed):  # otherwise it has a row as diverted
-            yield key, calls, outcome, _why_unrouted(rules, key)
 
 
-def _why_unrouted(rules: RuleTable, key: str) -> str:
-    if (route := rules.routes.get(key)) and route.skipped:
-        return route.skipped
-    # A host often serves an excluded op through its `out=` form, which is what it then counts.
-    for other in (key, *rules.inventory.resolve(family(key))):
-        if (route := rules.routes.get(other)) and route.status == "excluded":
-            rule = route.exclusions[0]
-            return f"{rule.why}: {one_line(rule.entry.spec.reason, 70)}"
-    return f"{rules.manifest.provider.title} has no kernel"
+def _why_on_host(rules: RuleTable, key: str, why: tuple[str, ...]) -> str:
+    route = rules.routes.get(key)
+    if route and route.status == "excluded" and route.exclusions[0].entry.label in why:
+        rule = route.exclusions[0]
+        return f"{rule.why}: {one_line(rule.entry.spec.reason, 70)}"
+    lacking = f"{rules.manifest.provider.title} has no kernel"
+    return ", ".join(why) or (key in rules.routes and rules.routes[key].skipped) or lacking

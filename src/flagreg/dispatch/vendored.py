@@ -19,9 +19,20 @@ from flagreg.device.workspaces import Workspace
 from flagreg.dispatch.evaluator import EnvelopeCheck
 from flagreg.errors import ActivationError
 from flagreg.manifest.kernels import Kernel
-from flagreg.manifest.models import Declaration, Manifest
-from flagreg.provenance.location import locate
+from flagreg.manifest.models import Declaration, Device, Manifest
+from flagreg.provenance.location import Located, locate
 from flagreg.rules import envelope
+
+
+def load(entry: str, located: Located | None) -> Any:
+    """Imports an entry point, in a package that stands for its vendor/ folder."""
+    if located is None:
+        raise ActivationError(f"{entry} is no longer under vendor/")
+    vendor, module, name = located
+    package = modules.blank(f"flagreg_vendor_{hashlib.sha256(os.fsencode(vendor)).hexdigest()[:8]}")
+    package.__path__ = [str(vendor)]
+    sys.modules.setdefault(package.__name__, package)
+    return getattr(importlib.import_module(f"{package.__name__}.{module}"), name)
 
 
 class LoadedKernel:
@@ -41,17 +52,8 @@ class LoadedKernel:
 
     @cached_property
     def entry(self) -> Callable[..., Tensor]:
-        """Imports the entry point, in a package that stands for its vendor/ folder."""
-        if self._located is None:
-            raise ActivationError(f"{self.spec.entry} is no longer under vendor/")
-        vendor, module, function = self._located
-        package = modules.blank(
-            f"flagreg_vendor_{hashlib.sha256(os.fsencode(vendor)).hexdigest()[:8]}"
-        )
-        package.__path__ = [str(vendor)]
-        sys.modules.setdefault(package.__name__, package)
-        found: Any = getattr(importlib.import_module(f"{package.__name__}.{module}"), function)
-        return found  # type: ignore[no-any-return]
+        function: Callable[..., Tensor] = load(self.spec.entry, self._located)
+        return function
 
     def launch(self, args: Args) -> Tensor:
         """Runs a call that is inside the envelope, and checks the form of its result."""
@@ -83,6 +85,7 @@ class Registry:
     """The operations that have a kernel which is not opt-in."""
     differentiable: tuple[str, ...] = ()
     """The labels of the kernels that have a backward."""
+    device: Device | None = None
 
     @classmethod
     def of(cls, manifest: Manifest, accelerator: Accelerator) -> "Registry":
@@ -105,6 +108,7 @@ class Registry:
             differentiable=tuple(
                 declared.label for declared in declarations if declared.spec.envelope.backward
             ),
+            device=manifest.device,
         )
 
     def enter(self) -> None:

@@ -1,6 +1,7 @@
 """Activates in one process under `flagreg run`, and leaves its report for the parent."""
 
 import contextlib
+import json
 import os
 import pkgutil
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from flagreg import providers
+from flagreg import files, providers
 from flagreg.api import Activation, activate
 from flagreg.compat import torch_runtime
 from flagreg.compat.changes import Changes
@@ -75,13 +76,22 @@ def _write_report(text: str) -> None:
         file.write_text(f"process {os.getpid()}{rank}: {text}", "utf-8", "backslashreplace")
 
 
+def _write_usage(calls: object) -> None:
+    with contextlib.suppress(OSError, KeyError):
+        file = Path(os.environ[FOLDER_VARIABLE], f"{os.getpid()}.usage")
+        with files.staged(file) as draft:  # the parent may read while this process is killed
+            draft.write_text(json.dumps(calls))
+
+
 def _report_at_exit(activation: Activation) -> None:
     owner = os.getpid()
 
     def report() -> None:
         # A forked worker that ran no op, such as a data loader, has nothing to say.
-        if os.getpid() == owner or activation.stats():
+        calls = activation.usage()
+        if os.getpid() == owner or calls["calls"] or activation.stats():
             _write_report(activation.report())
+            _write_usage(calls)
 
     os.register_at_fork(after_in_child=activation._restart_counts)
     exits.before_leaving(report)

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from flagreg.launch.settings import FOLDER_VARIABLE, VARIABLE, Settings
+from flagreg.review.results import usage
 from flagreg.text import say
 
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
@@ -32,23 +34,24 @@ def never_applied(settings: Settings) -> str:
     return f"the manifest was never applied: no process {needed} with flagreg on its PYTHONPATH"
 
 
-def run(command: list[str], settings: Settings) -> int:
-    """Runs a command, and returns its exit status as a shell would."""
+def run(command: list[str], settings: Settings, *, report: bool) -> tuple[int, dict[str, Any]]:
+    """Runs a command. Returns its exit status as a shell would, and its processes' usage."""
     with tempfile.TemporaryDirectory(prefix="flagreg-run-", ignore_cleanup_errors=True) as folder:
         try:
             process = subprocess.Popen(command, env=environment(settings, folder), close_fds=False)
         except OSError as error:
             say(f"cannot run `{command[0]}`: {error.strerror}")
-            return 127 if isinstance(error, FileNotFoundError) else 126
+            return 127 if isinstance(error, FileNotFoundError) else 126, usage.merge([])
         status = _wait(process)
         left = reports(folder)
-    for report in left if settings["record"] else ():
-        say(report)
+        calls = usage.merge(json.loads(file.read_bytes()) for file in Path(folder).glob("*.usage"))
+    for text in left if report else ():
+        say(text)
     if not left:
         say(never_applied(settings))
         if settings["strict"]:
-            return status or 1
-    return status
+            return status or 1, calls
+    return status, calls
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

@@ -1,4 +1,4 @@
-"""The models of exclusions and drops, and the rationale that patches share with them."""
+"""The models of exclusions, supplies and drops, and the rationale that patches share with them."""
 
 import datetime
 from typing import Annotated, Literal
@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, model_va
 
 from flagreg.manifest.base import Id, Model, NonEmpty, Reason, Versions, invalid
 from flagreg.manifest.conditions import When
+from flagreg.manifest.repairs import Remedies
 
 Symptom = Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"]
 Probe = Literal["exact-multiples", "int64-fill"]
@@ -73,17 +74,29 @@ class Justified(Model):
 
 
 class Exclusion(Justified):
-    """Ops, or some calls to them, that stay on the kernel that was there before FlagGems."""
+    """Ops, or some calls to them, that are kept off FlagGems' kernels."""
 
     ops: tuple[StrictStr, ...] = Field(
         min_length=1, description="aten names: `sort` is a family, `sort.stable` one overload."
     )
     symptom: Symptom | None = None
     when: When | None = Field(None, description="Leave this out to exclude every call.")
+    instead: Remedies = Field(
+        (), description="Remedies to try in order, before the previous kernel."
+    )
+
+
+class Supply(Justified):
+    """Remedies for ops that FlagGems has no kernel for, and for calls whose kernel raises."""
+
+    ops: tuple[StrictStr, ...] = Field(
+        (), description="aten names. Leave this out for all the ops of the kernel in `instead`."
+    )
+    instead: Remedies = Field(min_length=1, description="Remedies to try in order.")
 
 
 class Drop(Model):
-    """Removes an exclusion or a patch that was inherited through `extends`."""
+    """Removes an exclusion, a supply or a patch that was inherited through `extends`."""
 
     id: Id
     reason: Reason

@@ -65,6 +65,9 @@ def _number(value: object) -> float:
     raise invalid("this is not a number", "write it like 0, or leave it out for scratch memory")
 
 
+EntryPoint = Annotated[
+    StrictStr, AfterValidator(_entry), Field(description="`folder.module:function`, under vendor/.")
+]
 Term = Annotated[
     int | str, PlainValidator(_term), WithJsonSchema({"type": ["integer", "string"], "minimum": 0})
 ]
@@ -128,9 +131,7 @@ class Kernel(Model):
 
     model_config = ConfigDict(json_schema_extra=optional_in_overlays)
 
-    entry: Annotated[StrictStr, AfterValidator(_entry)] = Field(
-        description="`folder.module:function`, under vendor/."
-    )
+    entry: EntryPoint
     opt_in: StrictBool = Field(True, description="Whether only a call that names it gets it.")
     reason: Reason | None = None
     workspaces: tuple[Id, ...] = Field((), description="The workspaces that it acquires.")

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flagreg.errors import ManifestError, Problem
 from flagreg.manifest import checkout, tables
-from flagreg.manifest.entries import Drop, Exclusion, Justified
+from flagreg.manifest.entries import Drop, Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel, Workspace
 from flagreg.manifest.models import SCHEMA_VERSION, Declaration, Device, Entry, Manifest, Provider
 from flagreg.manifest.patches import PatchEntry
+from flagreg.manifest.repairs import AtenKernel
 from flagreg.manifest.source import Source, read
 from flagreg.manifest.validation import salvage, validate, validate_section
 from flagreg.text import choose_from, closest
@@ -56,12 +58,13 @@ class Draft:
     device: Device | None = None
     provider: Provider | None = None
     entries: list[Entry[Any]] = field(default_factory=list)
-    """Every exclusion, patch and drop of every file."""
+    """Every exclusion, supply, patch and drop of every file."""
     partial: set[Entry[Any]] = field(default_factory=set)
     """The entries that had invalid keys left out."""
     dropped: dict[Entry[Justified], Entry[Drop]] = field(default_factory=dict)
     kernels: list[Declaration[Kernel]] = field(default_factory=list)
     workspaces: list[Declaration[Workspace]] = field(default_factory=list)
+    aten_kernels: list[Declaration[AtenKernel]] = field(default_factory=list)
     bundled_name: str | None = None
     """The first name in the chain that stood for a bundled manifest."""
 
@@ -83,7 +86,7 @@ class Draft:
         if self.bundled_name is None:
             return []
         installed = shipped("configs")
-        files = [s.path for s in self.sources if s.path.resolve().is_relative_to(installed)]
+        files = [source.path for source in self.sources if _is_bundled(source)]
         found = checkout.difference(self.bundled_name, reversed(files), installed)
         return [found] if found else []
 
@@ -99,6 +102,8 @@ class Draft:
             dropped=self.dropped,
             kernels=tuple(self.kernels),
             workspaces=tuple(self.workspaces),
+            supplies=self.kept(Supply),
+            aten_kernels=tuple(self.aten_kernels),
         )
 
 
@@ -114,7 +119,9 @@ def draft(reference: Reference, locate: Callable[[Path], Path] = Path) -> Draft:
     result.device = _merge_section("device", Device, result, whole=whole)
     result.provider = _merge_section("provider", Provider, result, whole=whole)
     result.kernels = tables.kernels(result.sources, result.problems, whole=whole)
-    result.workspaces = tables.workspaces(result.sources, result.problems, whole=whole)
+    named = partial(tables.named, result.sources, result.problems, whole=whole)
+    result.workspaces = named("workspace", Workspace)
+    result.aten_kernels = named("aten-kernel", AtenKernel)
     if whole:
         _apply_drops(result)
     return result
@@ -180,7 +187,7 @@ def _read_chain(reference: Reference, result: Draft, locate: Callable[[Path], Pa
 def _add_entries(source: Source, result: Draft) -> None:
     document, problems = validate(source)
     result.problems += problems
-    for name in ("drop", "patch", "exclude"):
+    for name in ("drop", "patch", "exclude", "supply"):
         if document is None:
             found = list(salvage(source, name))
         else:
@@ -213,6 +220,10 @@ def _merge_section(name: str, model: Any, result: Draft, *, whole: bool) -> Any:
     return section
 
 
+def _is_bundled(source: Source) -> bool:
+    return source.path.resolve().is_relative_to(shipped("configs"))
+
+
 def _apply_drops(result: Draft) -> None:
     by_handle: dict[str, Entry[Justified]] = {}
     for entry in result.entries:  # within each file, drops come first
@@ -225,6 +236,10 @@ def _apply_drops(result: Draft) -> None:
             if 0 < len(by_handle) < 500:
                 suggestion = choose_from(entry.spec.id, list(by_handle))
         elif (handle := entry.spec.handle) and by_handle.setdefault(handle, entry) is not entry:
+            if _is_bundled(by_handle[handle].source) and not _is_bundled(entry.source):
+                # A later release may bundle an id that a user's file has had all along.
+                by_handle[handle] = entry
+                continue
             message = f"duplicate id `{handle}`, first used at {by_handle[handle].origin}"
             suggestion = "give this entry another id, or [[drop]] the inherited one"
         else:

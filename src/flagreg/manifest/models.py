@@ -18,9 +18,10 @@ from flagreg.manifest.base import (
     one_of,
     optional_in_overlays,
 )
-from flagreg.manifest.entries import Drop, Exclusion, Justified
+from flagreg.manifest.entries import Drop, Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel, Workspace
 from flagreg.manifest.patches import Patch
+from flagreg.manifest.repairs import AtenKernel
 from flagreg.manifest.source import Location, Source
 
 SCHEMA_VERSION = 1
@@ -97,6 +98,9 @@ class Provider(Model):
     on_error: Literal["fall-back", "raise"] = Field(
         "raise", description="What happens when a kernel raises before it has written anything."
     )
+    repairs: Literal["off-device", "always", "never"] = Field(
+        "off-device", description="`off-device` repairs only the ops that the device lacks."
+    )
     inventory: NonEmpty | None = Field(
         None, description="A file from `flagreg inventory`, to use in place of the bundled one."
     )
@@ -104,6 +108,11 @@ class Provider(Model):
     @property
     def title(self) -> str:
         return PROVIDERS[self.name]
+
+    def is_repairing(self, device: Device) -> bool:
+        """Whether calls are repaired, if a device that PyTorch has built in has every op."""
+        is_bare = device.dispatch_key == "PrivateUse1"
+        return self.repairs == "always" or (self.repairs == "off-device" and is_bare)
 
     @property
     def backend(self) -> str:
@@ -124,6 +133,7 @@ class Document(Model):
     device: Device | None = None
     provider: Provider | None = None
     exclude: tuple[Exclusion, ...] = ()
+    supply: tuple[Supply, ...] = ()
     patch: tuple[Patch, ...] = ()
     drop: tuple[Drop, ...] = ()
     kernel: dict[str, dict[Id, Kernel]] = Field(
@@ -131,6 +141,7 @@ class Document(Model):
         description="By operation and name.",
         json_schema_extra={"propertyNames": {"enum": [*INTERFACES]}},
     )
+    aten_kernel: dict[Id, AtenKernel] = Field({}, description="By name.")
     workspace: dict[Id, Workspace] = Field({}, description="By name.")
 
 
@@ -157,7 +168,7 @@ Spec = TypeVar("Spec", bound=Model, covariant=True)
 
 @dataclass(frozen=True, eq=False)
 class Entry(Generic[Spec]):
-    """An exclusion, patch or drop, with its place in a file."""
+    """An exclusion, supply, patch or drop, with its place in a file."""
 
     spec: Spec
     source: Source
@@ -232,6 +243,8 @@ class Manifest:
     dropped: dict[Entry[Any], Entry[Drop]]
     kernels: tuple[Declaration[Kernel], ...] = ()
     workspaces: tuple[Declaration[Workspace], ...] = ()
+    supplies: tuple[Entry[Supply], ...] = ()
+    aten_kernels: tuple[Declaration[AtenKernel], ...] = ()
     guards_capture: bool = True
     """Whether kernels are kept from tuning and synchronising while a graph is captured."""
 
@@ -258,6 +271,7 @@ class Manifest:
         return replace(
             self.without_routes().without_fall_back(),
             exclusions=(),
+            supplies=(),
             guards_capture=False,
             patches=tuple(entry for entry in self.patches if entry.spec.is_stock),
         )

@@ -1,4 +1,4 @@
-"""Merges the named tables, [kernel.OP.NAME] and [workspace.NAME], along a chain of files."""
+"""Merges the named tables, such as [kernel.OP.NAME], along a chain of files."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from flagreg.aten.interfaces import INTERFACES
 from flagreg.errors import Problem
 from flagreg.manifest.base import Model, is_id
-from flagreg.manifest.kernels import BUILT_IN, Kernel, Workspace
+from flagreg.manifest.kernels import BUILT_IN, Kernel
 from flagreg.manifest.models import Declaration
 from flagreg.manifest.source import Source
 from flagreg.manifest.validation import validate_section
@@ -34,15 +34,15 @@ def kernels(
     return list(_merge(declared, Kernel, problems, whole=whole))
 
 
-def workspaces(
-    sources: Sequence[Source], problems: list[Problem], *, whole: bool
+def named(
+    sources: Sequence[Source], problems: list[Problem], key: str, model: type[Model], *, whole: bool
 ) -> list[Declaration[Any]]:
     declared = [
         (path, source)
         for source in sources
-        for path in _children(source, ("workspace",), "[workspace.NAME]", problems)
+        for path in _children(source, (key,), f"[{key}.NAME]", problems)
     ]
-    return list(_merge(declared, Workspace, problems, whole=whole))
+    return list(_merge(declared, model, problems, whole=whole))
 
 
 def _children(source: Source, path: _Path, form: str, problems: list[Problem]) -> Iterator[_Path]:

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from flagreg.errors import Problem
 from flagreg.manifest.base import Model
 from flagreg.manifest.conditions import When
-from flagreg.manifest.entries import Drop, Exclusion
+from flagreg.manifest.entries import Drop, Exclusion, Supply
 from flagreg.manifest.models import SCHEMA_VERSION, Document
 from flagreg.manifest.patches import Patch
 from flagreg.manifest.source import Location, Source
@@ -33,6 +33,7 @@ _IF_MISSING = {
     "schema": f"start the file with schema = {SCHEMA_VERSION}",
     "reason": 'add reason = "..." to say what goes wrong, and when',
     "entry": 'add entry = "folder.module:function", for a module under vendor/',
+    "instead": 'add instead = ["decompose"], or other remedies',
     "ops": 'add ops = ["..."] with aten names',
 }
 
@@ -42,7 +43,7 @@ def validate(source: Source) -> tuple[Document | None, list[Problem]]:
 
     Those go through `validate_section`.
     """
-    merged = ("device", "provider", "kernel", "workspace")
+    merged = ("device", "provider", "kernel", "aten-kernel", "workspace")
     return validate_as(Document, source, {k: v for k, v in source.data.items() if k not in merged})
 
 
@@ -76,7 +77,7 @@ def salvage(source: Source, name: str) -> Iterator[tuple[int, Any, bool]]:
 
     Yields each entry's index, its model without its invalid keys, and whether none were left out.
     """
-    models: dict[str, Any] = {"exclude": Exclusion, "patch": Patch, "drop": Drop}
+    models: dict[str, Any] = {"exclude": Exclusion, "supply": Supply, "patch": Patch, "drop": Drop}
     adapter = TypeAdapter[Any](models[name])
     entries = source.data.get(name)
     for index, entry in enumerate(entries if isinstance(entries, list) else ()):

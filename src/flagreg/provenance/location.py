@@ -6,6 +6,7 @@ from typing import NamedTuple
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.loading import shipped
 from flagreg.manifest.models import Declaration
+from flagreg.manifest.repairs import AtenKernel
 from flagreg.provenance.record import NAME
 
 
@@ -34,11 +35,11 @@ def has_records(vendor: Path) -> bool:
     return any(vendor.glob(f"*/{NAME}"))
 
 
-def candidates(kernel: Declaration[Kernel]) -> list[Located]:
+def candidates(kernel: Declaration[Kernel | AtenKernel]) -> list[Located]:
     module, _, function = kernel.spec.entry.partition(":")
     roots = dict.fromkeys([*near(kernel.setter(("entry",)).path), shipped("vendor")])
     return [Located(root, module, function) for root in roots]
 
 
-def locate(kernel: Declaration[Kernel]) -> Located | None:
+def locate(kernel: Declaration[Kernel | AtenKernel]) -> Located | None:
     return next((found for found in candidates(kernel) if found.folder.is_dir()), None)

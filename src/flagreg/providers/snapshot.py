@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from flagreg.aten.schema import Arguments
-from flagreg.compat import ops
+from flagreg.compat import decompositions, ops
 from flagreg.providers.base import Function, Implementation, Provider
 from flagreg.rules.inventory import Inventory, Row
 
@@ -19,7 +19,12 @@ def live(provider: Provider, kernels: Mapping[str, Implementation]) -> Inventory
     """What an activation builds its rule table from."""
     rows = {key: _row(kernel) for key, kernel in kernels.items()}
     tables = {provider.spec.backend: rows}
-    return _Live(versions=provider.versions(), aten=ops.schemas(), tables=tables)
+    return _Live(
+        versions=provider.versions(),
+        aten=ops.schemas(),
+        decompositions=decompositions.names(),
+        tables=tables,
+    )
 
 
 def complete(provider: Provider) -> Inventory:
@@ -31,6 +36,7 @@ def complete(provider: Provider) -> Inventory:
         versions=provider.versions(),
         aten=aten,
         arguments={key: tuple(argument.row() for argument in ops.arguments(key)) for key in aten},
+        decompositions=decompositions.names(),
         tables={provider.spec.backend: rows},
     )
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from flagreg import files
-from flagreg.aten import names
+from flagreg.aten import forms, names
 from flagreg.aten.schema import Arguments, from_rows
 from flagreg.errors import ManifestError, Problem
 from flagreg.rules import migration
@@ -59,6 +59,8 @@ class Inventory(BaseModel):
     """Each key's arguments, as torch parsed them."""
     composites: dict[str, tuple[str, ...] | None] = {}
     """The keys that each composite op calls, or None where they could not be derived."""
+    decompositions: dict[str, str] = {}
+    """The function that torch's decomposition table has for each key."""
     tables: dict[str, Rows] = Field(min_length=1)
     """The provider's rows by key, for each `vendor/arch`."""
 
@@ -85,6 +87,16 @@ class Inventory(BaseModel):
     def composite_calls(self) -> dict[str, tuple[str, ...] | None]:
         """`composites`, or the bundled inventory's for a file that was written without them."""
         return self.composites or _bundled().composites
+
+    def can_decompose(self, key: str) -> bool:
+        """Whether torch can run an overload as other ops."""
+        return key in (self.decompositions or _bundled().decompositions) or (
+            key in self.composite_calls
+        )
+
+    def siblings(self, key: str) -> list[str]:
+        """The functional overloads from which a key's result follows, the nearest first."""
+        return forms.siblings(key, self.resolve(names.family(key)), self.arguments_of)
 
     def resolve(self, name: str) -> list[str]:
         """The keys that a name in a manifest stands for. Empty if it is no aten name."""

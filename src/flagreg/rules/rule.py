@@ -1,14 +1,16 @@
 """A rule: a condition, an action, and the manifest entry that they came from."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from flagreg.manifest.entries import Exclusion
+from flagreg.aten.names import family
+from flagreg.manifest.entries import Exclusion, Supply
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Entry
 from flagreg.manifest.patches import ActionPatch
 from flagreg.rules.applicability import obstacle
-from flagreg.rules.conditions import Condition, Flag
+from flagreg.rules.conditions import ALWAYS, Condition, Flag
 from flagreg.rules.envelope import Within
 from flagreg.rules.inventory import Inventory, Row
 
@@ -17,6 +19,9 @@ PROVIDER_KERNEL = "provider-kernel"
 PREVIOUS_KERNEL = "previous-kernel"
 VENDORED_KERNEL = "vendored-kernel"
 FALL_BACK = "fall-back"
+
+AtenKernels = Mapping[str, Collection[str]]
+"""The overloads of each [aten-kernel.NAME]. One that lists none takes whichever it is given."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,24 @@ class ExclusionRule(Rule):
     def spares(self, row: Row) -> bool:
         """Whether the entry is about generic kernels, and this is a vendor's own."""
         return self.entry.generic_only and row.vendor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SupplyRule(Rule):
+    """A supply, with its op names resolved."""
+
+    entry: Entry[Supply]
+    keys: list[str]
+
+
+def for_supply(entry: Entry[Supply], inventory: Inventory, kernels: AtenKernels) -> SupplyRule:
+    names = entry.spec.ops or [
+        family(key) for remedy in entry.spec.instead for key in kernels.get(remedy.kernel, ())
+    ]
+    keys = list(dict.fromkeys(key for name in names for key in inventory.resolve(name)))
+    return SupplyRule(
+        ALWAYS, PREVIOUS_KERNEL, entry=entry, why=f"supplied ({entry.label})", keys=keys
+    )
 
 
 def for_exclusion(entry: Entry[Exclusion], inventory: Inventory) -> ExclusionRule:

@@ -3,8 +3,8 @@
 `plan` and `explain` print it, `diff` compares two, and the router runs it.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,12 +12,24 @@ from flagreg.manifest.entries import Exclusion, Justified
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import ActionPatch, Patch, RebindSubOps
+from flagreg.rules import repairs as repairing
 from flagreg.rules import rule as rules
 from flagreg.rules.conditions import ALWAYS
 from flagreg.rules.inventory import Inventory, Row
-from flagreg.rules.rule import FALL_BACK, PREVIOUS_KERNEL, PROVIDER_KERNEL, ExclusionRule, Rule
+from flagreg.rules.repairs import Remedies, Repair
+from flagreg.rules.rule import (
+    FALL_BACK,
+    PREVIOUS_KERNEL,
+    PROVIDER_KERNEL,
+    ExclusionRule,
+    Rule,
+    SupplyRule,
+)
 
 Status = Literal["registered", "conditional", "excluded", "skipped"]
+
+_NO_ROW = Row(kernel="", vendor=True)
+"""For an op that the provider lacks. An entry about generic kernels says nothing of it."""
 
 
 @dataclass(frozen=True)
@@ -35,17 +47,25 @@ class Route:
     key: str
     row: Row
     diversions: tuple[Rule, ...]
-    """Vendored routes, then exclusions, then patches. The first whose condition holds wins."""
+    """Vendored routes, exclusions, patches and supplies. The first whose condition holds wins."""
     kernel_path: tuple[Rule, ...]
     """What any other call passes through, ending in the provider's kernel. Empty if `unusable`."""
     unusable: str | None = None
     """Why the provider's kernel could not be registered, even with no exclusion."""
     leaks: tuple[Leak, ...] = ()
+    all_exclusions: tuple[ExclusionRule, ...] = ()
+    """In the manifest's order, with the conditional ones that an outright one hides."""
+    repairs: Mapping[Rule, tuple[Repair, ...]] = field(default_factory=dict)
+    """What a rule tries before its action. A supply that is no diversion is for kernels' errors."""
 
-    @cached_property
-    def all_exclusions(self) -> tuple[ExclusionRule, ...]:
-        """The op's exclusions, with the conditional ones that an outright one hides."""
-        return tuple(rule for rule in self.diversions if isinstance(rule, ExclusionRule))
+    @property
+    def supplies(self) -> list[SupplyRule]:
+        return [rule for rule in self.repairs if isinstance(rule, SupplyRule)]
+
+    @property
+    def is_repaired(self) -> bool:
+        """Whether some rule sends calls to a repair."""
+        return any(rule in self.repairs for rule in self.diversions)
 
     @cached_property
     def exclusions(self) -> tuple[ExclusionRule, ...]:
@@ -81,7 +101,7 @@ class RuleTable:
     routes: dict[str, Route]
     """One for each row of the provider's table."""
     other_routes: dict[str, Route]
-    """For the ops that the provider lacks, and that a vendored kernel serves."""
+    """For the ops that the provider lacks, and that a vendored kernel or a repair serves."""
     exclusions: tuple[ExclusionRule, ...]
     """Every one in the manifest, those that have lapsed or are dormant too."""
     patches: tuple[Entry[Patch], ...]
@@ -140,25 +160,32 @@ def build_table(
     inventory: Inventory,
     host_kernels: Collection[str] = (),
     exclusions: Sequence[ExclusionRule] | None = None,
+    on_device: Callable[[str], bool] | None = None,
 ) -> RuleTable:
     """Builds a manifest's table.
 
     Args:
         host_kernels: the keys that the device's backend implements itself.
         exclusions: the manifest's, if they have been resolved against this inventory already.
+        on_device: whether an op stays on the device unaided. By default, a device that PyTorch has
+            built in has every op, and any other has none.
     """
     if exclusions is None:
         exclusions = [rules.for_exclusion(entry, inventory) for entry in manifest.exclusions]
-    entries: tuple[Entry[Justified], ...] = (*manifest.patches, *manifest.exclusions)
+    entries: tuple[Entry[Justified], ...] = (
+        *manifest.patches,
+        *manifest.exclusions,
+        *manifest.supplies,
+    )
     lapsed = {e: why for e in entries if (why := e.spec.versions.mismatch(inventory.versions))}
     patches = applicable_patches(manifest, inventory.versions)
     rows = inventory.table(manifest.provider.backend)
 
-    excluding: dict[str, list[Rule]] = {key: [] for key in rows}
+    excluding: dict[str, list[ExclusionRule]] = {key: [] for key in rows}
     for rule in exclusions:
         for key in () if rule.entry in lapsed else rule.keys:
-            if key in rows and not rule.spares(rows[key]):
-                excluding[key].append(rule)
+            if not rule.spares(rows.get(key, _NO_ROW)):
+                excluding.setdefault(key, []).append(rule)
 
     patching, kernel_path = _shared_rules(manifest, patches)
     kept = host_kernels if manifest.provider.existing_kernels == "keep" else ()
@@ -172,11 +199,24 @@ def build_table(
         if unusable:
             routes[key] = _unusable(key, row, unusable, excluding[key])
         else:
-            routes[key] = Route(key, row, (*excluding[key], *patching), kernel_path)
+            own = tuple(excluding[key])
+            routes[key] = Route(key, row, (*own, *patching), kernel_path, all_exclusions=own)
 
     everything = _with_leaks(routes, rebound=any(isinstance(e.spec, RebindSubOps) for e in patches))
+    remedies = Remedies(inventory, rows, repairing.overloads(manifest.aten_kernels, inventory))
+    supplying: dict[str, list[Rule]] = {key: [] for key in excluding}
+    for entry in (entry for entry in manifest.supplies if entry not in lapsed):
+        for key in (supply := rules.for_supply(entry, inventory, remedies.kernels)).keys:
+            supplying.setdefault(key, []).append(supply)
+    for key in filter(
+        _needs_repairs(manifest, on_device), sorted(supplying.keys() & inventory.aten)
+    ):
+        if key not in kept:
+            plain = everything.get(key) or _lacking(key, excluding.get(key, ()))
+            found = _repaired(plain, patching, supplying[key], remedies, manifest)
+            everything |= {key: found} if found.repairs else {}
     for key, route in reversed(list(_vendored(manifest, routes))):
-        rest = everything.get(key) or _unusable(key, Row(kernel=""), "the provider lacks it")
+        rest = everything.get(key) or _lacking(key)
         everything[key] = replace(rest, diversions=(route, *rest.diversions))
     return RuleTable(
         manifest=manifest,
@@ -201,8 +241,45 @@ def _shared_rules(
     return diverting, (*falling_back, *around, Rule(ALWAYS, PROVIDER_KERNEL))
 
 
-def _unusable(key: str, row: Row, why: str, exclusions: Sequence[Rule] = ()) -> Route:
-    return Route(key, row, (*exclusions, Rule(ALWAYS, PREVIOUS_KERNEL, why=why)), (), why)
+def _unusable(key: str, row: Row, why: str, exclusions: Sequence[ExclusionRule]) -> Route:
+    last = Rule(ALWAYS, PREVIOUS_KERNEL, why=why)
+    return Route(key, row, (*exclusions, last), (), why, all_exclusions=tuple(exclusions))
+
+
+def _lacking(key: str, exclusions: Sequence[ExclusionRule] = ()) -> Route:
+    return _unusable(key, _NO_ROW, "the provider lacks it", exclusions)
+
+
+def _needs_repairs(
+    manifest: Manifest, on_device: Callable[[str], bool] | None
+) -> Callable[[str], bool]:
+    if on_device and manifest.provider.repairs == "off-device":
+        return lambda key: not on_device(key)
+    return lambda key: manifest.provider.is_repairing(manifest.device)
+
+
+def _repaired(
+    route: Route,
+    patches: Sequence[Rule],
+    supplies: Sequence[Rule],
+    remedies: Remedies,
+    manifest: Manifest,
+) -> Route:
+    """Adds to a route the repairs that can serve its op."""
+    ordered = repairing.in_precedence(
+        (*route.all_exclusions, *patches, *supplies), manifest.sources
+    )
+    outright = (
+        n for n, r in enumerate(ordered, 1) if r in route.all_exclusions and not r.condition
+    )
+    reached = ordered[: next(outright, None)]
+    repairs = {rule: found for rule in reached if (found := remedies.repairs(rule, route.key))}
+    if not repairs:
+        return route
+    # A supply takes a call only where the provider has no kernel to offer it to.
+    diversions = [r for r in ordered if r not in supplies or (route.unusable and r in repairs)]
+    last = route.diversions[-1:] if route.unusable else ()
+    return replace(route, diversions=(*diversions, *last), repairs=repairs)
 
 
 def _vendored(manifest: Manifest, routes: dict[str, Route]) -> Iterator[tuple[str, Rule]]:

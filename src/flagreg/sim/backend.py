@@ -260,9 +260,10 @@ def register(host: Host) -> None:
         "set_.source_Storage_storage_offset": _set,
         "_copy_from.default": _copy_from,
         "_local_scalar_dense.default": _item,
-        "convolution_overrideable.default": partial(_fallback, _aten.convolution.default),
-        "convolution_backward_overrideable.default": _convolution_backward,
     }
+    if host.has_convolution:
+        kernels["convolution_overrideable.default"] = partial(_fallback, _aten.convolution.default)
+        kernels["convolution_backward_overrideable.default"] = _convolution_backward
     kernels |= {key: partial(ops.op(key).overload.redispatch, _CPU) for key in _VIEWS}
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for key, kernel in kernels.items():

@@ -21,12 +21,14 @@ def _unbuildable_event(**options: object) -> None:
 class Host(ModuleType):
     """The device's module. With `like_enflame`, it lacks what the GCU's is reported to lack.
 
-    That is a working `Event`, Philox generators, and the vendor's name for a stream's handle.
+    That is a working `Event`, Philox generators, convolution, and the vendor's name for a
+    stream's handle.
     """
 
     def __init__(self, name: str, capability: tuple[int, int], *, like_enflame: bool) -> None:
         super().__init__(f"torch.{name}")
         self.name, self._capability = name, capability
+        self.has_convolution = not like_enflame
         self._thread = threading.local()
         self._generator = generators.Mersenne if like_enflame else generators.Philox
         self.default_generators = tuple(map(self.Generator, range(DEVICES)))

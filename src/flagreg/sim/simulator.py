@@ -4,7 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
@@ -101,11 +101,6 @@ class Simulator(Accelerator):
     def describe(self) -> str:
         modelled = f", modelling {', '.join(sorted(self.defects))}" if self.defects else ""
         return f"the simulator ({self.device.name}{modelled})"
-
-    def host_calls(self) -> Mapping[str, int]:
-        from flagreg.sim import backend
-
-        return dict(backend.fallback_calls)
 
 
 def accelerator_for(

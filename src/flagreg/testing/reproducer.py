@@ -93,7 +93,7 @@ def script(
     )
     return _SCRIPT.format(
         header=textwrap.indent(textwrap.fill(header, 98), "# "),
-        setup=_setup(accelerator, manifest, reference),
+        setup=_setup(accelerator, manifest, reference, repaired=trial.repaired),
         device=device,
         margin=MARGIN,
         operands="\n".join(
@@ -142,20 +142,20 @@ def _operand(values: str, tensor: Tensor, on_cpu: bool) -> str:
     return f"torch._neg_view({text})" if tensor.is_neg() else text
 
 
-def _setup(accelerator: Accelerator, manifest: Manifest, reference: str) -> str:
-    """Code that defines `provider`. It uses flagreg only if the device needs patches."""
+def _setup(accelerator: Accelerator, manifest: Manifest, reference: str, *, repaired: bool) -> str:
+    """Code that defines `provider`. It uses flagreg only for a repair, or for patches."""
     options = ""
     if isinstance(accelerator, Simulator):
         defects = f", defects={tuple(sorted(accelerator.defects))}" if accelerator.defects else ""
         options = f", simulate=True{defects}"
-    elif (
-        stock := accelerator.provider.stock_context
-    ) and not manifest.without_exclusions().patches:
+    elif (stock := accelerator.provider.stock_context) and not (
+        repaired or manifest.without_exclusions().patches
+    ):
         return "from {} import {} as provider\n".format(*stock.split(":"))
     return (
         "import flagreg\n\n\ndef provider():\n"
         f"    manifest = {reference!r}\n"
-        f"    return flagreg.activate(manifest, exclusions=False, strict=True{options})\n"
+        f"    return flagreg.activate(manifest, exclusions={repaired}, strict=True{options})\n"
         "\n\nprovider().close()  # the device exists from here on\n"
     )
 

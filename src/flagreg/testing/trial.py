@@ -37,6 +37,8 @@ class Trial(BaseModel):
     asks_for: frozenset[CompilerLimit] = frozenset()
     replayed: bool = False
     """`fast-launch` replayed the call too, and gave the same bits."""
+    repaired: bool = False
+    """A repair took the call."""
     retest: bool = False
     died: bool = False
 

@@ -12,6 +12,8 @@ from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch.observer import Target
 from flagreg.dispatch.usage import Usage
 from flagreg.dispatch.vendored import Registry
+from flagreg.manifest.models import Declaration
+from flagreg.manifest.repairs import AtenKernel
 from flagreg.providers import Implementation
 
 
@@ -23,7 +25,9 @@ class Context:
     kernels: Mapping[str, Implementation]
     vendored: Registry
     usage: Usage
-    guards_capture: bool = True
+    aten_kernels: Mapping[str, Declaration[AtenKernel]]
+    guards_capture: bool
+    falls_back: bool
 
 
 class Action(ABC):

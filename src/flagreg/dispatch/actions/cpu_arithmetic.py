@@ -7,11 +7,13 @@ from flagreg.dispatch.observer import Target
 
 # Moving data is no arithmetic, and it is how operands get to the CPU.
 _TRANSFERS = ("_to_copy.default", "copy_.default", "_local_scalar_dense.default")
+# The CPU cannot count integers into bins, as a mixture of experts does.
+_NOT_ON_THE_CPU = ("histc.default", "histc.out")
 
 
 class CpuArithmetic(Action):
     def build(self, target: Target) -> Step | None:
         op = target.op
-        if op.is_view or op.key in _TRANSFERS:
+        if op.is_view or op.key in (*_TRANSFERS, *_NOT_ON_THE_CPU):
             return None
         return lambda keyset, args, kwargs: run_on_cpu(op, args, kwargs)

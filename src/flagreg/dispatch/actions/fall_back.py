@@ -1,8 +1,9 @@
-"""`on-error = "fall-back"`: runs a call whose kernel raised on the previous kernel."""
+"""`on-error = "fall-back"`: gives a call whose kernel raised to a repair or the previous kernel."""
 
 import sys
 import traceback
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch import recovery, signature
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
+from flagreg.dispatch.repairs.chain import Repairer
 from flagreg.errors import FlagregWarning
 from flagreg.text import one_line
 
@@ -21,7 +23,7 @@ _DISPATCH = str(Path(__file__).parents[1])
 
 class FallBack(Action):
     def build(self, target: Target) -> Step:
-        kernel = target.kernel
+        kernel, target = target.kernel, replace(target, previous=self._in_its_place(target))
         # The signatures for which the kernel does not compile. Trying again may take seconds.
         uncompilable: set[signature.Key] = set()
 
@@ -55,9 +57,19 @@ class FallBack(Action):
 
         return attempt
 
+    def _in_its_place(self, target: Target) -> Step:
+        """The op's supplies, and then its previous kernel."""
+        step, calls = target.previous, self.context.usage.calls
+        for rule in reversed(target.route.supplies):
+            step = calls.explained(
+                target.op, rule, Repairer(self.context, target).before(rule, step)
+            )
+        return step
+
     def _fall_back(
         self, target: Target, cause: str, keyset: Any, args: Args, kwargs: Kwargs
     ) -> Any:
+        self.context.usage.calls.kernel_failed()
         # If this raises too, the call was at fault rather than the kernel.
         result, key = target.previous(keyset, args, kwargs), target.op.key
         if self.context.usage.fell_back(key, cause):

@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import torch
-
 from flagreg.compat import triton_launch, tuners
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Step
@@ -28,7 +26,6 @@ class FastLaunch(Action):
     def build(self, target: Target) -> Step | None:
         # A random op's launches differ in their offset. A kernel with further dispatch keys may
         # build its own autograd graph.
-        is_random = torch.Tag.nondeterministic_seeded in target.op.overload.tags
-        if is_random or target.route.row.extra_keys:
+        if target.op.is_random or target.route.row.extra_keys:
             return None
         return self.cache.wrap(target.op, target.kernel)

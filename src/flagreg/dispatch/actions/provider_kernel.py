@@ -33,6 +33,7 @@ class ProviderKernel(Action):
             cause = f"it would synchronise under capture, in {stop}"
         if keyset is None:
             keyset = torch.DispatchKeySet(getattr(torch.DispatchKey, backend))
+        self.context.usage.calls.kernel_failed()
         result = target.previous(keyset, args, kwargs)
         self.context.usage.fell_back(op.key, cause)
         return result

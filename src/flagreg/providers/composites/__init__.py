@@ -16,7 +16,7 @@ import numpy as np
 import pebble
 import torch
 
-from flagreg.compat import decomposition, ops, torch_runtime
+from flagreg.compat import composites, ops, torch_runtime
 from flagreg.providers.composites import samples
 from flagreg.providers.composites.recorder import Calls, Recorder
 
@@ -34,18 +34,18 @@ def derive() -> dict[str, tuple[str, ...] | None]:
 
     It registers a device, so it needs a process of its own.
     """
-    decomposition.accelerator()
-    composites = [op.key for op in ops.everything() if decomposition.composite_key(op)]
+    composites.accelerator()
+    keys = [op.key for op in ops.everything() if composites.composite_key(op)]
     entries = range(len(samples.sources()))
     calls: Calls = {}
     fork = multiprocessing.get_context("fork")
     gc.freeze()  # or a worker's collector would copy every page of the database
     with pebble.ProcessPool(1, initializer=_quiet, context=fork) as pool:
         _run(pool, _play, entries, calls)
-        _run(pool, _guess, [key for key in composites if not calls.get(key)], calls)
+        _run(pool, _guess, [key for key in keys if not calls.get(key)], calls)
     for key in _ON_CUDA.keys() & calls.keys():
         calls[key] |= _ON_CUDA[key]
-    return {key: tuple(sorted(calls[key])) if key in calls else None for key in sorted(composites)}
+    return {key: tuple(sorted(calls[key])) if key in calls else None for key in sorted(keys)}
 
 
 def _run(
@@ -80,7 +80,7 @@ def _seed() -> None:
 def _play(index: int) -> Calls:
     _seed()
     recorder = _recorder()
-    mode = decomposition.Intercepted(recorder.call)
+    mode = composites.Intercepted(recorder.call)
     for number, run in enumerate(samples.sources()[index]()):
         with suppress(Exception), torch_runtime.below_autograd(), mode:
             run()

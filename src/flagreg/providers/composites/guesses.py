@@ -36,10 +36,6 @@ class _Choice(NamedTuple):
     """Each integer's value. Flags are false only with 0, and optionals are given only with 2."""
 
 
-def by_name(op: Op, args: Args, kwargs: Kwargs) -> Kwargs:
-    return {argument.name: arg for argument, arg in zip(op.arguments, args, strict=False)} | kwargs
-
-
 def rounds(op: Op, known: Kwargs) -> Iterator[Iterator[tuple[Args, Kwargs]]]:
     """Groups of calls to try in turn. They use what fits of a relative's `known` arguments."""
     if _NEVER.search(op.key):

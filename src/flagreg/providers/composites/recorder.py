@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from flagreg.aten.names import family
-from flagreg.compat import decomposition, ops
+from flagreg.compat import composites, ops
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.compat.torch_runtime import tree_map
 from flagreg.providers.composites import guesses
@@ -15,6 +15,7 @@ from flagreg.providers.composites import guesses
 Calls = dict[str, set[str]]
 """The keys that each composite op calls directly."""
 
+_UNINITIALISED = ("empty.memory_format", "empty_strided.default")
 _RUNS_PER_OP = 48
 _TRIES_PER_FAMILY = 3
 
@@ -42,7 +43,7 @@ class Recorder:
         """Makes a call on the CPU. First it looks inside the op, and its relatives that need it."""
         if op.overload.namespace != "aten":
             return op.dispatch(*args, **kwargs)
-        if decomposition.composite_key(op):
+        if composites.composite_key(op):
             kind = _kind([op.key, args, *kwargs.items()])
             if kind not in self._kinds and self._runs[op.key] < _RUNS_PER_OP:
                 self._kinds.add(kind)
@@ -50,10 +51,13 @@ class Recorder:
                 self._record(op, args, kwargs)
         if self._tries[op.key] < _TRIES_PER_FAMILY:
             self._tries[op.key] += 1
-            for other in filter(decomposition.composite_key, ops.relatives(op.key)):
+            for other in filter(composites.composite_key, ops.relatives(op.key)):
                 if other.key not in self._known:
-                    self.guess(other, guesses.by_name(op, args, kwargs))
-        return op.dispatch(*args, **kwargs)
+                    self.guess(other, op.bind(args, kwargs))
+        result = op.dispatch(*args, **kwargs)
+        if op.key in _UNINITIALISED and result.layout is torch.strided:
+            result.untyped_storage().fill_(0)  # or a guess that reads it would pass by chance
+        return result
 
     def guess(self, op: Op, known: Kwargs) -> None:
         """Tries rounds of made-up calls to an op, until one of them has been recorded."""
@@ -76,14 +80,14 @@ class Recorder:
         called: set[str] = set()
 
         def handler(inner: Op, args: Args, kwargs: Kwargs) -> Any:
-            if decomposition.composite_key(inner) or not inner.is_view:
+            if composites.composite_key(inner) or not inner.is_view:
                 called.add(inner.key)
             return self.call(inner, args, kwargs)
 
         if op.mutates:
             args, kwargs = tree_map(_copy, (args, kwargs))
         try:
-            decomposition.decompose(op, args, kwargs, handler, on_accelerator=on_accelerator)
+            composites.decompose(op, args, kwargs, handler, on_accelerator=on_accelerator)
         except Exception as error:
             # These two have reached the op that does the work. Any other may have stopped short.
             needs_device = isinstance(error, NotImplementedError) and "backend" in str(error)

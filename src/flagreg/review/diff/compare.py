@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flagreg.manifest import loading
 from flagreg.manifest.models import Manifest
-from flagreg.review.diff import kernels, ops, settings, vendored
+from flagreg.review.diff import kernels, ops, repairs, settings, vendored
 from flagreg.review.diff.model import Comparison
 from flagreg.rules import check as checking
 from flagreg.rules import inventory as inventories
@@ -38,7 +38,16 @@ def old_side(
 
 def stock(manifest: Manifest) -> Manifest:
     """A copy of a manifest with no entries: stock FlagGems on the same device."""
-    return replace(manifest, exclusions=(), patches=(), dropped={}, kernels=(), workspaces=())
+    return replace(
+        manifest,
+        exclusions=(),
+        patches=(),
+        dropped={},
+        kernels=(),
+        workspaces=(),
+        supplies=(),
+        aten_kernels=(),
+    )
 
 
 def sides(name: str, old: Side, new: Side, *, is_new: bool = False) -> Comparison:
@@ -46,6 +55,7 @@ def sides(name: str, old: Side, new: Side, *, is_new: bool = False) -> Compariso
         *ops.changes(old.plan, new.plan),
         *settings.changes(old.plan, new.plan, is_new=is_new),
         *kernels.changes(old.plan, new.plan),
+        *repairs.changes(old.plan, new.plan),
         *vendored.changes(old.folders, new.folders),
     ]
     return Comparison(

@@ -36,6 +36,7 @@ Kind = Literal[
     "route",
     "workspace",
     "vendored",
+    "repair",
 ]
 Callout = Literal[
     "exclusion dropped",
@@ -45,6 +46,8 @@ Callout = Literal[
     "envelope widened",
     "route widened",
     "vendored file not recorded",
+    "repair added",
+    "lossy cast added",
 ]
 State = Literal["unchanged", "changed", "added", "deleted", "invalid"]
 

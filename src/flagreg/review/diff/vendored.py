@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from flagreg.errors import ManifestError
-from flagreg.manifest.models import Manifest
+from flagreg.manifest.models import Declaration, Manifest
 from flagreg.provenance import audit, location, record
 from flagreg.review.diff.model import Change, Fact
 from flagreg.review.diff.settings import verb
@@ -17,7 +18,8 @@ Folders = dict[str, Path]
 def used(manifest: Manifest, locate: Callable[[Path], Path]) -> Folders:
     """The folders that a manifest's kernels come from, by name."""
     folders = {}
-    for kernel in manifest.kernels:
+    kernels: tuple[Declaration[Any], ...] = (*manifest.kernels, *manifest.aten_kernels)
+    for kernel in kernels:
         places = (locate(found.folder) for found in location.candidates(kernel))
         if folder := next(filter(Path.is_dir, places), None):
             folders[folder.name] = folder

@@ -75,6 +75,8 @@ def _omissions(plan: RuleTable, *, by_key: bool) -> Iterator[str]:
         yield f"Patches: {', '.join(entry.label for entry in plan.patches)}."
     if manifest.kernels:
         yield f"Vendored kernels and their routes: {', '.join(k.label for k in manifest.kernels)}."
+    if any(route.repairs for route in plan.all_routes.values()):
+        yield "Repairs: a list keeps these ops off FlagGems, and puts nothing in its place."
     if manifest.provider.on_error == "fall-back":
         yield "Falling back when a kernel raises."
     if manifest.provider.existing_kernels == "keep":

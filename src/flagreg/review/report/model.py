@@ -64,7 +64,7 @@ class Column:
         moved = sum(
             (result.status == "excluded") != (routes[key].status == "excluded")
             for key, result in results.ops.items()
-            if key in routes and results.with_exclusions
+            if key in routes and results.with_exclusions and not routes[key].is_repaired
         )
         if moved:
             yield f"The manifest has changed since, for {count(moved, 'op')}."
@@ -88,6 +88,10 @@ class Rationale:
     @property
     def condition(self) -> Condition:
         return Condition.of(self.exclusion and self.exclusion.when)
+
+    @property
+    def instead(self) -> str:
+        return ", ".join(map(str, self.exclusion.instead if self.exclusion else ()))
 
     @property
     def evidence(self) -> Evidence | None:

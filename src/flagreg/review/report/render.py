@@ -95,6 +95,8 @@ def _rationale(rationale: Rationale) -> list[str]:
     scope = [md.codes(exclusion.ops) if exclusion else "patch"]
     if rationale.condition:
         scope.append(md.text(f"when {rationale.condition}"))
+    if rationale.instead:
+        scope.append(md.text(f"instead: {rationale.instead}"))
     scope += [md.text(rationale.versions), f"in {md.codes(rationale.manifests)}"]
     evidence = [md.evidence(rationale.evidence), *map(md.text, rationale.notes)]
     if rationale.evidence:

@@ -56,6 +56,8 @@ class OpResult(BaseModel):
     dtypes: dict[str, Coverage] = {}
     relaunched: int = 0
     """The passing samples that `fast-launch` also served, with the same bits."""
+    repaired: int = 0
+    """The samples, among those that passed or failed, that a repair took."""
     ordinary: str | None = None
     """The dtype in which the op's ordinary contiguous call ran on FlagGems, and was right."""
     note: str | None = None

@@ -14,7 +14,7 @@ from flagreg.manifest.entries import Exclusion, Justified
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import DeviceName, FlushBuffer, PatchEntry, UnpinDevice
 from flagreg.rules import inventory as inventories
-from flagreg.rules.check import exclusions, ineffective, kernels
+from flagreg.rules.check import exclusions, ineffective, kernels, repairs
 from flagreg.rules.inventory import Inventory
 from flagreg.rules.rule import ExclusionRule, for_exclusion
 from flagreg.rules.table import RuleTable, build_table
@@ -59,7 +59,10 @@ def check(reference: loading.Reference, inventory_path: Path | None = None) -> C
     problems += ineffective.problems(excluded, inventory, backend)
     problems += exclusions.near_misses(excluded, inventory, backend)
     problems += exclusions.out_forms(excluded, inventory, backend)
-    problems += exclusions.shadows([rule for rule in excluded if rule.entry not in draft.partial])
+    whole = [rule for rule in excluded if rule.entry not in draft.partial]
+    are_repaired = bool(provider and draft.device and provider.is_repairing(draft.device))
+    problems += exclusions.shadows(whole, are_repaired=are_repaired)
+    problems += repairs.problems(draft, excluded, inventory, backend)
     problems += _sections(draft, inventory)
     problems += kernels.problems(draft)
 
@@ -101,8 +104,9 @@ def _rationale(draft: loading.Draft) -> Iterator[Problem]:
             message = f"no reason was recorded for {one_line(', '.join(entry.spec.ops), 80)}"
             suggestion = "write what goes wrong, or see whether `flagreg verify` still finds it"
             yield entry.problem(("reason",), message, suggestion, "warning")
-    for workspace in draft.workspaces:
-        yield from _reason(workspace.spec.reason, workspace)
+    tables: list[Declaration[Any]] = [*draft.workspaces, *draft.aten_kernels]
+    for table in tables:
+        yield from _reason(table.spec.reason, table)
     for kernel in draft.kernels:
         yield from _reason(kernel.spec.reason, kernel)
         if route := kernel.spec.route:

@@ -112,7 +112,7 @@ def _each_name(rules: Sequence[ExclusionRule]) -> Iterator[_Name]:
         )
 
 
-def shadows(rules: Sequence[ExclusionRule]) -> Iterator[Problem]:
+def shadows(rules: Sequence[ExclusionRule], *, are_repaired: bool) -> Iterator[Problem]:
     """Finds names whose every call is excluded already, by the same file or one that it extends."""
     # Broad names go first, so that of two that overlap, the narrower or the later is blamed.
     listed = sorted(_each_name(rules), key=lambda n: (n.depth, len(n.scope), -len(n.keys)))
@@ -138,6 +138,9 @@ def shadows(rules: Sequence[ExclusionRule]) -> Iterator[Problem]:
         first = cover(name, name.keys[0])
         if first is None or not all(cover(name, key) for key in name.keys[1:]):
             continue
+        instead = name.entry.spec.instead
+        if instead != first.entry.spec.instead and (instead or are_repaired):
+            continue  # it changes what becomes of those calls
         same = (first.keys, first.scope) == (name.keys, name.scope)
         verb = "is a duplicate of" if same else "is shadowed by"
         message = f"`{name}` {verb} `{first}` at {first.entry.origin}"

@@ -10,6 +10,7 @@ from flagreg.errors import Problem
 from flagreg.manifest.kernels import Kernel, Limits, Workspace
 from flagreg.manifest.loading import Draft, shipped
 from flagreg.manifest.models import Declaration
+from flagreg.manifest.repairs import AtenKernel
 from flagreg.provenance import audit, location
 from flagreg.rules import envelope
 from flagreg.rules.applicability import contradiction, obstacle
@@ -24,9 +25,13 @@ def problems(draft: Draft) -> Iterator[Problem]:
     declared = sorted({name for s in draft.sources for name in _keys(s.get(("workspace",)))})
     for kernel in draft.kernels:
         yield from _kernel(kernel, declared)
+    for aten_kernel in draft.aten_kernels:
+        if fault := _entry(aten_kernel):
+            yield aten_kernel.problem(("entry",), *fault)
     for workspace in draft.workspaces:
         yield from _workspace(workspace)
-    used = [found.vendor for found in map(location.locate, draft.kernels) if found]
+    located = [*map(location.locate, draft.kernels), *map(location.locate, draft.aten_kernels)]
+    used = [found.vendor for found in located if found]
     nearby = [root for source in draft.sources for root in location.near(source.path)]
     # The bundled folder is near every bundled manifest, and concerns only those that use it.
     nearby = [root for root in nearby if root != shipped("vendor") and location.has_records(root)]
@@ -63,7 +68,7 @@ def _kernel(kernel: Declaration[Kernel], workspaces: list[str]) -> Iterator[Prob
         yield from dict.fromkeys(kernel.problem((*place, *at), *f) for at, f in found if f)
 
 
-def _entry(kernel: Declaration[Kernel]) -> _Error | None:
+def _entry(kernel: Declaration[Kernel | AtenKernel]) -> _Error | None:
     if (found := location.locate(kernel)) is None:
         places = ", ".join(str(candidate.folder) for candidate in location.candidates(kernel))
         return "no vendor/ has this entry's folder", f"put it at one of: {places}"

@@ -37,11 +37,14 @@ def _differences(
     call: Call, ours: Outcome, native: Outcome, exact: dict[str, Any] | None, coarse: bool
 ) -> Iterator[Mismatch]:
     actual, expected = (equivalence.defined(call, side.values) for side in (ours, native))
+    actual = equivalence.with_statistics_narrowed(call, actual, expected)
     if actual.keys() != expected.keys():
         yield Mismatch("form", "result", f"it returns {len(actual)} values, not {len(expected)}")
     for name, value in expected.items():
         yield from (Mismatch("form", name, how) for how in _form(name, actual[name], value))
-        if name in native.devices and ours.devices[name] != native.devices[name]:
+        # A few composites allocate beside their first operand, even if that is a CPU scalar.
+        is_stray = bool(call.on_cpu) and str(native.devices.get(name)) == "cpu"
+        if name in native.devices and ours.devices[name] != native.devices[name] and not is_stray:
             how = f"{name} is on {ours.devices[name]}, not {native.devices[name]}"
             yield Mismatch("form", name, how)
     for place, how in ours.corrupted.items():

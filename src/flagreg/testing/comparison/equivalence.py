@@ -68,6 +68,7 @@ def _unique(call: Call, values: Values) -> Values:
     return result
 
 
+_HALF = (torch.float16, torch.bfloat16)
 _INDICES = ("result[1]", "indices")
 _REWRITES: dict[str, Callable[[Call, Values], Values]] = {
     **dict.fromkeys(("argmax", "argmin"), _argmax),
@@ -78,7 +79,8 @@ _REWRITES: dict[str, Callable[[Call, Values], Values]] = {
     **dict.fromkeys(("_unique", "_unique2"), _unique),
     "max_pool2d_with_indices": _pooled,
 }
-_NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm", "_weight_norm_interface")
+_BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit")
+_NORMS = ("native_layer_norm", "native_group_norm", *_BATCH_NORMS, "_weight_norm_interface")
 
 
 def defined(call: Call, values: Values) -> Values:
@@ -86,7 +88,7 @@ def defined(call: Call, values: Values) -> Values:
     name, unwanted = family(call.key), set()
     if mask := call.value("output_mask"):
         unwanted = {f"result[{index}]" for index, wanted in enumerate(mask) if not wanted}
-    elif name == "native_batch_norm" and not call.value("training"):
+    elif name in _BATCH_NORMS and not call.value("training"):
         unwanted = {"result[1]", "result[2]"}
     elif name.startswith("nll_loss") and name.endswith("forward") and call.value("reduction") != 1:
         unwanted = {"result[1]"}  # the total weight, which only a mean divides by
@@ -95,11 +97,24 @@ def defined(call: Call, values: Values) -> Values:
     elif "unique" in name:
         flags = {"result[1]": "return_inverse", "result[2]": "return_counts"}
         unwanted = {result for result, flag in flags.items() if not call.value(flag)}
+    outs = [argument.name for argument in call.op.arguments if argument.is_out]
+    unwanted |= {out for index, out in enumerate(outs) if f"result[{index}]" in unwanted}
     values = {key: value for key, value in values.items() if key not in unwanted}
     if name in _NORMS:  # the backward pass reads their statistics as flat arrays
         saved = {k: v for k, v in values.items() if k in ("result[1]", "result[2]")}
         values |= {k: v.flatten() for k, v in saved.items() if isinstance(v, Tensor)}
     return values
+
+
+def with_statistics_narrowed(call: Call, values: Values, reference: Values) -> Values:
+    """Lets a norm save its statistics in float32, as on a GPU, where the CPU's are half."""
+    saved = ("result[1]", "result[2]") if family(call.key) in _NORMS else ()
+    dtypes = {name: getattr(reference.get(name), "dtype", None) for name in saved}
+    return values | {
+        name: values[name].to(dtype)
+        for name, dtype in dtypes.items()
+        if dtype in _HALF and getattr(values.get(name), "dtype", None) is torch.float32
+    }
 
 
 def canonical(call: Call, values: Values) -> Values:

@@ -13,6 +13,7 @@ _LARGEST_RESULT = 2**22
 _NUDGE = 1e-3
 """The part of a rounding that an input is really moved by, to stay clear of jumps."""
 _DRAWS = 3
+_SEARCHES = {"bucketize": "boundaries", "searchsorted": "sorted_sequence"}
 
 
 def _widened(call: Call) -> Call:
@@ -37,11 +38,23 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
     """
     if writes_twice(call):
         raise ValueError("several values go to one element, in no defined order")
+    if family(call.key) == "_weight_norm_interface" and not _has_a_gain_for_each(call):
+        raise ValueError("PyTorch does not check the gain's shape, and leaves norms unwritten")
+    if family(call.key) in _SEARCHES and not _is_sorted(call.value(_SEARCHES[family(call.key)])):
+        raise ValueError("a search of unsorted boundaries has no one answer")
     values = _values(_widened(call))
     sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
     if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
         raise ValueError("the result is too large to compare")
     return values
+
+
+def _is_sorted(rows: Tensor) -> bool:
+    return bool(rows.ndim and (rows[..., 1:] >= rows[..., :-1]).all() and not rows.isnan().any())
+
+
+def _has_a_gain_for_each(call: Call) -> bool:
+    return bool(call.value("g").numel() == call.value("v").size(call.value("dim")))
 
 
 def writes_twice(call: Call) -> bool:

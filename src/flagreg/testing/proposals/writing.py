@@ -17,6 +17,7 @@ from flagreg.errors import Problem
 from flagreg.manifest import loading, source
 from flagreg.manifest.entries import Evidence, Symptom
 from flagreg.manifest.models import SCHEMA_VERSION
+from flagreg.manifest.repairs import Remedy
 from flagreg.review.results.verify import Platform
 from flagreg.rules.check import Checked, check
 from flagreg.rules.conditions import Condition
@@ -31,6 +32,9 @@ class Proposal:
     symptom: Symptom
     reason: str
     evidence: Evidence
+    instead: tuple[Remedy, ...] = ()
+    is_of_repair: bool = False
+    """Whether it was a repair that failed, so that an exclusion with `instead` is no cover."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,9 @@ def write(
         if isinstance(proposal, RouteOff):
             text = _without_route(text, proposal)
             continue
-        entries.append(replace(proposal, id=unused(proposal.id, taken)))
-        taken.add(entries[-1].id)
+        if keys := _uncovered(proposal, known):
+            entries.append(replace(proposal, id=unused(proposal.id, taken), keys=keys))
+            taken.add(entries[-1].id)
 
     with files.staged(path) as draft:
         while True:
@@ -103,6 +108,17 @@ def write(
                 for n, e in enumerate(entries)
             ]
             entries = [entry for entry in kept if entry.keys]
+
+
+def _uncovered(proposal: Proposal, known: Checked) -> tuple[str, ...]:
+    """The ops for which no entry keeps these calls off the kernel yet, whatever its remedies."""
+
+    def is_covered(key: str) -> bool:
+        route = known.table.routes.get(key)
+        rules = route.all_exclusions if route and not proposal.is_of_repair else ()
+        return any(rule.condition.covers(proposal.when) for rule in rules)
+
+    return tuple(key for key in proposal.keys if not is_covered(key))
 
 
 def _overlay(path: Path, base: Checked) -> str:
@@ -135,6 +151,8 @@ def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) 
         )
         if entry.when:
             table["when"] = tomlkit.value(f"{{ {entry.when.toml} }}")
+        if entry.instead:
+            table["instead"] = tomlkit.value(f"[{', '.join(map(_as_toml, entry.instead))}]")
         # tomlkit drops the space after a date that ends a table.
         evidence = {"status": None, "date": None} | entry.evidence.model_dump()
         pairs = ", ".join(
@@ -151,6 +169,10 @@ def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) 
     return "\n".join(
         [tomlkit.dumps(document), *(f"[[exclude]]\n{table.as_string()}" for table in tables)]
     )
+
+
+def _as_toml(remedy: Remedy) -> str:
+    return f'{{ kernel = "{remedy.kernel}" }}' if remedy.kernel else f'"{remedy.name}"'
 
 
 def slug(text: str) -> str:

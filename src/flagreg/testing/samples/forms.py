@@ -12,6 +12,9 @@ from flagreg.compat.numbers import NUMBERS
 from flagreg.compat.ops import Op
 from flagreg.testing.calls import Call
 
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+"""What a factory takes from `out=`, where it has that."""
+
 
 class Inapplicable(Exception):
     """A call cannot be given this form, or this variation."""
@@ -32,6 +35,8 @@ def adapt(call: Call, op: Op) -> Call:
             arguments[argument.name] = _convert(call.value(source.name), argument, call)
         elif op.is_required(argument):
             raise Inapplicable
+    if ".no_stats" in op.key and not arguments["training"]:
+        raise Inapplicable  # batch norm would read the missing statistics, and crash
     return Call(op.key, arguments)
 
 
@@ -45,11 +50,17 @@ def _convert(value: Any, argument: Argument, call: Call) -> Any:
     return value
 
 
+def _is_factory(op: Op) -> bool:
+    return not any(argument.is_tensor and not argument.is_out for argument in op.arguments)
+
+
 @cache
 def _functional(key: str) -> Op:
     def inputs(op: Op) -> list[tuple[str, str, bool]]:
-        return [(a.name, a.type, a.is_list) for a in op.arguments if not a.is_out]
+        given = (a for a in op.arguments if not (a.is_out or (is_factory and a.name in _OPTIONS)))
+        return [(a.name, a.type, a.is_list) for a in given]
 
+    is_factory = _is_factory(ops.op(key))
     for relative in ops.relatives(key):
         if inputs(relative) == inputs(ops.op(key)) and not relative.mutates:
             return relative
@@ -62,14 +73,15 @@ def without_outputs(call: Call) -> Call:
     return Call(_functional(call.key).key, call.arguments) if has_out else call
 
 
-def with_outputs(call: Call) -> Call:
-    """Adds any `out=` tensors, in the shapes and dtypes that the functional form returns."""
+def with_outputs(call: Call, dtype: torch.dtype | None = None) -> Call:
+    """Adds any `out=` tensors as the functional form returns them, or for a factory in `dtype`."""
     names = [argument.name for argument in call.op.arguments if argument.is_out]
     if not names:
         return call
     results = without_outputs(call).run_on_copies()
     results = [results] if isinstance(results, Tensor) else results
-    blanks = [torch.full(result.shape, 3).to(result.dtype) for result in results]
+    dtype = dtype if _is_factory(call.op) else None
+    blanks = [torch.full(result.shape, 3).to(dtype or result.dtype) for result in results]
     return call.having(dict(zip(names, blanks, strict=True)))
 
 
@@ -78,5 +90,4 @@ def is_pointwise(key: str) -> bool:
 
 
 def is_random(call: Call) -> bool:
-    seeded = torch.Tag.nondeterministic_seeded in call.op.overload.tags
-    return seeded and call.value("dropout_p") != 0
+    return call.op.is_random and call.value("dropout_p") != 0

@@ -122,7 +122,7 @@ class SampleGenerator:
             if stage is Stage.TYPE and call is not start:
                 _check_shapes(call, start)
             if stage is Stage.LAYOUT and call.operands.keys() == call.inputs.keys():
-                call = forms.with_outputs(call)
+                call = forms.with_outputs(call, getattr(torch, spec.dtype))
             for step in spec.steps:
                 kind, _, target = step.partition(":")
                 if KINDS[kind].stage is stage:

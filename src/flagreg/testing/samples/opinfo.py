@@ -34,7 +34,7 @@ def _database() -> list[Any]:
 
 
 def _words(name: str) -> frozenset[str]:
-    return frozenset(re.split(r"[._]|\dd\b|\dd_", name)) - _NOISE - {"backward", "forward"}
+    return frozenset(re.split(r"[._-]|\dd\b|\dd_", name)) - _NOISE - {"backward", "forward"}
 
 
 def likeness(name: str, other: str) -> float:
@@ -42,6 +42,10 @@ def likeness(name: str, other: str) -> float:
     if name.rpartition(".")[2] == other:
         return 1
     return len(_words(name) & _words(other)) / (len(_words(name) | _words(other)) + 0.1)
+
+
+def _is_gradient(name: str) -> bool:
+    return "backward" in name or name == "col2im"  # OpInfo has `unfold`, and no `fold`
 
 
 def _names(entry: Any) -> list[str]:
@@ -103,7 +107,7 @@ def _play(function: Callable[..., Any], sample: Any, recorder: _Recorder, gradie
 
 
 def _record(entry: Any, wanted: str, dtype: torch.dtype, seed: int, limit: int) -> _Recorder:
-    gradient, recorder = "backward" in wanted and entry.name != wanted, _Recorder(wanted)
+    gradient, recorder = _is_gradient(wanted) and entry.name != wanted, _Recorder(wanted)
     aliases = [alias.op for alias in entry.aliases if alias.name.replace(".", "_") == wanted]
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -151,7 +155,7 @@ def recorded(wanted: str, dtypes: list[torch.dtype], seed: int) -> dict[torch.dt
     for index in sorted(range(len(entries)), key=lambda index: -scores[index]):
         if sources == _ENTRIES_PER_OP or (sources and scores[index] < max(best * 0.9, 0.01)):
             break
-        if not scores[index] and wanted not in _screen(index, "backward" in wanted):
+        if not scores[index] and wanted not in _screen(index, _is_gradient(wanted)):
             continue
         supported = [d for d in dtypes if d in entries[index].supported_dtypes("cpu")]
         for dtype in supported:

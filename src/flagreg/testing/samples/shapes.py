@@ -185,7 +185,8 @@ def unequal(call: Call, is_valid: Callable[[Call], bool]) -> Call:
         dims = [
             (at, d) for at, t in call.inputs.items() for d in range(t.ndim) if t.size(d) == size
         ]
-        if len(dims) > _MOST_DIMENSIONS or len(dims) == len(dict(dims)):
+        is_matched = is_pointwise(call.key) and len(dims) == len(dict(dims))
+        if len(dims) > _MOST_DIMENSIONS or is_matched:
             continue
         new = next(n for n in itertools.count(size + 1) if n not in sizes(call))
         groups = (g for n in range(1, len(dims)) for g in itertools.combinations(dims, n))

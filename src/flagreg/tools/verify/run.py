@@ -11,13 +11,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from flagreg.manifest.models import Manifest
+from flagreg.manifest.repairs import Remedy
 from flagreg.review.results.verify import ExclusionResult, Finding, Results
+from flagreg.rules.check import Checked
 from flagreg.testing.pool import Pool
+from flagreg.testing.proposals import writing
 from flagreg.testing.proposals.vocabulary import Candidates
 from flagreg.testing.proposals.writing import Proposal
 from flagreg.testing.trial import Trial
 from flagreg.text import count, say
-from flagreg.tools.verify import proposing, scheduler
+from flagreg.tools.verify import proposing, remedies, scheduler
 from flagreg.tools.verify.journal import OpJournal
 from flagreg.tools.verify.settings import Settings
 
@@ -103,18 +106,29 @@ class Run:
             incidents=[incident for _, j in sorted(self._done.items()) for incident in j.incidents],
         )
 
-    def proposals(self) -> list[Proposal]:
+    def proposals(self, checked: Checked) -> list[Proposal]:
         def rerun(number: int, keys: list[str], candidates: Candidates) -> list[Trial]:
             ops = count(len(keys), "op")
             say(f"round {number}: testing the conditions for {ops} on fresh samples")
             seed, depth = self._settings.seed + 1000 * number, max(self._settings.depth, 2)
             settings = replace(self._settings, seed=seed, depth=depth, proposed=candidates)
-            journals: dict[str, OpJournal] = {}
-            folder = self._pool.folder / f"round-{number}"
-            scheduler.test_ops(self._pool, settings, keys, folder, journals.__setitem__)
-            return _evidence(journals)
+            return self._test_again(settings, keys, f"round-{number}")
 
-        return proposing.propose(_evidence(self._done), rerun, self.platform)
+        def retest(remedy: Remedy, proposals: Sequence[Proposal], keys: list[str]) -> list[Trial]:
+            say(f"testing `{remedy}` for {count(len(keys), 'op')}")
+            overlay = self._pool.folder / f"{writing.slug(str(remedy))}.toml"
+            writing.write(overlay, checked, proposals)
+            settings = replace(self._settings, manifest=overlay, exclusions=True, proposed={})
+            return self._test_again(settings, keys, overlay.stem)
+
+        found = proposing.propose(_evidence(self._done), rerun, self.platform)
+        return remedies.with_remedies(found, checked, retest)
+
+    def _test_again(self, settings: Settings, keys: list[str], name: str) -> list[Trial]:
+        journals: dict[str, OpJournal] = {}
+        folder = self._pool.folder / name
+        scheduler.test_ops(self._pool, settings, keys, folder, journals.__setitem__)
+        return _evidence(journals)
 
 
 def _evidence(journals: dict[str, OpJournal]) -> list[Trial]:

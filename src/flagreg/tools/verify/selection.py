@@ -6,6 +6,7 @@ from pathlib import Path
 from flagreg.errors import ManifestError
 from flagreg.manifest import loading
 from flagreg.manifest.models import Manifest
+from flagreg.provenance import location, record
 from flagreg.provenance.git import GitError
 from flagreg.provenance.history import Repository
 from flagreg.rules import inventory as inventories
@@ -42,6 +43,9 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
         snapshots = [inventories.BUNDLED]
         if name := manifest.provider.inventory:
             snapshots += [source.path.parent / name for source in manifest.sources]
+        # A changed kernel changes its folder's record.
+        folders = filter(None, map(location.locate, manifest.aten_kernels))
+        snapshots += [located.folder / record.NAME for located in folders]
         for path in filter(Path.is_file, snapshots):
             if not locate(path).is_file() or locate(path).read_bytes() != path.read_bytes():
                 return None
@@ -54,7 +58,8 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
 def _setup(manifest: Manifest) -> object:
     """The parts of a manifest that affect every op."""
     patches = [e.spec.model_dump(exclude={"id", "reason", "evidence"}) for e in manifest.patches]
-    return manifest.device, manifest.provider, patches
+    kernels = [(k.name, k.spec.entry, k.spec.envelope) for k in manifest.aten_kernels]
+    return manifest.device, manifest.provider, patches, kernels
 
 
 def _routing(manifest: Manifest, inventory: Inventory) -> dict[str, set[object]]:
@@ -63,5 +68,6 @@ def _routing(manifest: Manifest, inventory: Inventory) -> dict[str, set[object]]
             (rule.condition, getattr(rule.entry.spec.evidence, "probe", None))
             for rule in route.all_exclusions
         }
-        for key, route in build_table(manifest, inventory).routes.items()
+        | {(rule.condition, repairs) for rule, repairs in route.repairs.items()}
+        for key, route in build_table(manifest, inventory).all_routes.items()
     }

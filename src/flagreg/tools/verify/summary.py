@@ -72,7 +72,7 @@ def _totals(results: Results) -> Iterator[str]:
     counts, ops = results.count(), results.ops.values()
     routed = len(ops) - counts["excluded"]
     ordinary = Counter(result.ordinary == "float32" for result in ops if result.ordinary)
-    samples = sum(result.passed + result.failed for result in ops)
+    samples = sum(result.passed + result.failed - result.repaired for result in ops)
     yield paragraph(
         f"{counts['passed']} passed, {counts['failed']} failed, {counts['untested']} untested, "
         f"{counts['excluded']} excluded. Samples reached {routed - counts['untested']} of "
@@ -80,6 +80,8 @@ def _totals(results: Results) -> Iterator[str]:
         f"is right on FlagGems for {ordinary[True]} in float32, "
         f"and {ordinary[False]} that take no floats."
     )
+    if repaired := [result.repaired for result in ops if result.repaired]:
+        yield f"Repairs took {count(sum(repaired), 'more call')}, of {count(len(repaired), 'op')}."
     if relaunched := [result.relaunched for result in ops if result.relaunched]:
         yield paragraph(
             f"fast-launch gave the stock path's bits in {count(sum(relaunched), 'call')}, "

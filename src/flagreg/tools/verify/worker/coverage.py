@@ -36,8 +36,9 @@ def op_result(
     thin = [each.thin for each in dtypes.values() if each.thin]
     is_shown = any(each.passed and not each.thin for each in dtypes.values())
     is_shown &= not any(trial.ordinary and trial.verdict == "set-aside" for trial in trials)
+    route = observer.routes[key]
     status = "failed" if counts["failed"] else "passed" if is_shown else "untested"
-    if status == "untested" and not observer.routes[key].routed:
+    if status == "untested" and not (route.routed or route.is_repaired):
         status = "excluded"
     elif status == "untested":
         note = "no OpInfo sample calls it, and no recorded model"
@@ -45,7 +46,8 @@ def op_result(
             note = f"too many of its calls were set aside: {thin[0]}"
         elif trials:
             note = "no sample reached its kernel" if valid else trials[0].detail
-    ordinary = (trial.dtype for trial in trials if trial.ordinary and trial.verdict == "passed")
+    passes = [trial for trial in trials if trial.verdict == "passed"]
+    ordinary = (trial.dtype for trial in passes if trial.ordinary and not trial.repaired)
     asks_for = {limit for trial in trials for limit in trial.asks_for}
     return OpResult.model_validate(
         {verdict: counts[verdict] for verdict in ("passed", "failed", "diverted", "refused")}
@@ -54,6 +56,7 @@ def op_result(
             "dtypes": dtypes,
             "ordinary": next(ordinary, None),
             "relaunched": sum(trial.replayed for trial in trials),
+            "repaired": sum(t.repaired and t.verdict in ("passed", "failed") for t in trials),
             "note": note,
             "asks_for": [x for x in observer.manifest.device.compiler_cannot if x in asks_for],
         }

@@ -1,18 +1,19 @@
-"""Decides, for each trial, which ops reach the provider's kernels."""
+"""Decides, for each trial, which ops reach the provider's kernels and the repairs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
 import torch
 
-from flagreg.compat import ops
+from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Step
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch import evaluator
 from flagreg.dispatch.actions.fast_launch import FastLaunch
+from flagreg.dispatch.cpu import run_on_cpu
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.manifest.models import Manifest
@@ -35,10 +36,14 @@ class Observation:
     mode: Mode
     ran: set[str] = field(default_factory=set)
     """The ops that reached their kernel."""
+    repairs: int = 0
+    """The calls to the op that a repair took."""
     patched: bool = False
-    """Whether a patch took the call."""
+    """Whether a patch took the call, or with `together` any of its parts."""
     inner: dict[str, None] = field(default_factory=dict)
-    """The ops that went to the reference, and that the manifest would have given the provider."""
+    """The ops that went to the reference, and that the manifest would have kept from it."""
+    siblings_error: Exception | None = None
+    """What the reference raised for a sibling of the op."""
     captured: list[Call] | None = None
     guards: AllocationGuards | None = None
 
@@ -57,10 +62,13 @@ class TrialObserver(Observer):
         self.host.set_device(self.device.index)
         installation = Installation(manifest.without_routes(), accelerator, observer=self)
         installation.install()
-        self._installation, self.routes = installation, installation.table.routes
+        self._installation, self.routes = installation, installation.table.all_routes
         self.warning = installation.warning
         caches = (a.cache for a in installation.actions.values() if isinstance(a, FastLaunch))
         self.replay_cache = next(caches, None)
+
+    def close(self) -> None:
+        self._installation.remove()
 
     def excludes(self, call: Call) -> bool:
         own = (rule.condition for rule in self.routes[call.key].exclusions)
@@ -87,36 +95,72 @@ class TrialObserver(Observer):
 
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
         key, is_kernel = target.op.key, rule.action == PROVIDER_KERNEL
-        if rule.action == PREVIOUS_KERNEL and not isinstance(rule, ExclusionRule):
+        is_repair = rule in target.route.repairs
+        if rule.action == PREVIOUS_KERNEL and not (isinstance(rule, ExclusionRule) or is_repair):
             return step
+        reference = self._reference(target)
 
         def choose(args: ops.Args, kwargs: ops.Kwargs) -> Step:
             if (seen := self._current) is None:
-                return target.previous
+                return reference
             is_tested = key == seen.key
             if seen.mode == "forced":
                 seen.ran.update([key] * is_tested)
-                return target.kernel if is_tested else target.previous
+                return target.kernel if is_tested else reference
             candidates = self.candidates.get(key)
-            if isinstance(rule, ExclusionRule) or (
+            if (isinstance(rule, ExclusionRule) and not is_repair) or (
                 candidates and self._test(key, *candidates)(args, kwargs)
             ):
-                return target.previous
+                return reference
             if is_tested or seen.mode == "together":
                 seen.ran.update([key] * is_kernel)
-                seen.patched |= is_tested and not is_kernel
+                seen.repairs += is_tested and is_repair
+                seen.patched |= not (is_kernel or is_repair)
                 return step
-            if is_kernel:
+            if is_kernel or is_repair:
                 self._note_inner(seen, target.op, args, kwargs)
-            return target.previous
+            return reference
 
         def observed(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
             chosen, seen = choose(args, kwargs), self._current
-            is_guarded = seen and key == seen.key and chosen is not target.previous
-            with (seen and is_guarded and seen.guards) or nullcontext():
-                return chosen(keyset, args, kwargs)
+            is_guarded = seen and key == seen.key and chosen is not reference
+            try:
+                with (seen and is_guarded and seen.guards) or nullcontext():
+                    return chosen(keyset, args, kwargs)
+            except Exception as error:
+                if seen and chosen is reference and key in ops.siblings(seen.key):
+                    seen.siblings_error = error
+                raise
 
         return observed
+
+    def wrap_unrepaired(self, target: Target, step: Step) -> Step:
+        def declined(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
+            if (seen := self._current) and seen.key == target.op.key:
+                seen.repairs -= 1
+            return self._reference(target)(keyset, args, kwargs)
+
+        return declined
+
+    def _reference(self, target: Target) -> Step:
+        """The previous kernel, or the CPU for a repaired op that the device has no true one for."""
+        if not target.route.repairs:
+            return target.previous
+        # The composite that stands in for a norm's kernel promotes dtypes as no real one does.
+        op, backend = target.op, self.accelerator.device.dispatch_key
+        has_both = op.has_kernel("CPU") and op.has_kernel("CompositeExplicitAutograd")
+        is_approximate = has_both and "_norm" in op.key and not op.has_kernel(backend)
+
+        def run(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
+            # Under a mode, such as the guards, a host's Python fallback would call the router.
+            with torch_runtime.outside_modes():
+                if not is_approximate or self.accelerator.is_capturing():
+                    with suppress(NotImplementedError):
+                        return target.previous(keyset, args, kwargs)
+                with self.unobserved():
+                    return run_on_cpu(op, args, kwargs)
+
+        return run
 
     def _note_inner(
         self, seen: Observation, op: ops.Op, args: ops.Args, kwargs: ops.Kwargs

@@ -102,7 +102,9 @@ class OpTest:
         for spec in self.specs:
             if note := self._reason_to_stop():
                 break
-            failures += [self._simplest(failure) for failure in self._failures(spec)]
+            failures += [
+                self._simplest(f) for each in self._reaching(spec) for f in self._failures(each)
+            ]
         for tile, whole in () if note else self.past_2_31():
             if (
                 not self.runner.observer.excludes(whole.whole)
@@ -125,6 +127,15 @@ class OpTest:
         own = [trial for trial in self._trials.values() if trial.key == self.key]
         result = coverage.op_result(own, self.runner.observer, self.key, note)
         return Report(result=result, findings=findings, evidence=evidence)
+
+    def _reaching(self, spec: SampleSpec) -> Iterator[SampleSpec]:
+        """A spec, and a long one again in float32 if an exclusion of its dtype hides its size."""
+        yield spec
+        if "long" in spec.kinds and "float32" in self.samples.dtypes:
+            own, wide = self.sample(spec), replace(spec, dtype="float32")
+            excludes = self.runner.observer.excludes
+            if own and excludes(own.call) and (other := self.sample(wide)):
+                yield from [wide] * (not excludes(other.call))
 
     def _reason_to_stop(self) -> str | None:
         deaths = [t for t in self._trials.values() if t.died and t.verdict == "failed"]

@@ -5,7 +5,6 @@ import traceback
 import warnings
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,16 +24,21 @@ if TYPE_CHECKING:
     from flagreg.tools.verify.worker.observer import TrialObserver
 
 _SECONDS_TO_RECORD = 300
+_installed: dict[Settings, "TrialObserver"] = {}
 
 
 def _observer(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
-    observer = _start(worker, replace(settings, seed=0, depth=1, proposed=None))
+    setup = replace(settings, seed=0, depth=1, proposed=None)
+    if setup not in _installed:
+        while _installed:  # a remedy is tested under a manifest of its own
+            _installed.popitem()[1].close()
+        _installed[setup] = _start(worker, setup)
+    observer = _installed[setup]
     observer.accelerator.draw_configs(None if settings.autotune else settings.seed)
     observer.candidates = settings.proposed or {}
     return observer
 
 
-@cache
 def _start(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
     warnings.simplefilter("ignore")
     manifest = check(settings.manifest).manifest
@@ -59,7 +63,9 @@ def survey(worker: pool.WorkerInfo, settings: Settings) -> tuple[Platform, list[
     observer = _observer(worker, settings)
     from flagreg.testing.device import platform
 
-    keys = [key for key, route in observer.routes.items() if not route.unusable]
+    keys = [
+        key for key, route in observer.routes.items() if route.is_repaired or not route.unusable
+    ]
     return platform(observer.accelerator), keys, observer.warning
 
 
@@ -101,7 +107,8 @@ def _report(
     runner = TrialRunner(observer, journal, worker, settings)
     test = OpTest(runner, samples, settings)
     report = test.run()
-    for rule in observer.routes[key].all_exclusions if settings.proposed is None else ():
+    route = observer.routes[key]
+    for rule in route.all_exclusions if settings.proposed is None and route.kernel_path else ():
         entry = rule.entry
         if entry.label in settled:
             report.retests[entry.label] = retests.cannot(

@@ -1,5 +1,6 @@
 """Runs single trials, and writes each to the journal before it can kill the process."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -98,7 +99,8 @@ class TrialRunner:
                 stack.enter_context(self.observer.accelerator.step_limit(steps))
                 scanning = scan and self._settings.simulate
                 asks_for = stack.enter_context(_scanning()) if scanning else set()
-                found = self._run(sample, trial, Observation(sample.call.key, mode))
+                seen = Observation(sample.call.key, mode)
+                found = self._run(sample, trial, seen) | {"repaired": seen.repairs > 0}
             self.journal.add(
                 trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
             )
@@ -135,7 +137,12 @@ class TrialRunner:
             with observer.replay_cache.paused() if observer.replay_cache else nullcontext():
                 outcomes = self._outcomes(sample, call, native, seen)
             seen.guards = None
-            if observer.replay_cache and call.key in seen.ran and len(outcomes) == 1:
+            if (
+                observer.replay_cache
+                and call.key in seen.ran
+                and not seen.repairs
+                and len(outcomes) == 1
+            ):
                 attempt = partial(self._outcomes, sample, call, native, seen)
                 if not (sample.enlargement or "long" in sample.kinds):
                     replay = replay_check.check(
@@ -145,11 +152,13 @@ class TrialRunner:
             self._leave_if_broken(error)
             if overrun := guards.overrun():
                 return failing(overrun)
-            if call.captured and seen.patched and not seen.ran:
+            if call.captured and seen.patched:
                 return {"verdict": "diverted"}  # to the CPU, whose work no graph can hold
+            if seen.repairs and error is seen.siblings_error:
+                return {"detail": "PyTorch accepts the call, and refuses its functional form"}
             return self._raised(error)
 
-        if seen.ran or seen.patched:
+        if seen.ran or seen.repairs or seen.patched or seen.mode == "together":
             every = (*outcomes, *replay.unlike_stock)
             differences = (compare(call, outcome, native, truth) for outcome in every)
             mismatch = guards.overrun() or next(filter(None, differences), None)
@@ -158,7 +167,7 @@ class TrialRunner:
             if mismatch := mismatch or replay.mismatch:
                 return failing(mismatch)
         return {
-            "verdict": "passed" if call.key in seen.ran else "diverted",
+            "verdict": "passed" if call.key in seen.ran or seen.repairs else "diverted",
             "inner": tuple(seen.inner),
             "replayed": replay.identical,
         }
@@ -190,7 +199,7 @@ class TrialRunner:
         error = refusal.error_of(call, observer.device, partial(observer.observing, seen))
         if error:
             self._leave_if_broken(error)
-        if not (seen.ran or seen.patched):
+        if not (seen.ran or seen.repairs or seen.patched):
             return {"verdict": "diverted"}
         if not error:
             text = f"it accepts a call that PyTorch refuses ({triton_hooks.describe_error(why)})"
@@ -228,7 +237,8 @@ def _unless_missing() -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
-        if not isinstance(error, NoPreviousKernel) and "Could not run" not in str(error):
+        is_missing = re.search("Could not run|_overrideable", str(error))
+        if not (is_missing or isinstance(error, NoPreviousKernel)):
             raise
 
 

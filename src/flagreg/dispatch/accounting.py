@@ -1,0 +1,182 @@
+"""Counts each computing call once, where its arithmetic ran."""
+
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from flagreg.aten.names import family
+from flagreg.compat import ops
+from flagreg.compat.ops import Args, Kwargs, Op, Step
+from flagreg.compat.torch_runtime import tree_leaves
+from flagreg.dispatch import call_sites
+from flagreg.manifest.models import Entry
+from flagreg.review.results.usage import FORMAT
+from flagreg.rules.rule import Rule
+
+Where = Literal["device", "host"]
+
+_NO_ARITHMETIC = re.compile(
+    r"(new_)?empty(_\w+)?|_?resize\w*|set|_copy_from\w*|_local_scalar_dense|_efficientzerotensor"
+    r"|_?pin_memory|_reshape_alias|_unsafe_view|lift_fresh|from_file"
+)
+_TRANSFERS = ("_to_copy.default", "copy_.default")
+
+
+class Site(NamedTuple):
+    """Calls that are counted together."""
+
+    op: str
+    where: Where
+    via: str
+    why: tuple[str, ...]
+    source: str | None
+
+
+Totals = Counter[tuple[Site, str]]
+"""Each site's `count`, `bytes` and `nanoseconds`."""
+
+
+@dataclass(slots=True)
+class _Frame:
+    key: str
+    why: str | None = None
+    is_kernel: bool = False
+    """Whether the calls inside it are its own work, and no calls of the program."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+
+
+class Calls:
+    """Unless it is enabled, it counts nothing and wraps nothing."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled, self._thread, self._lock = enabled, _Thread(), threading.Lock()
+        self._totals: Totals = Counter()
+
+    def read(self) -> Totals:
+        return Counter(dict.copy(self._totals))  # with no lock, which a fork may have inherited
+
+    @contextmanager
+    def _inside(self, frame: _Frame) -> Iterator[None]:
+        self._thread.frames.append(frame)
+        try:
+            yield
+        finally:
+            self._thread.frames.pop()
+
+    def because(self, op: Op, rule: Rule) -> AbstractContextManager[None]:
+        """Names a rule's entry as a reason for the calls in a block."""
+        if not (self._enabled and isinstance(rule.entry, Entry)):
+            return nullcontext()
+        return self._inside(_Frame(op.key, why=rule.entry.label))
+
+    def overhead(self) -> AbstractContextManager[None]:
+        """Counts only those of a block's calls that leave the device."""
+        return self._inside(_Frame("", is_kernel=True)) if self._enabled else nullcontext()
+
+    def counting(self, op: Op, where: Where, via: str, call: Any) -> AbstractContextManager[None]:
+        """Counts a block as one call, unless it raises. `call` holds the operands."""
+        if not self._enabled or (op.key in _TRANSFERS and _is_transfer(op, call)):
+            return self.overhead()
+        return self._counting(op, where, via, call)
+
+    @contextmanager
+    def _counting(self, op: Op, where: Where, via: str, call: Any) -> Iterator[None]:
+        frames, own, start = (
+            self._thread.frames,
+            _Frame(op.key, is_kernel=True),
+            time.perf_counter_ns(),
+        )
+        with self._inside(own):
+            yield
+        if own.is_kernel and (where == "host" or not any(frame.is_kernel for frame in frames)):
+            elapsed = time.perf_counter_ns() - start
+            # A structured op reaches its kernel as `out=`.
+            forms = takewhile(
+                lambda key: family(key) == family(op.key), (f.key for f in frames[::-1])
+            )
+            why = tuple(dict.fromkeys(frame.why for frame in frames if frame.why))
+            site = Site([op.key, *forms][-1], where, via, why, _source())
+            size = sum(t.numel() * t.element_size() for t in _tensors(call))
+            with self._lock:
+                self._totals.update(
+                    {(site, "count"): 1, (site, "bytes"): size, (site, "nanoseconds"): elapsed}
+                )
+
+    def kernel_failed(self) -> None:
+        """Takes back the running call, so that what serves it in its place is counted."""
+        if self._thread.frames:
+            self._thread.frames[-1].is_kernel = False
+
+    def explained(self, op: Op, rule: Rule, step: Step) -> Step:
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            with self.because(op, rule):
+                return step(keyset, args, kwargs)
+
+        return run if self._enabled else step
+
+    def counted(self, op: Op, where: Where, via: str, step: Step) -> Step:
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            with self.counting(op, where, via, (args, kwargs)):
+                return step(keyset, args, kwargs)
+
+        return run if self._enabled and computes(op) else step
+
+    def previous(self, op: Op, dispatch_key: str, step: Step) -> Step:
+        """Counts the kernel that an op had before activation. A composite counts as its parts."""
+        if not self._enabled or dispatch_key.startswith("Autograd"):
+            return step
+        if op.has_kernel(dispatch_key) or op.key in _TRANSFERS:
+            return self.counted(op, "device", "native", step)
+        return self.counted(op, "host", "cpu", step) if op.falls_back_at(dispatch_key) else step
+
+
+def computes(op: Op) -> bool:
+    """Whether an op is more than a view, an allocation or a question about a tensor."""
+    gives_data = op.mutates or "Tensor" in " ".join(op.returns) or op.key == "equal.default"
+    return gives_data and not (op.is_view or _NO_ARITHMETIC.fullmatch(family(op.key)))
+
+
+def computing_ops(backend: str) -> list[Op]:
+    """The ops whose calls end in a kernel, whether the device's or the CPU's."""
+    found = (*ops.registered_at("CPU"), *ops.registered_at(backend), *map(ops.op, _TRANSFERS))
+    return list(filter(computes, {op.key: op for op in found}.values()))
+
+
+def as_data(totals: Totals) -> dict[str, Any]:
+    """What `Activation.usage` returns. The calls that left the device come first."""
+    sites = [site for site, measure in totals if measure == "count"]
+    sites.sort(key=lambda site: (site.where != "host", site.op, site.why, site.source or ""))
+    calls = [
+        site._asdict()
+        | {"why": list(site.why), "count": totals[site, "count"], "bytes": totals[site, "bytes"]}
+        | {"seconds": totals[site, "nanoseconds"] / 1e9}
+        for site in sites
+    ]
+    return {"format": FORMAT, "calls": calls}
+
+
+def _tensors(call: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(call) if isinstance(leaf, Tensor)]
+
+
+def _is_transfer(op: Op, call: Any) -> bool:
+    return op.key == "_to_copy.default" or len({t.device for t in _tensors(call)}) > 1
+
+
+def _source() -> str | None:
+    user, library = call_sites.find()
+    place = user or library
+    return place and f"{PurePath(place[0].f_code.co_filename).name}:{place[1]}"

@@ -1,0 +1,151 @@
+"""Tries a rule's repairs in order."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from flagreg.aten.names import family
+from flagreg.compat import ops, triton_hooks
+from flagreg.compat.ops import Args, Kwargs, Step
+from flagreg.dispatch import evaluator, recovery
+from flagreg.dispatch.observer import Target
+from flagreg.dispatch.repairs.call import Call
+from flagreg.dispatch.repairs.cast import cast
+from flagreg.dispatch.repairs.decompose import decompose
+from flagreg.dispatch.repairs.kernel import VendoredOp
+from flagreg.dispatch.repairs.normalise import normalise
+from flagreg.dispatch.repairs.prediction import Declined
+from flagreg.errors import FlagregWarning
+from flagreg.rules.repairs import Repair
+from flagreg.rules.rule import Rule
+from flagreg.text import one_line
+
+if TYPE_CHECKING:
+    from flagreg.dispatch.actions import Context
+
+
+class _Thread(threading.local):
+    pending: frozenset[object] = frozenset()
+    """The repairs that are running, and the families that have been given to a previous kernel."""
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def _pending(what: object) -> Iterator[None]:
+    before = _thread.pending
+    _thread.pending = before | {what}
+    try:
+        yield
+    finally:
+        _thread.pending = before
+
+
+def unrepaired(key: str, previous: Step) -> Step:
+    """Keeps a structured op's previous kernel from being repaired when it calls the `out=` form."""
+
+    def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        with _pending(family(key)):
+            return previous(keyset, args, kwargs)
+
+    return run
+
+
+class Repairer:
+    """Repairs the calls of one op."""
+
+    def __init__(self, context: "Context", target: Target, kernel: Step | None = None) -> None:
+        """`kernel` gets normalised calls. It is the provider's, as observers see it."""
+        self._context, self._op, self._route = context, target.op, target.route
+        self._kernel, self._family = kernel, family(target.op.key)
+        self._uncompilable: set[Repair] = set()
+        self._kernels: dict[Repair, VendoredOp] = {}
+        self._tests: dict[Rule, evaluator.Test] = {}
+
+    def before(self, rule: Rule, last: Step) -> Step:
+        """Returns what tries a rule's repairs, and gives `last` the calls that they all decline."""
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            try:
+                return self.repair(rule, keyset, args, kwargs)
+            except Declined:
+                pass  # outside the handler, so that an error reads as it would without us
+            return last(keyset, args, kwargs)
+
+        return run
+
+    def repair(self, rule: Rule, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Raises `Declined` unless one of a rule's repairs takes the call."""
+        call = Call(self._op, self._op.bind(args, kwargs), self._context.usage.calls.overhead)
+        repairs = () if self._family in _thread.pending else self._route.repairs.get(rule, ())
+        for repair in repairs:
+            # A remedy that leads back to its own op goes on to the next, and so cannot loop.
+            running = self._op.key, rule if repair.remedy.name == "normalise" else repair
+            if running not in _thread.pending:
+                try:
+                    with _pending(running):
+                        return self._apply(repair, rule, keyset, call)
+                except Declined:
+                    continue
+        raise Declined
+
+    def _apply(self, repair: Repair, rule: Rule, keyset: Any, call: Call) -> Any:
+        remedy, op = repair.remedy, ops.op(repair.key)
+        if remedy.name == "kernel":
+            return self._run_vendored(repair, call)
+        if remedy.name == "cast":
+            return cast(call, dict(remedy.casts))
+        if remedy.name == "decompose":
+            return call.as_sibling(op, decompose)
+        if op is not call.op:
+            return call.as_sibling(op, _dispatch)
+        if self._kernel is None:
+            raise Declined("the provider's kernel cannot take it")
+        return normalise(call, rule.condition, partial(self._route_on, self._kernel, rule, keyset))
+
+    def _route_on(self, kernel: Step, own: Rule, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Routes a normalised call. An outright exclusion that normalised it lets it by."""
+        for rule in self._route.diversions:
+            is_met = not rule.condition and (self._op.key, rule) in _thread.pending
+            if not is_met and self._meets(rule, args, kwargs):
+                if rule is own:
+                    raise Declined("it still meets the condition")
+                with self._context.usage.calls.because(self._op, rule):
+                    return self.repair(rule, keyset, args, kwargs)
+        return kernel(keyset, args, kwargs)
+
+    def _meets(self, rule: Rule, args: Args, kwargs: Kwargs) -> object:
+        if rule not in self._tests:
+            accelerator = self._context.accelerator
+            self._tests[rule] = evaluator.any_of([rule.condition], self._op, accelerator)
+        return self._tests[rule](args, kwargs)
+
+    def _run_vendored(self, repair: Repair, call: Call) -> Any:
+        context = self._context
+        if repair not in self._kernels:
+            declared = context.aten_kernels[repair.remedy.kernel]
+            self._kernels[repair] = VendoredOp(declared, ops.op(repair.key), context.accelerator)
+        try:
+            with context.usage.calls.counting(call.op, "device", "vendored", call.values):
+                return self._kernels[repair].run(call)
+        except Declined:
+            raise
+        except Exception as error:
+            is_refused = any(map(triton_hooks.is_compile_error, recovery.causes(error)))
+            if not (is_refused and self._context.falls_back):
+                raise
+            cause = one_line(f"{type(error).__name__}: {error}", 200)
+        if repair not in self._uncompilable:
+            self._uncompilable.add(repair)
+            message = f"{call.op.key} fell back, because {repair.remedy} does not compile: {cause}"
+            warnings.warn(message, FlagregWarning, stacklevel=2)
+        raise Declined(cause)
+
+
+def _dispatch(call: Call) -> Any:
+    args, kwargs = call.op.unbind(call.values)
+    return call.op.dispatch(*args, **kwargs)

@@ -1,0 +1,92 @@
+"""The `kernel` remedy: gives a call to an [aten-kernel.NAME] from vendor/."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.compat import torch_runtime
+from flagreg.compat.ops import Kernel, Op
+from flagreg.device.accelerator import Accelerator
+from flagreg.dispatch import evaluator, synchronising, vendored
+from flagreg.dispatch.repairs import results
+from flagreg.dispatch.repairs.call import Call
+from flagreg.dispatch.repairs.prediction import Declined, predict
+from flagreg.errors import NotSimulated
+from flagreg.manifest.models import Declaration
+from flagreg.manifest.repairs import AtenKernel
+from flagreg.provenance.location import locate
+from flagreg.rules.applicability import obstacle
+from flagreg.rules.conditions import Condition
+
+_BY_VALUE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class VendoredOp:
+    """One overload of a vendored aten kernel. Its module is imported by its first call."""
+
+    def __init__(self, declared: Declaration[AtenKernel], op: Op, accelerator: Accelerator) -> None:
+        self._declared, self.op, self._accelerator = declared, op, accelerator
+        envelope = Condition.of(declared.spec.envelope)
+        self._takes: evaluator.Test = lambda args, kwargs: False
+        if not obstacle(envelope, op.arguments):
+            self._takes = evaluator.any_of([envelope], op, accelerator)
+
+    @cached_property
+    def _function(self) -> Kernel:
+        entry = vendored.load(self._declared.spec.entry, locate(self._declared))
+        if isinstance(entry, Mapping) and self.op.key not in entry:
+            raise Declined(f"{self._declared.spec.entry} has no {self.op.key}")
+        function: Kernel = entry[self.op.key] if isinstance(entry, Mapping) else entry
+        return function
+
+    def run(self, call: Call) -> Any:
+        """Runs a call to the kernel's overload, or to a form that follows from it."""
+        op, device, values = self.op, call.device, call.values
+        if op is not call.op:
+            values = results.inputs(call.op, values)
+        if not self._takes(*op.unbind(values)):
+            raise Declined("it is outside the kernel's envelope")
+        if self._accelerator.is_capturing() and synchronising.reads_values(op, *op.unbind(values)):
+            raise Declined("values cannot be read while a graph is captured")
+        written = call.targets() if call.writes_results else []
+        layouts = predict(op, values)
+        resolved = torch_runtime.tree_map(results.without_lazy_bits, op.with_defaults(values))
+        if self._declared.spec.structured:
+            if layouts is None and _BY_VALUE.isdisjoint(op.overload.tags):
+                raise Declined("PyTorch has no meta kernel for it")
+            out: list[Tensor | None] = [*written]
+            if not (written and layouts and self._may_write_directly(call, written, layouts)):
+                out = [layout and layout.allocate(device) for layout in layouts or ()]
+            args = (
+                results.as_returned(op, out) if out else None,
+                *results.inputs(op, resolved).values(),
+            )
+            kwargs: dict[str, Any] = {}
+        else:
+            args, kwargs = op.unbind(resolved)
+        try:
+            with self._accelerator.host.device(device.index):
+                result = self._function(*args, **kwargs)
+        except NotSimulated:
+            raise
+        except NotImplementedError as error:
+            raise Declined(str(error)) from None
+        if not written:
+            return results.conform(op, values, result, layouts)
+        results.write(call.op, written, result)
+        return results.as_returned(call.op, written)
+
+    def _may_write_directly(self, call: Call, written: list[Tensor], fresh: Sequence[Any]) -> bool:
+        """Whether the caller's tensors can stand for fresh ones. Only `self` may also be read."""
+        others = results.inputs(call.op, call.values)
+        if call.op.arguments[0].is_written:
+            del others[call.op.arguments[0].name]
+        return all(
+            target.dtype == like.dtype
+            and not (target.is_conj() or target.is_neg())
+            and not any(torch_runtime.shares_storage(target, t) for t in results.operands(others))
+            for target, like in zip(written, fresh, strict=True)
+        )

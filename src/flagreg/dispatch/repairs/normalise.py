@@ -1,0 +1,156 @@
+"""The `normalise` remedy: hands a kernel the plain operands that TensorIterator would."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.aten.names import family
+from flagreg.aten.schema import Argument
+from flagreg.compat.numbers import NUMBERS
+from flagreg.compat.ops import Kernel
+from flagreg.dispatch.operands import is_expanded, span
+from flagreg.dispatch.repairs import cast, results
+from flagreg.dispatch.repairs.call import Call
+from flagreg.rules.conditions import Condition
+from flagreg.rules.repairs import DIMENSIONS
+
+_EVERYTHING = frozenset(
+    {"contiguous", "aligned", "lazy-bits", "scalar", "mixed-devices", "mixed-dtypes", "rank"}
+    | {"broadcasting", *DIMENSIONS}
+)
+# A 0-dim operand that gains dimensions would count for more in promotion, so that is settled first.
+_PROMOTING = frozenset(
+    {"scalar", "mixed-devices", "mixed-dtypes", "dtypes", "all-dtypes"}
+    | {"rank", "broadcasting", "mixed-shapes"}
+)
+_SELECTORS = ("condition", "mask")
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def normalise(call: Call, condition: Condition, kernel: Kernel) -> Any:
+    """Runs a kernel on a call that has been rewritten as far as an entry's condition requires."""
+    device, needs = call.device, {clause.key for clause in condition} or _EVERYTHING
+    layouts = [layout for layout in call.layouts or () if layout]
+    if layouts and not any(layout.shape.numel() for layout in layouts):
+        empty = call.targets() if call.writes_results else [x.allocate(device) for x in layouts]
+        if len(empty) == len(call.op.returns):
+            return results.as_returned(call.op, empty)
+    if not needs.isdisjoint(DIMENSIONS):
+        call = _with_dimensions(call)
+    return call.rewritten(_Plain(call, needs), kernel)
+
+
+def _with_dimensions(call: Call) -> Call:
+    """Makes dimensions positive, and lists them where none stands for all."""
+    argument = next((a for a in call.op.arguments if a.name in ("dim", "dims")), None)
+    if argument is None or not (operands := results.operands(call.values)):
+        return call
+    # `stack` counts in its result's dimensions.
+    rank = max(1, operands[0].ndim, *(len(x.shape) for x in call.layouts or () if x))
+    value = call.op.with_defaults(call.values)[argument.name]
+    reduces = argument.is_list and any(a.name == "keepdim" for a in call.op.arguments)
+    if reduces and (value is None or not (value or family(call.op.key) in ("any", "all"))):
+        value = range(operands[0].ndim)
+    if value is None:
+        return call
+    positive = [dim % rank for dim in value] if argument.is_list else value % rank
+    return replace(call, values=call.values | {argument.name: positive})
+
+
+class _Plain:
+    """Rewrites one call's operands. `needs` holds the keys of the clauses that it has to end."""
+
+    def __init__(self, call: Call, needs: Collection[str]) -> None:
+        self._op, self._needs, self._device = call.op, needs, call.device
+        self._result = next(iter(call.layouts or ()), None)
+        given = [a for a in call.op.arguments if a.is_tensor and a.name in call.values]
+        data = [call.values[a.name] for a in given if self._is_data(a) and not a.is_out]
+        self._is_elementwise = bool(call.op.is_pointwise and self._result and data)
+        self._has_dim = any(a.name in ("dim", "dims") for a in call.op.arguments)
+        self._half = cast.opmath(call.op) if {"dtypes", "all-dtypes"} & {*needs} else {}
+        self._dtypes = self._promotion([value for value in data if value is not None])
+
+    def _is_data(self, argument: Argument) -> bool:
+        return not (argument.is_index or argument.name in _SELECTORS)
+
+    def _promotion(self, data: list[Any]) -> tuple[torch.dtype, ...]:
+        """The dtypes that each data operand is cast to in turn."""
+        if self._result is None or _PROMOTING.isdisjoint(self._needs):
+            return ()
+        result = self._result.dtype
+        if not self._is_elementwise:  # a sum or a product is computed in its result's dtype
+            accumulates = any(argument.name == "dtype" for argument in self._op.arguments)
+            is_integer = (
+                bool(data) and isinstance(data[0], Tensor) and not _is_inexact(data[0].dtype)
+            )
+            return (result,) if accumulates and is_integer and not self._op.is_random else ()
+        if family(self._op.key) in ("masked_fill", "fill"):
+            data = data[:1]
+        common = _result_type(data)
+        if _is_inexact(result) and not _is_inexact(common) and not self._op.mutates:
+            common = result
+        has_number = any(not isinstance(value, Tensor) or value.is_cpu for value in data)
+        wide = (cast.opmath(self._op) if has_number else self._half).get(common, common)
+        # A comparison rounds a number to the common dtype, and arithmetic does not.
+        return (common, wide) if result is torch.bool else (wide,)
+
+    def __call__(self, argument: Argument, value: Any) -> Any:
+        needs = self._needs
+        if argument.is_tensor and type(value) in NUMBERS and "scalar" in needs and self._dtypes:
+            value = torch.tensor(value, dtype=_WIDEST[type(value)], device="cpu")
+        elif not (argument.is_tensor and isinstance(value, Tensor)):
+            return cast.casting(self._half)(argument, value)
+        elif value.is_cpu and "mixed-devices" not in needs:
+            return value
+        if "lazy-bits" in needs:
+            value = results.without_lazy_bits(value)
+        if self._is_data(argument) and not argument.is_out:
+            value = reduce(Tensor.to, self._dtypes, value)
+        value = cast.casting(self._half)(argument, value)
+        if value.is_cpu:  # a fill can be captured in a graph, and a copy from the host cannot
+            number = None if value.ndim else value.item()
+            value = (
+                value.to(self._device)
+                if number is None
+                else torch.full((), number, dtype=value.dtype, device=self._device)
+            )
+        # The value of a fill has to stay 0-dim.
+        return self._laid_out(value if argument.name == "value" else self._shaped(value))
+
+    def _shaped(self, tensor: Tensor) -> Tensor:
+        expands = self._is_elementwise and {"broadcasting", "mixed-shapes"} & {*self._needs}
+        if expands and self._result and tensor.shape != self._result.shape:
+            tensor = tensor.expand(self._result.shape).contiguous()
+        if "rank" in self._needs and not tensor.ndim and (self._is_elementwise or self._has_dim):
+            return tensor.view(1)
+        return tensor
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        faults = {
+            "contiguous": not tensor.is_contiguous(),
+            "expanded": is_expanded(tensor),
+            "aligned": tensor.data_ptr() % 16,
+            "span": span(tensor.shape, tensor.stride()) > tensor.numel(),
+        }
+        if any(faults.get(need) for need in self._needs):
+            return tensor.clone(memory_format=torch.contiguous_format)
+        return tensor
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _result_type(data: list[Any]) -> torch.dtype:
+    """`torch.result_type` for any number of operands. Those with dimensions count for most."""
+    tensors = sorted((v for v in data if isinstance(v, Tensor)), key=lambda t: not t.ndim)
+    first, *others = tensors + [value for value in data if not isinstance(value, Tensor)]
+    dtype = torch.result_type(first, first)
+    for other in others:
+        shape = (1,) * bool(getattr(first, "ndim", 0))
+        dtype = torch.result_type(torch.empty(shape, dtype=dtype, device="meta"), other)
+    return dtype

@@ -1,0 +1,131 @@
+"""Works out a call's results without computing them, and whether PyTorch would refuse it."""
+
+import re
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+
+from flagreg.aten.names import family
+from flagreg.compat import torch_runtime
+from flagreg.compat.ops import Kwargs, Op
+from flagreg.dispatch import refusals, signature
+
+_MOST_REMEMBERED = 8192
+_ABOUT_DTYPES = re.compile(r"not implemented for '(?!Half|BFloat16)|type|bool", re.IGNORECASE)
+# A GPU has these for more dtypes than the CPU does, and models rely on that.
+_WIDER_ON_DEVICES = frozenset({"histc"})
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_KEEPS_CHANNELS_LAST = re.compile(
+    "conv|pool|upsample|pad|batch_norm|group_norm|shuffle|floor_divide"
+)
+
+
+class Declined(Exception):
+    """A remedy cannot serve a call, and has written nothing."""
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def orders_like(self, tensor: Tensor) -> bool:
+        """Whether a tensor of this shape has these strides, wherever a stride matters."""
+        pairs = zip(self.shape, self.strides, tensor.stride(), strict=True)
+        return all(size < 2 or wanted == found for size, wanted, found in pairs)
+
+
+Layouts = tuple[Layout | None, ...] | None
+"""One for each result. It is None where shapes depend on values, or a result is no tensor."""
+
+_known: dict[tuple[str, signature.Key], Layouts | Declined] = {}
+
+
+def predict(op: Op, values: Kwargs) -> Layouts:
+    """A call's results, as PyTorch lays them out.
+
+    It declines a call that PyTorch refuses. The previous kernel then raises PyTorch's own error.
+    """
+    key = op.key, signature.of((), values)
+    if key not in _known:
+        if len(_known) >= _MOST_REMEMBERED:
+            _known.clear()
+        _known[key] = _ask(op, values | {"generator": None} if "generator" in values else values)
+    found = _known.get(key, Declined())
+    if isinstance(found, Declined):
+        raise Declined(*found.args)
+    return found
+
+
+def _ask(op: Op, values: Kwargs) -> Layouts | Declined:
+    if why := _refused_dtypes(op, values):
+        return Declined(why)
+    try:
+        result = refusals.run_on_meta(op, *op.unbind(values))
+    except Exception as error:
+        return None if refusals.needs_values(error) else Declined(str(error))
+    results = result if isinstance(result, tuple) else (result,)
+    if not all(each is None or isinstance(each, Tensor) for each in results):
+        return None
+    layouts = [None if each is None else Layout.of(each) for each in results]
+    return tuple(_corrected(op, values, layouts))
+
+
+def _corrected(op: Op, values: Kwargs, layouts: list[Layout | None]) -> list[Layout | None]:
+    """Follows PyTorch's real kernels where their meta kernels differ from them."""
+    if op.key == "native_group_norm_backward.default" and layouts[0]:
+        layouts[0] = layouts[0]._replace(dtype=values["input"].dtype)
+    operands = (values.get(name) for name in ("self", "input", "weight"))
+    ranks = {each.ndim for each in operands if _is_channels_last(each)}
+    for number, layout in enumerate(layouts if _KEEPS_CHANNELS_LAST.search(op.key) else ()):
+        if layout and (rank := len(layout.shape)) in ranks:
+            blank = torch.empty(layout.shape, device="meta", memory_format=_CHANNELS_LAST[rank])
+            layouts[number] = layout._replace(strides=blank.stride())
+    return layouts
+
+
+def _is_channels_last(value: object) -> TypeGuard[Tensor]:
+    if not isinstance(value, Tensor) or value.ndim not in _CHANNELS_LAST:
+        return False
+    return (
+        value.is_contiguous(memory_format=_CHANNELS_LAST[value.ndim]) and not value.is_contiguous()
+    )
+
+
+def _refused_dtypes(op: Op, values: Kwargs) -> str | None:
+    """Asks the CPU's kernel, on a few elements, since meta kernels seldom check dtypes."""
+    # A kernel may trust its sizes to match its operands, which are about to shrink.
+    sizes = (a for a in op.arguments if a.type == "SymInt" or (a.type == "int" and a.is_list))
+    has_sizes = any(argument.name != "dim" for argument in sizes)
+    if has_sizes or op.is_random or family(op.key) in _WIDER_ON_DEVICES:
+        return None
+
+    def small(value: Any, *, is_index: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [small(item, is_index=is_index) for item in value]
+        if not isinstance(value, Tensor):
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+        shape = [min(size, 2) for size in value.shape]
+        return torch.full(shape, not is_index, dtype=value.dtype, device="cpu")
+
+    try:
+        with torch_runtime.outside_modes():
+            given = (argument for argument in op.arguments if argument.name in values)
+            shrunk = {a.name: small(values[a.name], is_index=a.is_index) for a in given}
+            shrunk |= {a.name: shrunk[a.name].new_empty(0) for a in op.arguments if a.is_out}
+            args, kwargs = op.unbind(shrunk)
+            op.dispatch(*args, **kwargs)
+    except Exception as error:
+        is_unknown = "Could not run" in str(error)
+        is_elementwise = op.is_pointwise or any(a.name == "reduction" for a in op.arguments)
+        if not is_unknown and (is_elementwise or _ABOUT_DTYPES.search(str(error))):
+            return str(error)
+    return None

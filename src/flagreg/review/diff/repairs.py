@@ -1,0 +1,80 @@
+"""Compares two manifests' remedies, supplies and aten kernels."""
+
+from collections.abc import Iterator
+
+from flagreg.manifest.entries import Exclusion, Supply
+from flagreg.manifest.models import Entry, Manifest
+from flagreg.review.diff.model import Callout, Change, Fact
+from flagreg.review.diff.settings import verb
+from flagreg.rules.conditions import Condition
+from flagreg.rules.table import RuleTable
+
+_Repairing = Entry[Exclusion | Supply]
+
+
+def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
+    was, now = _entries(old), _entries(new)
+    for name in dict.fromkeys([*now, *was]):
+        before, after = was.get(name), now.get(name)
+        earlier, later = _lines(before), _lines(after)
+        if earlier == later:
+            continue
+        added = set(after.spec.instead if after else ()) - set(
+            before.spec.instead if before else ()
+        )
+        callouts: list[Callout] = ["repair added"] if added else []
+        if any(remedy.casts for remedy in added):
+            callouts.append("lossy cast added")
+        entry = after or before
+        assert entry is not None
+        yield Change(
+            kind="repair",
+            title=f"The `instead` of {entry.label} {verb(earlier or None, later or None)}",
+            callouts=callouts,
+            before=_facts(earlier, later, before),
+            after=_facts(later, earlier, after),
+        )
+    declared, declares = _kernels(old.manifest), _kernels(new.manifest)
+    for name in sorted(declared.keys() | declares.keys()):
+        if (lost := declared.get(name)) != (gained := declares.get(name)):
+            yield Change(
+                kind="repair",
+                title=f"The aten kernel {name} {verb(lost, gained)}",
+                before=_facts(lost or [], gained or []),
+                after=_facts(gained or [], lost or []),
+            )
+
+
+def _entries(plan: RuleTable) -> dict[str, _Repairing]:
+    """An entry with no id is known by its reason, since its line may have moved."""
+    entries: tuple[_Repairing, ...] = (*plan.manifest.exclusions, *plan.manifest.supplies)
+    kept = (entry for entry in entries if entry.spec.instead and entry not in plan.lapsed)
+    return {e.spec.id or " ".join([*e.spec.ops, *e.spec.reason.split()]): e for e in kept}
+
+
+def _lines(entry: _Repairing | None) -> list[str]:
+    if entry is None:
+        return []
+    # The ops of an exclusion are compared with its conditions.
+    ops = sorted(entry.spec.ops) if isinstance(entry.spec, Supply) else []
+    return [f"instead: {', '.join(map(str, entry.spec.instead))}", *(f"op {name}" for name in ops)]
+
+
+def _kernels(manifest: Manifest) -> dict[str, list[str]]:
+    return {
+        kernel.name: [
+            f"entry: {kernel.spec.entry}" + ", structured" * kernel.spec.structured,
+            f"envelope: {Condition.of(kernel.spec.envelope) or 'every call'}",
+            *(f"op {name}" for name in sorted(kernel.spec.ops)),
+        ]
+        for kernel in manifest.aten_kernels
+    }
+
+
+def _facts(lines: list[str], others: list[str], entry: _Repairing | None = None) -> list[Fact]:
+    """The lines that the other side lacks, with all ops on one."""
+    own = [line for line in lines if line not in others]
+    ops = [line.removeprefix("op ") for line in own if line.startswith("op ")]
+    texts = [line for line in own if not line.startswith("op ")]
+    texts += [f"ops: {', '.join(ops)}"] * bool(ops)
+    return [Fact(text=text, origin=entry.origin if entry else None) for text in texts]

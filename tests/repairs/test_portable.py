@@ -1,0 +1,121 @@
+"""The portable kernels give the CPU's results on the device, under every model of a defect."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROOT, left_the_device
+
+from flagreg.compat import triton_hooks, triton_ir
+from flagreg.rules.check import check
+from flagreg.sim.simulator import DEFECTS
+
+DEVICE = "flagos"
+NAN = float("nan")
+ROWS = torch.tensor([2, 0, -1, 2])
+
+
+def with_nan(x):
+    return x.masked_fill(x.detach() > 1.5, NAN)
+
+
+def pictures(x):
+    return x.view(2, 2, 3, 5).contiguous(memory_format=torch.channels_last)
+
+
+CASES = {
+    "NaN is kept": lambda x: torch.stack([with_nan(x).relu(), with_nan(x).clamp(-1, 1)]).amax(-1),
+    "exact multiples": lambda x: (
+        (x.detach() * 9).round() * 0.75 % 0.75 + x.fmod(0.3) + x.detach() // 0.4
+    ),
+    "expanded": lambda x: torch.cat([x[:1].expand(3, 4, 5), x.half()]).asinh(),
+    "extremes": lambda x: x.max(1).values.cumsum(-1) + x.argmin(1) + x.transpose(0, 2).var(1).T,
+    "sort": lambda x: x.round().sort(dim=0, stable=True).indices * x.topk(4, 1).values,
+    "index": lambda x: x[:, ROWS.to(x.device)].index_put((ROWS.to(x.device),), x[0], True),
+    "mask": lambda x: x[x.detach() > 0],
+    "embedding": lambda x: F.embedding(torch.tensor([[1, 1, 2]]).to(x.device), x[0], padding_idx=2),
+    "loss": lambda x: F.cross_entropy(x[0], torch.tensor([1, -100, 4, 0]).to(x.device)),
+    "convolution": lambda x: F.conv2d(
+        pictures(x), x.view(-1)[:36].view(6, 1, 2, 3), x.view(-1)[:6], (2, 1), 1, (1, 2), 2
+    ),
+    "transposed": lambda x: F.conv_transpose1d(x, x.view(4, 3, 5), None, 3, 1, 2),
+    "pooling": lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True) + F.avg_pool2d(x, 3, 2, 1, True),
+    "resampling": lambda x: F.adaptive_avg_pool2d(
+        F.interpolate(F.pad(pictures(x), (2, 1, 0, 1), "reflect"), (5, 7), mode="bicubic"), 3
+    ),
+    "counts": lambda x: x.sum() * torch.histc(x.detach().mul(2).round(), 5, -2, 2),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore")
+def test_a_call_and_its_gradient_stay_on_the_device(repair, name):
+    def run(device):
+        x = torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(1))
+        x = x.to(device).requires_grad_()
+        result = CASES[name](x)
+        result.backward(torch.ones(result.shape).to(device))
+        return result, x.grad
+
+    act = repair(defects=DEFECTS)
+    ours, right = run(DEVICE), run("cpu")
+    torch.testing.assert_close(
+        ours, right, check_device=False, equal_nan=True, atol=1e-4, rtol=1e-3
+    )
+    host = [call for call in act.usage()["calls"] if call["where"] == "host"]
+    assert [call for call in host if "cpu-arithmetic" not in call["why"]] == []
+
+
+def test_integers_are_counted_into_bins_which_the_cpu_cannot_do(repair):
+    act = repair(defects=DEFECTS)
+    for dtype in (torch.int32, torch.int64):
+        counts = torch.histc(torch.tensor([0, 3, 3, 1, 9], dtype=dtype).to(DEVICE), 4, 0, 3)
+        assert (counts.tolist(), counts.dtype) == ([1, 1, 0, 2], dtype)
+    assert not left_the_device(act)
+
+
+def test_a_grid_keeps_to_the_manifests_limit(repair):
+    act = repair("[device]\ngrid-limits = [2, 1, 1]")
+    x = torch.randn(5, 20_000)
+    torch.testing.assert_close(x.to(DEVICE).relu().amax(0).cpu(), x.relu().amax(0))
+    assert not left_the_device(act)
+
+
+def test_random_draws_follow_the_seed_and_advance_the_generator(repair):
+    act = repair(defects=DEFECTS)
+    torch.manual_seed(3)
+    first, second = (torch.randn(4000, device=DEVICE).cpu() for _ in range(2))
+    torch.manual_seed(3)
+    assert first.equal(torch.randn(4000, device=DEVICE).cpu())
+    assert abs(torch.corrcoef(torch.stack([first, second]))[0, 1]) < 0.06
+    assert abs(first.mean()) < 0.06 > abs(first.std() - 1)
+    assert not left_the_device(act)
+
+
+def test_threefry_gives_its_published_answer(repair, portable):
+    repair()
+    pointwise, threefry = portable(".launch", "pointwise"), portable(".formulas_kernel", "threefry")
+    out = torch.empty(1, dtype=torch.int32, device=DEVICE)
+    words = [pointwise(threefry, out, 0, 0, 0, option=word).item() % 2**32 for word in (0, 1)]
+    assert words == [0x6B200159, 0x99BA4EFE]  # Random123's, for a key and a counter of zero
+
+
+def test_the_manifest_lists_the_overloads_that_the_package_has(portable):
+    (kernel,) = check(ROOT / "configs" / "gcu300.toml").manifest.aten_kernels
+    assert set(kernel.spec.ops) == set(portable("", "KERNELS"))
+
+
+@pytest.mark.parametrize("arch", ["sm90", "gfx950"])
+def test_every_template_compiles(repair, arch):
+    launches = {}
+    repair()
+    x = torch.randn(3, 4, 5).to(DEVICE)
+    with triton_hooks.before_each_launch(lambda m: launches.setdefault(m.get()["name"], m.get())):
+        x.fmod(0.3).cumsum(1).amax(0).sort()
+        torch.bucketize(x[:, ROWS.to(DEVICE)], x[0, 0, :1])
+        x.index_put((ROWS.to(DEVICE),), x[0], True)
+        F.conv1d(x, x)
+    assert launches.keys() == {
+        *("pointwise", "move", "reduce", "scan", "merge", "search", "accumulate", "matmul")
+    }
+    for launch in launches.values():
+        assert triton_ir.compile_for(arch, launch["function"], launch["arguments"], {}).kernel

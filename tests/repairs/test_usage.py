@@ -1,0 +1,70 @@
+"""`Activation.usage`, and `flagreg run --usage`."""
+
+import json
+import sys
+
+import pytest
+import torch
+from support import exclude, flagreg, places
+
+from flagreg.sim import backend
+
+DEVICE = "flagos"
+
+
+def test_each_call_counts_once_where_its_arithmetic_ran(repair):
+    act = repair(exclude("tanh", more='id = "mine"'))
+    before = backend.fallback_calls.total()
+    x = torch.rand(4, 4).to(DEVICE)
+    x.T.unsqueeze(0).half().cpu(), torch.empty_like(x), x[0, 0].item()
+    x.exp().relu().tanh().digamma().mode()
+    x.long().neg()
+    assert places(act) == {
+        ("exp.default", "provider"): 1,
+        ("relu.default", "vendored", "enflame-nan-dropped"): 1,
+        ("tanh.default", "cpu", "mine"): 1,
+        ("digamma.out", "cpu"): 1,
+        ("mode.default", "cpu"): 1,
+        ("neg.default", "cpu", "cpu-arithmetic"): 1,
+    }
+    assert backend.fallback_calls.total() - before == 3  # the patch does not go through it
+    assert "1 ran in repairs, 4 left the device" in act.report().splitlines()[0]
+    call = next(call for call in act.usage()["calls"] if call["op"] == "tanh.default")
+    assert (call["where"], call["bytes"]) == ("host", 2 * 64)
+    assert call["source"].startswith("test_usage.py:")
+    assert call["seconds"] > 0
+
+
+def test_counts_stop_at_close_and_need_record(repair):
+    x = torch.ones(2).to(DEVICE)
+    with repair() as act:
+        x.mode()
+    x.mode()
+    assert places(act).total() == 1
+    with pytest.raises(ValueError, match="record=True"):
+        repair(record=False).usage()
+
+
+def test_run_adds_up_its_processes(tmp_path):
+    program = "import os, torch; x = torch.ones(2).to('flagos'); os.fork() and os.wait(); x.relu()"
+    options = (
+        "--simulate",
+        "--usage",
+        tmp_path / "usage.json",
+        "--",
+        sys.executable,
+        "-c",
+        program,
+    )
+    result = flagreg("run", "gcu300", *options)
+    assert (result.returncode, "ran on" in result.stderr) == (0, False)
+    usage = json.loads((tmp_path / "usage.json").read_text())
+    assert usage["format"] == 1
+    assert [(c["op"], c["where"], c["count"]) for c in usage["calls"]] == [
+        ("relu.default", "device", 2)
+    ]
+
+
+def test_run_refuses_a_file_that_it_could_not_write_before_it_starts(tmp_path):
+    result = flagreg("run", "gcu300", "--usage", tmp_path / "no" / "file", "--", "true")
+    assert (result.returncode, "cannot write" in result.stderr) == (2, True)
