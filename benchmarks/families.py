@@ -84,7 +84,9 @@ class UNet(nn.Module):
         coarse = F.avg_pool2d(coarse, 3, 2, 1, count_include_pad=False).float()
         for mode, antialias in (("bilinear", False), ("bicubic", False), ("bicubic", True)):
             scores = scores + F.interpolate(coarse, (10, 14), mode=mode, antialias=antialias)
-        return F.cross_entropy(scores, labels, torch.linspace(0.5, 2, 9), ignore_index=255)
+        return F.cross_entropy(
+            scores, labels, torch.linspace(0.5, 2, 9).to(labels.device), ignore_index=255
+        )
 
 
 class Video(nn.Module):
@@ -177,7 +179,9 @@ class Vocoder(nn.Module):
 
     def forward(self, frames: Tensor, sound: Tensor) -> Tensor:
         def spectrum(wave: Tensor) -> Tensor:
-            bins = torch.stft(wave.float(), 12, window=torch.hann_window(12), return_complex=True)
+            bins = torch.stft(
+                wave.float(), 12, window=torch.hann_window(12).to(wave.device), return_complex=True
+            )
             return bins.abs().clamp(min=1e-5).log10()
 
         return F.l1_loss(spectrum(self.layers(frames).squeeze(1)), spectrum(sound))

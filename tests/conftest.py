@@ -86,3 +86,16 @@ def plant(simulator, monkeypatch):
         monkeypatch.setattr(flag_gems, "_FULL_CONFIG", (*rest, (key, *row)))
 
     return plant
+
+
+@pytest.fixture
+def convolution(simulator):
+    """Gives the host a convolution, for overlays that lack the portable one."""
+    import torch
+
+    from flagreg.sim import backend
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key, kernel in backend.CONVOLUTION.items():
+            library.impl(key.removesuffix(".default"), kernel, "PrivateUse1")
+        yield

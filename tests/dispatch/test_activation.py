@@ -54,9 +54,10 @@ def test_a_routed_op_runs_on_flaggems(activate):
 
 def test_an_excluded_op_is_never_registered(activate):
     before = ops.op("gelu.default").owner("PrivateUse1")
+    activate(exclude("gelu"), record=False)
+    assert ops.op("gelu.default").owner("PrivateUse1") == before
     act = activate(exclude("gelu"))
     gelu()
-    assert ops.op("gelu.default").owner("PrivateUse1") == before
     assert "gelu.default" not in act.stats()
 
 
@@ -68,7 +69,7 @@ def test_the_report_says_what_ran_where_and_why(activate):
     assert head.startswith("overlay on the simulator (flagos): 1 call ran on FlagGems, 1 diverted")
     assert "gelu.default 1 FlagGems vendor kernel gcu300.ops.gelu:gelu" in rows
     assert "neg.default 1 diverted excluded (vectors) when an input's rank is 1" in rows
-    assert "abs.out 1 host excluded (overlay.toml:3): Gives the wrong result." in rows
+    assert "abs.default 1 host excluded (overlay.toml:3): Gives the wrong result." in rows
     assert "frac.out 1 host FlagGems has no kernel" in rows
 
 

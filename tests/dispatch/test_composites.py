@@ -21,7 +21,7 @@ COMPOSITES = {
 
 
 @pytest.mark.parametrize("key", COMPOSITES)
-def test_gradient(activate, key):
+def test_gradient(convolution, activate, key):
     act = activate(drop("zero-stride"))
     x = torch.randn(2, 3, requires_grad=True)
     y = x.detach().to("flagos").requires_grad_()

@@ -96,7 +96,7 @@ def forward_and_backward(device):
 
 @pytest.mark.parametrize("current", [0, 1])
 @pytest.mark.parametrize("index", [0, 1])
-def test_training_matches_the_cpu_on_either_device(activate, index, current):
+def test_training_matches_the_cpu_on_either_device(convolution, activate, index, current):
     act = activate(RAISE)
     torch.flagos.set_device(current)
     torch.testing.assert_close(forward_and_backward(f"flagos:{index}"), forward_and_backward("cpu"))
@@ -105,7 +105,7 @@ def test_training_matches_the_cpu_on_either_device(activate, index, current):
         assert act.stats()[key]["kernel"] > 0
 
 
-def test_results_are_the_same_active_and_inactive(activate):
+def test_results_are_the_same_active_and_inactive(convolution, activate):
     inactive = forward_and_backward("flagos:0")
     activate(RAISE)
     torch.testing.assert_close(forward_and_backward("flagos:0"), inactive)

@@ -12,7 +12,7 @@ ADAPTERS = {
     "triton": ("compat/", "sim/interpreter/", "sim/drivers.py"),
     "flag_gems": ("providers/flag_gems/",),
 }
-FROM_PYTHON = {"_getframe", "_current_frames", "_exit", "_replace"}
+FROM_PYTHON = {"_getframe", "_current_frames", "_exit", "_replace", "_asdict"}
 TREES = {
     path.relative_to(SOURCE).as_posix(): ast.parse(path.read_bytes())
     for path in SOURCE.rglob("*.py")

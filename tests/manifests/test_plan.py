@@ -168,7 +168,7 @@ def test_a_file_of_generic_defects_spares_a_vendors_own_kernels(tmp_path, overla
 
 @pytest.mark.parametrize("name", ["gcu300", "gfx950", "sm90"])
 def test_each_bundled_manifest_extends_the_generic_defects(name):
-    assert check(name).manifest.sources[0].path.name == "generic.toml"
+    assert "generic.toml" in [source.path.name for source in check(name).manifest.sources]
 
 
 def test_sm90_keeps_most_rows_on_flaggems():
@@ -183,6 +183,7 @@ def test_gcu300_claims_nothing_that_we_have_not_seen():
         ("enflame.toml", "simulated"),
         ("generic.toml", "reproduced"),  # on an H100, as each entry says
         ("generic.toml", "simulated"),
+        ("repairs.toml", "simulated"),
     }
     own = [entry.spec for entry in entries if entry.source.path.name == "gcu300.toml"]
     assert all(spec.evidence.url and getattr(spec, "symptom", True) for spec in own)

@@ -100,8 +100,29 @@ def test_threefry_gives_its_published_answer(repair, portable):
 
 
 def test_the_manifest_lists_the_overloads_that_the_package_has(portable):
-    (kernel,) = check(ROOT / "configs" / "gcu300.toml").manifest.aten_kernels
-    assert set(kernel.spec.ops) == set(portable("", "KERNELS"))
+    core, cells = check(ROOT / "configs" / "gcu300.toml").manifest.aten_kernels
+    assert set(core.spec.ops) == set(portable("", "KERNELS"))
+    assert set(cells.spec.ops) == set(portable(".recurrent", "KERNELS"))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: torch.nn.LSTM(5, 3),
+        lambda: torch.nn.GRU(5, 3, bias=False),
+        lambda: torch.nn.BatchNorm1d(4).eval(),
+    ],
+)
+def test_a_layers_gradients_are_the_cpus(repair, layer):
+    act, model, x = repair(), layer(), torch.randn(2, 4, 5)
+
+    def gradients(model, x):
+        return torch.autograd.grad(model(x)[0].square().sum(), [x, *model.parameters()])
+
+    right = gradients(model, x.clone().requires_grad_())
+    ours = gradients(model.to(DEVICE), x.to(DEVICE).requires_grad_())
+    torch.testing.assert_close(ours, right, check_device=False)
+    assert not left_the_device(act)
 
 
 @pytest.mark.parametrize("arch", ["sm90", "gfx950"])

@@ -89,8 +89,6 @@ def convolve(path):
     with torch.no_grad():
         F.conv2d(x, weight)
     print("forward", flush=True)
-    F.conv2d(x, weight).sum().backward()
-    print("backward", flush=True)
     import flag_gems
 
     flag_gems.conv2d(x, weight).sum().backward()
@@ -99,5 +97,5 @@ def convolve(path):
 def test_zero_stride_aborts_in_flaggems_own_gradient_of_a_convolution(overlay):
     result = call_in_new_process(convolve, path=overlay(RAISE + drop("zero-stride")))
     assert result.returncode == -signal.SIGABRT
-    assert result.stdout == "forward\nbackward\n"
+    assert result.stdout == "forward\n"
     assert "simulated defect zero-stride" in result.stderr

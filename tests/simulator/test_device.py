@@ -54,7 +54,7 @@ def test_copies_keep_device_values_and_sharing(activate, clone):
         assert tail.tolist() == [2, 3]
 
 
-def test_a_module_can_be_copied_and_trained(activate):
+def test_a_module_can_be_copied_and_trained(convolution, activate):
     activate()
     models = [nn.Sequential(nn.ConvTranspose2d(1, 2, 2), nn.Flatten(), nn.Linear(18, 1))]
     models.append(copy.deepcopy(copy.deepcopy(models[0]).to("flagos:1")))

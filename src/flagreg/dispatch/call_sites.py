@@ -34,7 +34,7 @@ def _owner(file: str) -> Literal["user", "library"] | None:
 
 def find() -> tuple[Place | None, Place | None]:
     """The innermost line of the user's own code, and that of any library which it called."""
-    frames = list(traceback.walk_stack(sys._getframe()))
+    frames = list(traceback.walk_stack(sys._getframe(1)))
     main = threading.main_thread()
     if torch_runtime.running_backward() and threading.current_thread() is not main:
         # Autograd's own thread has no frames of the program, which waits in `backward()`.

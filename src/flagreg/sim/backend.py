@@ -155,6 +155,12 @@ def _convolution_backward(
     return _fallback(_aten.convolution_backward.default, grad, data, weight, bias_sizes, *options)
 
 
+CONVOLUTION: dict[str, Any] = {
+    "convolution_overrideable.default": partial(_fallback, _aten.convolution.default),
+    "convolution_backward_overrideable.default": _convolution_backward,
+}
+
+
 def _is_pinned(tensor: Tensor, device: Any = None) -> bool:
     return tensor.untyped_storage() in _pinned
 
@@ -261,9 +267,7 @@ def register(host: Host) -> None:
         "_copy_from.default": _copy_from,
         "_local_scalar_dense.default": _item,
     }
-    if host.has_convolution:
-        kernels["convolution_overrideable.default"] = partial(_fallback, _aten.convolution.default)
-        kernels["convolution_backward_overrideable.default"] = _convolution_backward
+    kernels |= CONVOLUTION if host.has_convolution else {}
     kernels |= {key: partial(ops.op(key).overload.redispatch, _CPU) for key in _VIEWS}
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for key, kernel in kernels.items():

@@ -63,7 +63,11 @@ def types(call: Call) -> Iterator[str]:
         if argument.type == "Scalar" and call.inputs:
             yield from (f"python-scalar:{name}=float", f"python-scalar:{name}=int")
         flag = argument.type == "bool" and not argument.is_list and name != "pin_memory"
-        if flag and (checks_arguments(call) or name == "half_to_float"):
+        # Batch norm's gradient reads other operands in each mode, and trusts them to be there.
+        is_mode = name == "train" and len(call.inputs) == sum(
+            a.is_tensor for a in call.op.arguments
+        )
+        if flag and (checks_arguments(call) or name == "half_to_float" or is_mode):
             yield f"flag:{name}"
 
 

@@ -70,6 +70,12 @@ class TrialObserver(Observer):
     def close(self) -> None:
         self._installation.remove()
 
+    def can_test(self, key: str) -> bool:
+        """Whether an op has a kernel to test. A supplied one also needs one to be compared with."""
+        if not (route := self.routes[key]).unusable:
+            return True
+        return route.is_repaired and ops.op(key).owner("CPU") != "no kernel"
+
     def excludes(self, call: Call) -> bool:
         own = (rule.condition for rule in self.routes[call.key].exclusions)
         return meets(call, (*own, *self.candidates.get(call.key, ())))

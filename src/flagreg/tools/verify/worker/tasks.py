@@ -63,9 +63,7 @@ def survey(worker: pool.WorkerInfo, settings: Settings) -> tuple[Platform, list[
     observer = _observer(worker, settings)
     from flagreg.testing.device import platform
 
-    keys = [
-        key for key, route in observer.routes.items() if route.is_repaired or not route.unusable
-    ]
+    keys = [key for key in observer.routes if observer.can_test(key)]
     return platform(observer.accelerator), keys, observer.warning
 
 
