@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, execute, flagreg, python
 
+from flagreg import activate
 from flagreg.rules import envelope
 from flagreg.rules.check import check
 from flagreg.rules.conditions import Condition
@@ -45,7 +46,9 @@ def test_the_python_example_prints_what_it_says(page):
     assert python(source).stdout == source.rpartition("  # ")[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/manifest.md", "docs/kernels.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/manifest.md", "docs/kernels.md", "docs/repairs.md"]
+)
 def test_the_first_overlay_is_valid(tmp_path, page):
     (tmp_path / "my.toml").write_text(blocks(page, "toml")[0])
     assert check(tmp_path / "my.toml").problems == ()
@@ -57,6 +60,22 @@ def test_the_kernel_and_workspace_examples_are_valid(tmp_path):
     text = blocks("docs/kernels.md", "toml")[1] + blocks("docs/workspaces.md", "toml")[0]
     (tmp_path / "my.toml").write_text(text)
     assert [problem.severity for problem in check(tmp_path / "my.toml").problems] == ["unrecorded"]
+
+
+def test_the_fix_for_one_op_works(simulator, tmp_path):
+    import torch
+
+    (folder := tmp_path / "vendor" / "fixes").mkdir(parents=True)
+    source, table = blocks("docs/repairs.md", "python")[0], blocks("docs/repairs.md", "toml")[2]
+    assert len((source + table).splitlines()) < 30
+    (folder / "erf.py").write_text(source)
+    (tmp_path / "my.toml").write_text(f'schema = 1\nextends = "gcu300"\n{table}')
+    with pytest.warns(Warning, match="provenance"):
+        act = activate(tmp_path / "my.toml", simulate=True, record=True, strict=True)
+    with act:
+        x = torch.randn(5)
+        torch.testing.assert_close(x.to(act.device).erf_().cpu(), x.erf())
+    assert [call["via"] for call in act.usage()["calls"]] == ["vendored"]
 
 
 def test_the_diff_example_is_real_output(tmp_path):

@@ -100,13 +100,25 @@ def test_a_proposal_is_narrow_and_cures_the_findings(bare, tmp_path):
     assert "round 1: testing the conditions for 1 op on fresh samples" in result.stderr
     text = proposal.read_text()
     assert 'ops = ["neg.default"]\nwhen = { contiguous = false }' in text
+    assert 'instead = ["normalise"]' in text
     assert 'status = "simulated"' in text
     assert flagreg("check", proposal).returncode == 0
 
     result, results = verify(proposal, tmp_path, "--ops", "neg", "--seed", 7, env=env)
     assert result.returncode == 0
     assert results["ops"]["neg.default"]["ordinary"] == "float32"
+    assert results["ops"]["neg.default"]["repaired"] > 0
     assert list(standings(results).values()) == ["still fails"]
+
+
+def test_a_wrong_repair_is_a_finding_with_a_reproducer(bare, tmp_path):
+    (folder := tmp_path / "vendor" / "mine").mkdir(parents=True)
+    (folder / "fix.py").write_text("def neg(x): return x.clone()")
+    entry = exclude("neg.default", more='instead = [{ kernel = "fix" }]')
+    bare.write_text(f'{bare.read_text()}{entry}[aten-kernel.fix]\nentry = "mine.fix:neg"\n')
+    result, results = verify(bare, tmp_path, "--ops", "neg.default")
+    assert (result.returncode, ("neg.default", "wrong-result") in blamed(results)) == (1, True)
+    assert "exclusions=True" in results["findings"][0]["reproducer"]
 
 
 def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):

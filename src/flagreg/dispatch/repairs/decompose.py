@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from flagreg.aten.schema import Argument
 from flagreg.compat import decompositions
-from flagreg.dispatch.repairs import cast
+from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import Declined
 
@@ -17,21 +18,27 @@ def decompose(call: Call) -> Any:
         return composite(*args, **kwargs)
     if function is None or call.values.get("generator") is not None:
         raise Declined("torch cannot decompose this call")
+    device, widened = call.device, cast.casting(cast.opmath(op))
+
+    def rewrite(argument: Argument, value: Any) -> Any:
+        # Otherwise a part would allocate beside a CPU scalar, and leave its result there.
+        return results.moved(widened(argument, value), device)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if (result := function(*args, **kwargs)) is NotImplemented:
             raise Declined("torch cannot decompose this call")
         return result
 
-    return _with_shaped_statistics(call).rewritten(cast.casting(cast.opmath(op)), run)
+    return _with_shaped_statistics(call).rewritten(rewrite, run)
 
 
 def _with_shaped_statistics(call: Call) -> Call:
     """Shapes layer norm's statistics. A kernel may save them flat, as PyTorch's own read them."""
-    if call.op.key != "native_layer_norm_backward.default":
+    if not call.op.key.startswith("native_layer_norm"):
         return call
     values, rank = call.values, len(call.values["normalized_shape"])
-    shape = (*values["input"].shape[:-rank], *[1] * rank)
     if not values["input"].numel():
-        raise Declined("the statistics of an empty input have no agreed shape")
-    return replace(call, values=values | {n: values[n].reshape(shape) for n in ("mean", "rstd")})
+        raise Declined("PyTorch's kernels differ on the statistics of an empty input")
+    shape = (*values["input"].shape[:-rank], *[1] * rank)
+    shaped = {name: values[name].reshape(shape) for name in ("mean", "rstd") if name in values}
+    return replace(call, values=values | shaped)

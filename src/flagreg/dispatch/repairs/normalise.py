@@ -110,14 +110,7 @@ class _Plain:
             value = results.without_lazy_bits(value)
         if self._is_data(argument) and not argument.is_out:
             value = reduce(Tensor.to, self._dtypes, value)
-        value = cast.casting(self._half)(argument, value)
-        if value.is_cpu:  # a fill can be captured in a graph, and a copy from the host cannot
-            number = None if value.ndim else value.item()
-            value = (
-                value.to(self._device)
-                if number is None
-                else torch.full((), number, dtype=value.dtype, device=self._device)
-            )
+        value = results.moved(cast.casting(self._half)(argument, value), self._device)
         # The value of a fill has to stay 0-dim.
         return self._laid_out(value if argument.name == "value" else self._shaped(value))
 

@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 Layouts = tuple[Layout | None, ...] | None
 """One for each result. It is None where shapes depend on values, or a result is no tensor."""
 
-_known: dict[tuple[str, signature.Key], Layouts | Declined] = {}
+_known: dict[tuple[str, torch.dtype, signature.Key], Layouts | Declined] = {}
 
 
 def predict(op: Op, values: Kwargs) -> Layouts:
@@ -54,7 +54,7 @@ def predict(op: Op, values: Kwargs) -> Layouts:
 
     It declines a call that PyTorch refuses. The previous kernel then raises PyTorch's own error.
     """
-    key = op.key, signature.of((), values)
+    key = op.key, torch.get_default_dtype(), signature.of((), values)
     if key not in _known:
         if len(_known) >= _MOST_REMEMBERED:
             _known.clear()
@@ -83,6 +83,8 @@ def _corrected(op: Op, values: Kwargs, layouts: list[Layout | None]) -> list[Lay
     """Follows PyTorch's real kernels where their meta kernels differ from them."""
     if op.key == "native_group_norm_backward.default" and layouts[0]:
         layouts[0] = layouts[0]._replace(dtype=values["input"].dtype)
+    if op.key == "native_group_norm.default" and values["weight"] is not None:
+        layouts[1:] = [x and x._replace(dtype=values["weight"].dtype) for x in layouts[1:]]
     operands = (values.get(name) for name in ("self", "input", "weight"))
     ranks = {each.ndim for each in operands if _is_channels_last(each)}
     for number, layout in enumerate(layouts if _KEEPS_CHANNELS_LAST.search(op.key) else ()):

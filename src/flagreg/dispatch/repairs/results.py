@@ -40,6 +40,13 @@ def without_lazy_bits(value: Any) -> Any:
     return torch.empty_like(value).copy_(value) if is_lazy else value
 
 
+def moved(value: Any, device: torch.device) -> Any:
+    """Puts a 0-dim tensor on the device by a fill, which unlike a copy can be captured."""
+    if not (isinstance(value, Tensor) and value.is_cpu and not value.ndim):
+        return value
+    return torch.full((), value.item(), dtype=value.dtype, device=device)
+
+
 def as_tuple(result: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 

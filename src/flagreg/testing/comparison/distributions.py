@@ -21,8 +21,13 @@ def difference(ours: torch.Tensor, native: torch.Tensor, exact: torch.Tensor) ->
     def distance(a: torch.Tensor, b: torch.Tensor) -> float:
         a, b = a.sort().values, b.sort().values
         points = torch.cat([a, b])[:: max(len(a) // 4096, 1)].contiguous()
-        ranks = [torch.searchsorted(side, points, right=True) for side in (a, b)]
-        return float((ranks[0] - ranks[1]).abs().max()) / len(a)
+        # Many draws may share a value, as dropout's do, and that may be off by a rounding.
+        beyond = points + (step * points.abs()).nan_to_num(0, 0, 0)
+        ahead = (
+            torch.searchsorted(x, points, right=True) - torch.searchsorted(y, beyond, right=True)
+            for x, y in ((a, b), (b, a))
+        )
+        return max(float(gaps.max()) for gaps in ahead) / len(a)
 
     # Kolmogorov and Smirnov's test, on the draws and then on the steps between neighbours.
     limit = (22 / len(ours)) ** 0.5 + 2 * step

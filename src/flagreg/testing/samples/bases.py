@@ -30,9 +30,20 @@ def collect(key: str, seed: int, others: Sequence[Call] = ()) -> Bases:
     def sources() -> Iterator[Bases]:
         yield opinfo.recorded(family(key), GROUPS, seed)
         yield {torch.float64: [_in_float64(call) for call in others]}
+        yield {torch.float64: _without_an_entry(family(key))}
         yield from (opinfo.recorded(name, GROUPS, seed) for name in _similar_families(key))
 
     return next(filter(None, (_chosen(recorded, key) for recorded in sources())), {})
+
+
+def _without_an_entry(name: str) -> list[Call]:
+    """Calls that OpInfo makes only from inside a kernel, where they cannot be recorded."""
+    blank = torch.zeros(3, 20, dtype=torch.float64)
+    calls = {
+        "random": [Call("random_.from", {"self": blank, "from": -3, "to": 11})],
+        "randperm": [Call("randperm.generator", {"n": n, "generator": None}) for n in (60, 1, 0)],
+    }
+    return calls.get(name, [])
 
 
 def error_inputs(key: str) -> list[Call]:

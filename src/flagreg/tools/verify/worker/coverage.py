@@ -38,7 +38,8 @@ def op_result(
     is_shown &= not any(trial.ordinary and trial.verdict == "set-aside" for trial in trials)
     route = observer.routes[key]
     status = "failed" if counts["failed"] else "passed" if is_shown else "untested"
-    if status == "untested" and not (route.routed or route.is_repaired):
+    may_repair = route.is_repaired and not (valid and len(valid) == counts["diverted"])
+    if status == "untested" and not (route.routed or may_repair):
         status = "excluded"
     elif status == "untested":
         note = "no OpInfo sample calls it, and no recorded model"

@@ -85,7 +85,9 @@ class OpTest:
             return self.runner.prepare(self.key, name, partial(finder, sample.call))
 
         yield from (enlarged(small, how) for how in offsets.large_strides(small.call))
-        for place in indices.places(small.call)[:1]:
+        # A repair that declines would have the simulator copy gigabytes to the CPU and back.
+        may_copy = self.settings.simulate and self.runner.observer.routes[self.key].unusable
+        for place in indices.places(small.call)[: 0 if may_copy else 1]:
             for each in filter(
                 None, (small, self.sample(spec.then(f"mixed-dtypes:{place}=int32")))
             ):

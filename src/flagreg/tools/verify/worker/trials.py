@@ -222,6 +222,9 @@ class TrialRunner:
             native = observe(call, self.observer.device)
             if call.captured:  # raises if PyTorch's own kernel cannot be captured
                 observe_replays(call, self.observer.device)
+            shapes = (getattr(v.get("result"), "shape", None) for v in (truth or {}, native.values))
+            if len(set(shapes) - {None}) > 1:
+                raise ValueError("PyTorch's own kernels disagree on the result's shape")
             return truth or native.values, native
         native = replace(observe(sample.call, torch.device("cpu")), devices={})
         return truth or native.values, native
