@@ -1,7 +1,7 @@
 """aten's overloads, as torch's dispatcher knows them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -188,7 +188,13 @@ def _keys() -> list[str]:
 def registered_at(dispatch_key: str) -> list[Op]:
     """The aten overloads that have a kernel under this very key."""
     found = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
-    return [op(names.to_key(name)) for name in found if name.startswith("aten::")]
+    return list(_existing(names.to_key(name) for name in found if name.startswith("aten::")))
+
+
+def _existing(keys: Iterable[str]) -> Iterator[Op]:
+    for key in keys:
+        with suppress(AttributeError):
+            yield op(key)
 
 
 def _schema(key: str) -> Any:
@@ -244,10 +250,7 @@ def siblings(key: str) -> list[str]:
 
 def everything() -> Iterator[Op]:
     """Every overload that `torch.ops.aten` has."""
-    for keys in _families().values():
-        for key in keys:
-            with suppress(AttributeError):
-                yield op(key)
+    return _existing(key for keys in _families().values() for key in keys)
 
 
 @cache

@@ -136,7 +136,7 @@ class Calls:
 
     def previous(self, op: Op, dispatch_key: str, step: Step) -> Step:
         """Counts the kernel that an op had before activation. A composite counts as its parts."""
-        if not self._enabled or dispatch_key.startswith("Autograd"):
+        if not self._enabled:
             return step
         if op.has_kernel(dispatch_key) or op.key in _TRANSFERS:
             return self.counted(op, "device", "native", step)

@@ -170,9 +170,7 @@ class Installation:
             raise ActivationError(self.provider.already_registered())
         host_kernels = {op.key for op in ops.registered_at(backend)}
         manifest = self.manifest.without_fall_back() if sees_errors else self.manifest
-        # Where one device stands in for another, the manifest's own decides what needs repair.
-        is_own = backend == manifest.device.dispatch_key
-        on_device = partial(native.has_kernel, backend=backend) if is_own else None
+        on_device = partial(native.has_kernel, backend=backend)
         table = build_table(manifest, inventory, host_kernels, on_device=on_device)
         return native.without_needless_repairs(table, backend)
 

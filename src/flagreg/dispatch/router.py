@@ -97,7 +97,9 @@ class Router:
         return route.routed or (sees_all and not route.unusable)
 
     def _target(self, op: Op, route: Route, dispatch_key: str) -> Target:
-        previous = self.context.usage.calls.previous(op, dispatch_key, op.previous(dispatch_key))
+        previous = op.previous(dispatch_key)
+        if dispatch_key == self.context.accelerator.device.dispatch_key:
+            previous = self.context.usage.calls.previous(op, dispatch_key, previous)
         if self._has_repaired_form(op):
             previous = chain.unrepaired(op.key, previous)
         target = Target(op, route, previous, kernel=previous)

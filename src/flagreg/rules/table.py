@@ -3,12 +3,13 @@
 `plan` and `explain` print it, `diff` compares two, and the router runs it.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from flagreg.manifest.entries import Exclusion, Justified
+from flagreg.manifest.entries import Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import ActionPatch, Patch, RebindSubOps
@@ -167,8 +168,8 @@ def build_table(
     Args:
         host_kernels: the keys that the device's backend implements itself.
         exclusions: the manifest's, if they have been resolved against this inventory already.
-        on_device: whether an op stays on the device unaided. By default, a device that PyTorch has
-            built in has every op, and any other has none.
+        on_device: whether an op stays on the device unaided. By default none does. It is not
+            asked about a device that PyTorch has built in, which has every op.
     """
     if exclusions is None:
         exclusions = [rules.for_exclusion(entry, inventory) for entry in manifest.exclusions]
@@ -203,15 +204,12 @@ def build_table(
             routes[key] = Route(key, row, (*own, *patching), kernel_path, all_exclusions=own)
 
     everything = _with_leaks(routes, rebound=any(isinstance(e.spec, RebindSubOps) for e in patches))
-    remedies = Remedies(inventory, rows, repairing.overloads(manifest.aten_kernels, inventory))
-    supplying: dict[str, list[Rule]] = {key: [] for key in excluding}
-    for entry in (entry for entry in manifest.supplies if entry not in lapsed):
-        for key in (supply := rules.for_supply(entry, inventory, remedies.kernels)).keys:
-            supplying.setdefault(key, []).append(supply)
-    for key in filter(
-        _needs_repairs(manifest, on_device), sorted(supplying.keys() & inventory.aten)
-    ):
-        if key not in kept:
+    if manifest.provider.is_repairing(manifest.device):
+        remedies = Remedies(inventory, rows, repairing.overloads(manifest.aten_kernels, inventory))
+        supplying = _supplies((e for e in manifest.supplies if e not in lapsed), remedies)
+        keys = (excluding.keys() | supplying.keys()) & inventory.aten.keys()
+        stays = on_device if manifest.provider.repairs == "off-device" else None
+        for key in sorted(key for key in keys if not (key in kept or (stays and stays(key)))):
             plain = everything.get(key) or _lacking(key, excluding.get(key, ()))
             found = _repaired(plain, patching, supplying[key], remedies, manifest)
             everything |= {key: found} if found.repairs else {}
@@ -250,12 +248,13 @@ def _lacking(key: str, exclusions: Sequence[ExclusionRule] = ()) -> Route:
     return _unusable(key, _NO_ROW, "the provider lacks it", exclusions)
 
 
-def _needs_repairs(
-    manifest: Manifest, on_device: Callable[[str], bool] | None
-) -> Callable[[str], bool]:
-    if on_device and manifest.provider.repairs == "off-device":
-        return lambda key: not on_device(key)
-    return lambda key: manifest.provider.is_repairing(manifest.device)
+def _supplies(entries: Iterable[Entry[Supply]], remedies: Remedies) -> defaultdict[str, list[Rule]]:
+    found = defaultdict[str, list[Rule]](list)
+    for entry in entries:
+        rule = rules.for_supply(entry, remedies.inventory, remedies.kernels)
+        for key in rule.keys:
+            found[key].append(rule)
+    return found
 
 
 def _repaired(

@@ -18,6 +18,8 @@ def decompose(call: Call) -> Any:
         return composite(*args, **kwargs)
     if function is None or call.values.get("generator") is not None:
         raise Declined("torch cannot decompose this call")
+    if op.key.startswith("native_") and "input" in call.values and not call.values["input"].numel():
+        raise Declined("a norm's kernel and its decomposition differ on an empty input")
     device, widened = call.device, cast.casting(cast.opmath(op))
 
     def rewrite(argument: Argument, value: Any) -> Any:
@@ -37,8 +39,6 @@ def _with_shaped_statistics(call: Call) -> Call:
     if not call.op.key.startswith("native_layer_norm"):
         return call
     values, rank = call.values, len(call.values["normalized_shape"])
-    if not values["input"].numel():
-        raise Declined("PyTorch's kernels differ on the statistics of an empty input")
     shape = (*values["input"].shape[:-rank], *[1] * rank)
     shaped = {name: values[name].reshape(shape) for name in ("mean", "rstd") if name in values}
     return replace(call, values=values | shaped)

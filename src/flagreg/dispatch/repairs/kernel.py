@@ -1,6 +1,7 @@
 """The `kernel` remedy: gives a call to an [aten-kernel.NAME] from vendor/."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -68,7 +69,9 @@ class VendoredOp:
         else:
             args, kwargs = op.unbind(resolved)
         try:
-            with self._accelerator.host.device(device.index):
+            host = self._accelerator.host
+            is_current = device.index in (None, host.current_device())
+            with nullcontext() if is_current else host.device(device.index):
                 result = self._function(*args, **kwargs)
         except NotSimulated:
             raise
