@@ -21,6 +21,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
+@pytest.mark.long
 def test_adding_a_vendor_takes_toml_alone(tmp_path):
     page = "docs/adding-a-vendor.md"
     (tmp_path / "acme.toml").write_text(blocks(page, "toml")[0])

@@ -77,6 +77,7 @@ def test_one_command_lists_a_wrong_an_aborting_and_a_hanging_op(diagnose, tmp_pa
     assert "such as" not in (tmp_path / "fix.toml").read_text()
 
 
+@pytest.mark.long
 def test_a_late_fault_in_a_spawned_worker_is_pinned_on_its_op(diagnose, tmp_path):
     # A pool whose worker has died waits for ever.
     source = """
@@ -103,12 +104,14 @@ def test_a_late_fault_in_a_spawned_worker_is_pinned_on_its_op(diagnose, tmp_path
     assert "that meet the condition fail" in (tmp_path / "fix.toml").read_text()
 
 
+@pytest.mark.long
 def test_a_death_that_does_not_recur_blames_no_op(diagnose):
     result, found = diagnose("x.neg()", "--method=shadow", plants={"neg.default": "aborts_once"})
     assert (result.returncode, found["culprits"]) == (1, [])
     assert "did not happen again" in found["problems"][0]
 
 
+@pytest.mark.long
 def test_two_ops_that_fail_only_together_are_found_by_bisection(diagnose, tmp_path):
     source = """
         exact = [torch.equal(op(x).cpu(), op(x.cpu())) for op in (torch.neg, torch.relu, torch.abs)]

@@ -81,6 +81,7 @@ def test_whichever_is_imported_first(script, first):
     assert calls(simulate(sys.executable, program, manifest="gcu300")) == [1]
 
 
+@pytest.mark.long
 def test_a_relative_manifest_survives_a_change_of_folder(script, overlay, tmp_path):
     path = overlay(exclude("abs"))
     program = script("work()", head=f"import os; os.chdir('/')\n{WORK}")

@@ -124,6 +124,7 @@ def test_the_bundled_manifests_point_to_the_current_schema():
         jsonschema.validate({"schema": 1, "exclude": [{"ops": ["gelu"]}]}, schema)
 
 
+@pytest.mark.long
 def test_inventory_writes_a_file_and_notices_drift(tmp_path):
     path = tmp_path / "inventory.json"
     assert flagreg("inventory", "gfx950", "-o", path).returncode == 0

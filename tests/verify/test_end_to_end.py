@@ -176,6 +176,7 @@ def test_a_revision_with_no_change_says_that_nothing_was_tested(bare, tmp_path):
     assert "no op was tested: none is routed differently than at HEAD" in result.stderr
 
 
+@pytest.mark.long
 def test_an_interrupted_run_leaves_no_worker_and_resumes(bare, tmp_path):
     env = planting(tmp_path, {"abs.default": "counted", "neg.default": "waits_to_be_interrupted"})
     options = ["--ops", "abs.default,neg.default", "--workers", "1"]
@@ -208,6 +209,7 @@ def test_an_interrupted_run_leaves_no_worker_and_resumes(bare, tmp_path):
     assert (tmp_path / "calls").read_text() == calls
 
 
+@pytest.mark.long
 def test_shards_merge_into_the_whole(bare, tmp_path):
     for shard in (1, 2):
         options = ["--ops", "neg,abs.default", "--shard", f"{shard}/2"]
@@ -223,6 +225,7 @@ MODELS = ["--defect", "float-modulo", "--defect", "int64-fill", "--defect", "zer
 REPORTED = "remainder.Tensor,fill_.Scalar,conv2d.default"
 
 
+@pytest.mark.long
 def test_the_gcu300_defect_models_are_found(tmp_path):
     _, results = verify("gcu300", tmp_path, *MODELS, "--ops", REPORTED, "--no-exclusions")
     findings = results["findings"]
