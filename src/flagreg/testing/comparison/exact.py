@@ -42,6 +42,8 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
         raise ValueError("PyTorch does not check the gain's shape, and leaves norms unwritten")
     if family(call.key) in _SEARCHES and not _is_sorted(call.value(_SEARCHES[family(call.key)])):
         raise ValueError("a search of unsorted boundaries has no one answer")
+    if call.key == "native_group_norm.default" and not call.value("HxW"):
+        raise ValueError("PyTorch's own kernels differ on the statistics of an empty group")
     values = _values(_widened(call))
     sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
     if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
