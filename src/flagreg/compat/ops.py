@@ -93,7 +93,7 @@ class Op:
         args = tuple(self.with_defaults(values).values())[:count]
         return args, {a.name: values[a.name] for a in given if a.position is None}
 
-    @property
+    @cached_property
     def returns(self) -> list[str]:
         """The type of each result."""
         return [str(result.type) for result in self.overload._schema.returns]

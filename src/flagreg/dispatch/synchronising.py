@@ -8,7 +8,7 @@ from torch import Tensor
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.dispatch.operands import finder
 
-_BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # Untagged, although their results' sizes depend on values.
 _COUNTING = {"_unique", "_unique2", "unique_dim", "unique_consecutive", "masked_select", "nonzero"}
@@ -24,7 +24,7 @@ def reads_values(op: Op, args: Args, kwargs: Kwargs) -> bool:
         return bool(masks) and (name == "index" or not _is_masked_fill(*args[1:4]))
     if kwargs.get("output_size") is not None:
         return False
-    return name in _COUNTING or not _BY_VALUE.isdisjoint(op.overload.tags)
+    return name in _COUNTING or not BY_VALUE.isdisjoint(op.overload.tags)
 
 
 def synchronises(op: Op, args: Args, kwargs: Kwargs) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class Call:
     overhead: Callable[[], AbstractContextManager[object]]
     """Marks copies that only a repair needs, so that they are not counted as calls."""
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return results.device_of(self.op, self.values)
 

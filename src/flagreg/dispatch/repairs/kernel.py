@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from flagreg.compat import torch_runtime
@@ -21,8 +20,6 @@ from flagreg.manifest.repairs import AtenKernel
 from flagreg.provenance.location import locate
 from flagreg.rules.applicability import obstacle
 from flagreg.rules.conditions import Condition
-
-_BY_VALUE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class VendoredOp:
@@ -56,7 +53,7 @@ class VendoredOp:
         layouts = predict(op, values)
         resolved = torch_runtime.tree_map(results.without_lazy_bits, op.with_defaults(values))
         if self._declared.spec.structured:
-            if layouts is None and _BY_VALUE.isdisjoint(op.overload.tags):
+            if layouts is None and synchronising.BY_VALUE.isdisjoint(op.overload.tags):
                 raise Declined("PyTorch has no meta kernel for it")
             out: list[Tensor | None] = [*written]
             if not (written and layouts and self._may_write_directly(call, written, layouts)):

@@ -141,10 +141,12 @@ class TrialObserver(Observer):
         return observed
 
     def wrap_unrepaired(self, target: Target, step: Step) -> Step:
+        reference = self._reference(target)
+
         def declined(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
             if (seen := self._current) and seen.key == target.op.key:
                 seen.repairs -= 1
-            return self._reference(target)(keyset, args, kwargs)
+            return reference(keyset, args, kwargs)
 
         return declined
 
