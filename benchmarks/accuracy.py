@@ -1,55 +1,50 @@
-"""How right six model steps are under a manifest, and how many of their calls FlagGems makes.
+"""How right six model steps are under a manifest, and whose kernels they run on.
 
     python benchmarks/accuracy.py sm90 [--configs 3]
+    python benchmarks/accuracy.py benchmarks/always.toml --show 5
     python benchmarks/accuracy.py gcu300 --simulate [--only bert-train]
 
 Each error is relative to native kernels in a wider dtype. It fails if a step's error is more than
 twice that of native kernels in its own dtype. On the simulator the steps are tiny, and the native
-kernels are the CPU's.
+kernels are the CPU's. "Triton" is the share of a GPU's launches, by the profiler's count.
 """
 
 import argparse
 import multiprocessing
+import os
+import re
 import sys
+import tempfile
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any
+from functools import partial
 
 import models
 import torch
 from workloads import try_few_configurations
 
 import flagreg
-from flagreg.compat.ops import Step
-from flagreg.dispatch.installation import Installation
-from flagreg.dispatch.observer import Observer, Target
-from flagreg.dispatch.router import DECOMPOSES
-from flagreg.rules.rule import PROVIDER_KERNEL, Rule
+from flagreg.compat import triton_hooks
 from flagreg.text import one_line
 
 WIDER = {"bfloat16": torch.float32, "float32": torch.float64}
 CASES = [*((name, "bfloat16") for name in models.NAMES), ("resnet-train", "float32")]
 ROUNDING = 1e-5
 """An error that always passes. In float32, the order of a sum alone can double native's."""
-ROW = "{:15} {:9} {:>8} {:>8} {:>6}  {:>8} {:>8}  {:>6} {:>9} {:>9}  {}"
-HEADINGS = ("step", "dtype", "error", "native", "ratio", "worst", "native")
-HEADINGS += ("calls", "FlagGems", "fell back", "")
+ATTENTION = re.compile("flash|fmha|sdpa", re.IGNORECASE)
+ROW = "{:15} {:9} {:>8} {:>8} {:>6}  {:>6} {:>9} {:>9} {:>9} {:>7}  {}"
+HEADINGS = ("step", "dtype", "error", "native", "ratio")
+HEADINGS += ("calls", "FlagGems", "vendored", "fell back", "Triton", "")
 
 
-class Share(Observer):
-    """Counts the calls to ops that FlagGems has, excluded or not, by whether it gets them."""
-
-    sees_excluded_ops = True
-
-    def __init__(self) -> None:
-        self.calls: Counter[bool] = Counter()
-
-    def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
-        def counted(*call: Any) -> Any:
-            self.calls[rule.action == PROVIDER_KERNEL] += 1
-            return step(*call)
-
-        return step if rule is DECOMPOSES else counted
+def launches(step: Callable[[], object]) -> Counter[str]:
+    """What a step runs on the GPU, by name. Attention and transfers are left out."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    names = (e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    return Counter(n for n in names if not (ATTENTION.search(n) or "HtoD" in n or "DtoH" in n))
 
 
 def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str, bool]:
@@ -58,29 +53,42 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str
     torch.backends.cudnn.allow_tf32 = False
     if options.configs:
         try_few_configurations(options.configs)
+    activated = partial(flagreg.activate, options.manifest, simulate=options.simulate, strict=True)
 
-    def activated() -> flagreg.Activation:
-        return flagreg.activate(options.manifest, simulate=options.simulate, strict=True)
-
+    in_triton: set[str] = set()
     with activated() as activation:
         step = models.build(name, activation.device, dtype, size)
-        # With fast-launch, the second step is traced and the third is replayed.
-        steps = [{k: v.cpu() for k, v in step().items()} for _ in range(3 - 2 * options.simulate)]
-    share = Share()
-    Installation.find_observer = lambda installation: share
-    with activated() as activation:
+        with triton_hooks.before_each_launch(lambda launch: in_triton.add(launch.get()["name"])):
+            # With fast-launch, the second step is traced and the third is replayed.
+            count = 1 if options.simulate else 3
+            steps = [{k: v.cpu() for k, v in step().items()} for _ in range(count)]
+        launched = Counter[str]() if options.simulate else launches(step)
+    with activated(record=True) as activation:
         step()
-        fell_back = sum(each.get("fallback", 0) for each in activation.stats().values())
+    via = Counter[str]()
+    for call in activation.usage()["calls"]:
+        via[call["via"]] += call["count"]
+    fell_back = sum(each.get("fallback", 0) for each in activation.stats().values())
 
     device = "cpu" if options.simulate else activation.device
     reference = models.build(name, device, WIDER[precision], size)()
-    native, native_worst = models.errors(models.build(name, device, dtype, size)(), reference)
-    error, worst = max(models.errors(results, reference) for results in steps)
-    passes, calls = error <= max(2 * native, ROUNDING), share.calls.total()
-    figures = f"{error:.1e}", f"{native:.1e}", f"{error / native:.2f}"
-    figures += f"{worst:.1e}", f"{native_worst:.1e}"
-    figures += calls, f"{(share.calls[True] - fell_back) / calls:.0%}", fell_back
-    return ROW.format(name, precision, *figures, "ok" if passes else "WRONG"), passes
+    native, _ = models.errors(models.build(name, device, dtype, size)(), reference)
+    error, _ = max(models.errors(results, reference) for results in steps)
+    passes = error <= max(2 * native, ROUNDING)
+    others = Counter({kernel: n for kernel, n in launched.items() if kernel not in in_triton})
+    figures = f"{error:.1e}", f"{native:.1e}", f"{error / native:.2f}", via.total()
+    figures += *(f"{via[each] / via.total():.0%}" for each in ("provider", "vendored")), fell_back
+    figures += (f"{1 - others.total() / launched.total():.1%}" if launched else "",)
+    lines = [ROW.format(name, precision, *figures, "ok" if passes else "WRONG")]
+    lines += (
+        f"    {n:4} {one_line(kernel, 160)}" for kernel, n in others.most_common(options.show)
+    )
+    return "\n".join(lines), passes
+
+
+def use_cache(folder: str) -> None:
+    """Processes that share a tuning database crash on its lock."""
+    os.environ["FLAGGEMS_CACHE_DIR"] = folder
 
 
 def main() -> None:
@@ -90,11 +98,16 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=models.NAMES, default=models.NAMES)
     parser.add_argument("--configs", type=int, help="the most that an autotuner may try")
     parser.add_argument("--jobs", type=int, default=1, help="how many steps run side by side")
+    parser.add_argument("--show", type=int, default=0, help="list this many kernels of PyTorch's")
     options = parser.parse_args()
 
     def isolated(case: tuple[str, str]) -> tuple[str, bool]:
         # A fault of the device ends its process, and must not end the other steps.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        spawn = multiprocessing.get_context("spawn")
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            ProcessPoolExecutor(1, spawn, use_cache, (cache,)) as process,
+        ):
             try:
                 return process.submit(measure, *case, options).result()
             except Exception as error:

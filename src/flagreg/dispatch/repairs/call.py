@@ -31,7 +31,7 @@ class Call:
     def device(self) -> torch.device:
         return results.device_of(self.op, self.values)
 
-    @property
+    @cached_property
     def layouts(self) -> Layouts:
         return predict(self.op, self.values)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flagreg.aten.names import family
 from flagreg.compat import ops, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Step
-from flagreg.dispatch import evaluator, recovery
+from flagreg.dispatch import evaluator, recovery, signature
 from flagreg.dispatch.observer import Target
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.cast import cast
@@ -25,6 +25,8 @@ from flagreg.text import one_line
 
 if TYPE_CHECKING:
     from flagreg.dispatch.actions import Context
+
+_MOST_REFUSALS = 1024
 
 
 class _Thread(threading.local):
@@ -62,7 +64,7 @@ class Repairer:
         """`kernel` gets normalised calls. It is the provider's, as observers see it."""
         self._context, self._op, self._route = context, target.op, target.route
         self._kernel, self._family = kernel, family(target.op.key)
-        self._uncompilable: set[Repair] = set()
+        self._uncompilable: dict[Repair, set[signature.Key]] = {}
         self._kernels: dict[Repair, VendoredOp] = {}
         self._tests: dict[Rule, evaluator.Test] = {}
 
@@ -125,7 +127,9 @@ class Repairer:
         return self._tests[rule](args, kwargs)
 
     def _run_vendored(self, repair: Repair, call: Call) -> Any:
-        context = self._context
+        context, refused = self._context, self._uncompilable.get(repair)
+        if refused and signature.for_compiler((), call.values) in refused:
+            raise Declined("it does not compile")
         if repair not in self._kernels:
             declared = context.aten_kernels[repair.remedy.kernel]
             self._kernels[repair] = VendoredOp(declared, ops.op(repair.key), context.accelerator)
@@ -139,8 +143,10 @@ class Repairer:
             if not (is_refused and self._context.falls_back):
                 raise
             cause = one_line(f"{type(error).__name__}: {error}", 200)
-        if repair not in self._uncompilable:
-            self._uncompilable.add(repair)
+        if refused is None or len(refused) >= _MOST_REFUSALS:
+            self._uncompilable[repair] = set()
+        self._uncompilable[repair].add(signature.for_compiler((), call.values))
+        if refused is None:
             message = f"{call.op.key} fell back, because {repair.remedy} does not compile: {cause}"
             warnings.warn(message, FlagregWarning, stacklevel=2)
         raise Declined(cause)

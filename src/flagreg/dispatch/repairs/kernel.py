@@ -51,7 +51,7 @@ class VendoredOp:
             raise Declined("values cannot be read while a graph is captured")
         written = call.targets() if call.writes_results else []
         layouts = predict(op, values)
-        resolved = torch_runtime.tree_map(results.without_lazy_bits, op.with_defaults(values))
+        resolved = {k: results.without_lazy_bits(v) for k, v in op.with_defaults(values).items()}
         if self._declared.spec.structured:
             if layouts is None and synchronising.BY_VALUE.isdisjoint(op.overload.tags):
                 raise Declined("PyTorch has no meta kernel for it")

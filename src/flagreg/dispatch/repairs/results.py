@@ -25,6 +25,9 @@ def operands(values: Kwargs) -> list[Tensor]:
 def device_of(op: Op, values: Kwargs) -> torch.device:
     """The one device of a call. A 0-dim operand or an index may be on the CPU beside it."""
     devices = {values["device"]} if values.get("device") else set()
+    found = devices.union(tensor.device for tensor in operands(values))
+    if len(found) == 1 and (device := torch.device(found.pop())).type != "cpu":
+        return device
     for argument in (each for each in op.arguments if each.is_tensor and each.name in values):
         for tensor in operands({"": values[argument.name]}):
             may_stay = argument.is_index if argument.is_list else not tensor.ndim
@@ -36,6 +39,8 @@ def device_of(op: Op, values: Kwargs) -> torch.device:
 
 
 def without_lazy_bits(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(without_lazy_bits, value))
     is_lazy = isinstance(value, Tensor) and (value.is_conj() or value.is_neg())
     return torch.empty_like(value).copy_(value) if is_lazy else value
 
