@@ -51,6 +51,7 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str
     """One row of the table, and whether it passes."""
     size, dtype = models.TINY if options.simulate else models.FULL, getattr(torch, precision)
     torch.backends.cudnn.allow_tf32 = False
+    torch.set_num_threads(max(torch.get_num_threads() // options.jobs, 1))
     if options.configs:
         try_few_configurations(options.configs)
     activated = partial(flagreg.activate, options.manifest, simulate=options.simulate, strict=True)

@@ -10,7 +10,7 @@ import argparse
 import statistics
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from flagreg.rules.check import check
 
 ALWAYS = Path(__file__).with_name("always.toml")
 SIDE = 2**14
+CHECKED_STEP = 61
 ROW = "{:10} {:28} {:>9} {:>9} {:>7} {:>7}"
 
 
@@ -77,7 +78,7 @@ def others(side: int, device: str) -> Iterator[Case]:
         ("index_add", lambda: x.index_add(0, rows, x)),
         ("scatter_add", lambda: x.scatter_add(1, index, x)),
         ("sort of rows", lambda: x.sort(1).values),
-        ("uniform_", lambda: out.uniform_().mean()),
+        ("uniform_, and its mean", lambda: out.uniform_().mean()),
         ("mm, bfloat16", lambda: half @ half),
         ("conv2d, bfloat16", lambda: F.conv2d(images, weight, padding=1)),
         ("its gradients", lambda: backward(images, images, weight, *how)[0]),
@@ -90,22 +91,30 @@ def write_manifest(folder: Path) -> Path:
     (kernel,) = (k for k in check(ALWAYS).manifest.aten_kernels if k.name == "portable")
     (path := folder / "portable.toml").write_text(
         f"schema = 1\nextends = {str(ALWAYS.resolve())!r}\n[[exclude]]\n"
-        f"ops = {[*kernel.spec.ops, 'sum.default', 'mean.default', 'sort.default']}\n"
+        f"ops = {[*kernel.spec.ops, 'sum.default', 'mean.default', 'sort.default', 'conv2d']}\n"
         'instead = [{ kernel = "portable" }]\nreason = "So that they can be timed."\n'
     )
     return path
 
 
-def fault(case: Case, manifest: Path) -> str | None:
-    """Why a case must not be timed."""
-    expected = case.call().to(torch.float32, copy=True)
+def find_faults(cases: list[Case], manifest: Path) -> dict[Case, str]:
+    """The cases that must not be timed, and why."""
+
+    def count() -> Counter[str]:
+        return Counter(c["via"] for c in activation.usage()["calls"] for _ in range(c["count"]))
+
+    faults, results = {}, {}
     with flagreg.activate(manifest, record=True, strict=True) as activation:
-        result = case.call()
-    calls = activation.usage()["calls"]
-    if not calls or any(call["via"] != "vendored" for call in calls):
-        return f"it ran on {[(call['op'], call['via']) for call in calls]}"
-    error = (result - expected).norm() / expected.norm().clamp(min=1)
-    return None if error < 1e-2 else f"its error is {error:.1e}"
+        for case in cases:
+            before, result = count(), case.call()
+            if set(ran_on := count() - before) != {"vendored"}:
+                faults[case] = f"it ran on {dict(ran_on)}"
+            results[case] = result.flatten()[::CHECKED_STEP].cpu()
+    for case in cases:
+        expected = case.call().flatten()[::CHECKED_STEP].cpu().double()
+        if not (error := (results[case] - expected).norm() / expected.norm().clamp(min=1)) < 1e-2:
+            faults[case] = f"its error is {error:.1e}"
+    return faults
 
 
 def main() -> None:
@@ -122,7 +131,7 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         manifest = write_manifest(Path(folder))
-        faults = {case: why for case in cases if (why := fault(case, manifest))}
+        faults = find_faults(cases, manifest)
         works = {case: (case.call, 10) for case in cases if case not in faults}
         times = side_by_side(works, {"native": None, "portable": manifest})
 

@@ -42,7 +42,7 @@ def test_a_signature_may_first_be_seen_under_capture(tmp_path):
     os.environ["FLAGGEMS_CACHE_DIR"] = f"{tmp_path}/cache"
     host = whole_numbers(40, 40)
     a, mask = host.cuda(), (host > 0).cuda()
-    with flagreg.activate("sm90", exclusions=False, record=True, strict=True) as act:
+    with flagreg.activate("sm90", record=True, strict=True) as act:
         product = replayed(lambda: torch.addmm(a, a, a))
         filled = replayed(lambda: a.masked_fill(mask, a[0, 0]))
     assert torch.equal(product, torch.addmm(host, host, host))

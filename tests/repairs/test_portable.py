@@ -125,6 +125,18 @@ def test_a_layers_gradients_are_the_cpus(repair, layer):
     assert not left_the_device(act)
 
 
+def test_norms_train_in_bfloat16(repair):
+    act, nn = repair(), torch.nn
+    norms = nn.BatchNorm1d(4), nn.LayerNorm(5), nn.GroupNorm(2, 4), nn.InstanceNorm1d(4)
+    x, grad = torch.randn(2, 3, 4, 5, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for norm in norms:
+        wide, ours = x.float().requires_grad_(), x.to(DEVICE).requires_grad_()
+        (right,) = torch.autograd.grad(norm(wide), wide, grad.float())
+        norm.bfloat16().to(DEVICE)(ours).backward(grad.to(DEVICE))
+        torch.testing.assert_close(ours.grad.cpu().float(), right, atol=0.05, rtol=0.02)
+    assert left_the_device(act) == {"add_.Tensor"}  # batch norm counts its batches in int64
+
+
 @pytest.mark.parametrize("arch", ["sm90", "gfx950"])
 def test_every_template_compiles(repair, arch):
     launches = {}

@@ -15,6 +15,7 @@ _MOST_REMEMBERED = 8192
 _ABOUT_DTYPES = re.compile(r"not implemented for '(?!Half|BFloat16)|type|bool", re.IGNORECASE)
 # A GPU has these for more dtypes than the CPU does, and models rely on that.
 _WIDER_ON_DEVICES = frozenset({"histc"})
+_SAVED = frozenset({"mean", "rstd", "save_mean", "save_invstd"})
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _KEEPS_CHANNELS_LAST = re.compile(
     "conv|pool|upsample|pad|batch_norm|group_norm|shuffle|floor_divide"
@@ -122,6 +123,7 @@ def _refused_dtypes(op: Op, values: Kwargs) -> str | None:
         with torch_runtime.outside_modes():
             given = (argument for argument in op.arguments if argument.name in values)
             shrunk = {a.name: small(values[a.name], is_index=a.is_index) for a in given}
+            shrunk |= _statistics_as_on_cpu(shrunk)
             shrunk |= {a.name: shrunk[a.name].new_empty(0) for a in op.arguments if a.is_out}
             args, kwargs = op.unbind(shrunk)
             op.dispatch(*args, **kwargs)
@@ -131,3 +133,13 @@ def _refused_dtypes(op: Op, values: Kwargs) -> str | None:
         if not is_unknown and (is_elementwise or _ABOUT_DTYPES.search(str(error))):
             return str(error)
     return None
+
+
+def _statistics_as_on_cpu(values: Kwargs) -> Kwargs:
+    """A repaired norm saves float32 statistics, as a GPU does. The CPU's are like its weight."""
+    others = (values.get(name) for name in ("weight", "running_mean", "input"))
+    like = next((each for each in others if each is not None), None)
+    saved = {k: v for k, v in values.items() if k in _SAVED and isinstance(v, Tensor)}
+    return {
+        k: v.to(like) for k, v in saved.items() if like is not None and v.dtype is torch.float32
+    }

@@ -84,6 +84,8 @@ def reshaped(op: Op, tensor: Tensor, shape: torch.Size) -> Tensor:
     """Adds or removes dimensions of size 1. Any other difference is a kernel's fault."""
     if tensor.shape == shape:
         return tensor
+    if op.key.startswith("native_layer_norm") and tensor.shape == (shape.numel(),):
+        return tensor.view(shape)  # statistics may be saved flat, as the gradient reads them
     if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
         raise RuntimeError(
             f"the repair of {op.key} gave shape {tuple(tensor.shape)}, not {tuple(shape)}"

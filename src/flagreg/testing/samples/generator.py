@@ -29,6 +29,7 @@ Recorded = Mapping[str, Sequence[Call]]
 """Calls that are run as they were made, by the kind that stands for them, such as `model`."""
 
 _BASES = 12
+_IN_HALF = 3
 _COMBINATIONS = 4
 _COMMON_DTYPES = 7
 _USUAL_GRID_LIMIT = 2**16 - 1
@@ -163,6 +164,11 @@ class SampleGenerator:
         for kind, calls in self._recorded.items():
             for number, call in enumerate(calls[: None if kind == "program" else _BASES * depth]):
                 yield SampleSpec(call.dtype or "float32").then(f"{kind}:{number}")
+        # Most were recorded in float32, and most models run in bfloat16.
+        single = [n for n, c in enumerate(self._recorded.get("model", ())) if c.dtype == "float32"]
+        for number in single[: _IN_HALF * depth]:
+            yield (half := SampleSpec("bfloat16").then(f"model:{number}"))
+            yield half.then("mixed-dtypes:statistics=float32")
 
     def combinations(self) -> Iterator[SampleSpec]:
         """An endless, seeded series: any recorded call, in any dtype, with one or two steps."""
