@@ -33,9 +33,9 @@ CASES = [*((name, "bfloat16") for name in models.NAMES), ("resnet-train", "float
 ROUNDING = 1e-5
 """An error that always passes. In float32, the order of a sum alone can double native's."""
 ATTENTION = re.compile("flash|fmha|sdpa", re.IGNORECASE)
-ROW = "{:15} {:9} {:>8} {:>8} {:>6}  {:>6} {:>9} {:>9} {:>9} {:>7}  {}"
+ROW = "{:15} {:9} {:>8} {:>8} {:>6}  {:>6} {:>9} {:>9} {:>7}  {}"
 HEADINGS = ("step", "dtype", "error", "native", "ratio")
-HEADINGS += ("calls", "FlagGems", "vendored", "fell back", "Triton", "")
+HEADINGS += ("calls", "FlagGems", "vendored", "Triton", "")
 
 
 def launches(step: Callable[[], object]) -> Counter[str]:
@@ -69,7 +69,7 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str
     via = Counter[str]()
     for call in activation.usage()["calls"]:
         via[call["via"]] += call["count"]
-    fell_back = sum(each.get("fallback", 0) for each in activation.stats().values())
+    fell_back = [op for op, counts in activation.stats().items() if counts.get("fallback")]
 
     device = "cpu" if options.simulate else activation.device
     reference = models.build(name, device, WIDER[precision], size)()
@@ -78,9 +78,10 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str
     passes = error <= max(2 * native, ROUNDING)
     others = Counter({kernel: n for kernel, n in launched.items() if kernel not in in_triton})
     figures = f"{error:.1e}", f"{native:.1e}", f"{error / native:.2f}", via.total()
-    figures += *(f"{via[each] / via.total():.0%}" for each in ("provider", "vendored")), fell_back
+    figures += *(f"{via[each] / via.total():.0%}" for each in ("provider", "vendored"))
     figures += (f"{1 - others.total() / launched.total():.1%}" if launched else "",)
     lines = [ROW.format(name, precision, *figures, "ok" if passes else "WRONG")]
+    lines += (f"    {op} fell back" for op in fell_back)
     lines += (
         f"    {n:4} {one_line(kernel, 160)}" for kernel, n in others.most_common(options.show)
     )

@@ -42,10 +42,10 @@ def side_by_side(
     for _ in range(rounds):
         for label, manifest in manifests.items():
             with flagreg.activate(manifest, strict=True) if manifest else nullcontext():
+                gc.collect()  # or the garbage of activating would be charged to the work
                 for name, (work, calls) in works.items():
                     for _ in range(3):
                         work()
-                    gc.collect()  # or the garbage of activating would be charged to the work
                     torch.cuda.synchronize()
                     began = time.perf_counter()
                     for _ in range(calls):

@@ -98,6 +98,8 @@ CASES = [
         lambda: torch._neg_view(t(2)).resolve_neg(),
         lambda: t(2).resolve_neg(),
     ),
+    ("dense = false", "abs.default", lambda: abs(t(2, 4)[:, :3]), lambda: abs(t(2, 3).T)),
+    ("aligned-strides = false", "abs.default", lambda: abs(t(4, 3).T), lambda: abs(t(3, 4).T)),
     ("span = { min = 5 }", "abs.default", lambda: abs(t(6)[::5]), lambda: abs(t(6)[:4])),
     ("shape.other.0 = 2", "add.Tensor", lambda: t(1) + t(2), lambda: t(2) + t()),
     ("shape.self.-1 = { min = 3 }", "abs.default", lambda: abs(t(2, 3)), lambda: abs(t(3, 2))),

@@ -41,12 +41,12 @@ def test_a_refused_launch_falls_back(tmp_path):
 def test_a_signature_may_first_be_seen_under_capture(tmp_path):
     os.environ["FLAGGEMS_CACHE_DIR"] = f"{tmp_path}/cache"
     host = whole_numbers(40, 40)
-    a, mask = host.cuda(), (host > 0).cuda()
+    a, repeats = host.cuda(), torch.tensor([2, 0, 1]).cuda()
     with flagreg.activate("sm90", record=True, strict=True) as act:
         product = replayed(lambda: torch.addmm(a, a, a))
-        filled = replayed(lambda: a.masked_fill(mask, a[0, 0]))
+        repeated = replayed(lambda: torch.repeat_interleave(repeats, output_size=3))
     assert torch.equal(product, torch.addmm(host, host, host))
-    assert torch.equal(filled, host.masked_fill(host > 0, host[0, 0]))
+    assert repeated.tolist() == [0, 0, 2]
     assert act.stats()["addmm.default"] == {"kernel": 1, "diverted": 0}
     assert "would synchronise under capture" in act.report()
 

@@ -1,5 +1,7 @@
 """The portable kernels give the CPU's results on the device, under every model of a defect."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -152,3 +154,14 @@ def test_every_template_compiles(repair, arch):
     }
     for launch in launches.values():
         assert triton_ir.compile_for(arch, launch["function"], launch["arguments"], {}).kernel
+
+
+def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair):
+    """The compiler would store four low halves side by side. The interpreter cannot show that."""
+    launches = []
+    repair()
+    with triton_hooks.before_each_launch(lambda m: launches.append(m.get())):
+        torch.arange(1024, device=DEVICE)
+    (launch,) = launches
+    ptx = triton_ir.compile_for("sm90", launch["function"], launch["arguments"], {}).asm["ptx"]
+    assert set(re.findall(r"st\.global[\w.]*", ptx)) == {"st.global.b32"}

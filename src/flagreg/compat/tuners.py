@@ -17,8 +17,10 @@ from flagreg.errors import NotSimulated
 Trial = Callable[[Callable[[], None]], None]
 """Makes a tuner's trial launch."""
 
-# A product of wide floats is unrolled, so that compiling takes far longer above this tile a warp.
-_QUICK_VOLUME = 2**16
+# A product of wide floats is unrolled, so that compiling takes long for a large tile a warp. The
+# larger bound is for operands that fill such a tile.
+_QUICK_VOLUMES = (2**14, 2**16)
+_LARGE_OPERAND = 2**12
 _WIDE = ("torch.float32", "torch.float64")
 
 
@@ -127,9 +129,13 @@ def _unusable() -> tuple[type[Exception], ...]:
     return OutOfResources, CompileTimeAssertionFailure, PTXASError
 
 
-def _dtypes(args: Args, kwargs: Kwargs) -> list[str]:
+def _tensors(args: Args, kwargs: Kwargs) -> list[Any]:
     values = (getattr(value, "base", value) for value in (*args, *kwargs.values()))
-    return [str(value.dtype) for value in values if hasattr(value, "dtype")]
+    return [value for value in values if hasattr(value, "dtype") and hasattr(value, "shape")]
+
+
+def _dtypes(args: Args, kwargs: Kwargs) -> list[str]:
+    return [str(tensor.dtype) for tensor in _tensors(args, kwargs)]
 
 
 def _candidates(tuner: Any, args: Args, kwargs: Kwargs) -> list[Any]:
@@ -142,11 +148,13 @@ def _candidates(tuner: Any, args: Args, kwargs: Kwargs) -> list[Any]:
         return sorted(configs, key=lambda config: config is not vars(tuner).get("best_config"))
     name = f"{drawing.seed} {tuner.base_fn.__name__}"
     is_wide = next(iter(_dtypes(args, kwargs)), None) in _WIDE
+    sizes = [math.prod(tensor.shape) for tensor in _tensors(args, kwargs)[:2]]
+    quick = _QUICK_VOLUMES[all(size >= _LARGE_OPERAND for size in sizes)]
 
-    def rank(config: Any) -> tuple[bool, bytes]:
+    def rank(config: Any) -> tuple[int, bytes]:
         tile = [n for key, n in config.kwargs.items() if key.startswith(("BLOCK", "TILE"))]
-        is_slow = is_wide and math.prod(filter(None, tile)) > _QUICK_VOLUME * config.num_warps
-        return is_slow, hashlib.sha256(f"{name} {config}".encode()).digest()
+        volume = math.prod(filter(None, tile)) // config.num_warps if is_wide else 0
+        return max(volume, quick), hashlib.sha256(f"{name} {config}".encode()).digest()
 
     return sorted(configs, key=rank)
 

@@ -21,7 +21,7 @@ from flagreg.compat.ops import Args, Kwargs
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch import refusals, signature
 from flagreg.dispatch.bound_call import BoundCall
-from flagreg.dispatch.operands import finder, is_expanded, span
+from flagreg.dispatch.operands import finder, has_aligned_strides, is_dense, is_expanded, span
 from flagreg.manifest.conditions import Range, expand_dtypes
 from flagreg.rules import envelope
 from flagreg.rules.conditions import Absent, Clause, Condition, DTypes, Flag, InRange, OneOf
@@ -49,6 +49,8 @@ _FLAGS = {
     "contiguous": ("operands", "not {t}.is_contiguous()", False),
     "expanded": ("operands", "0 in {t}.stride() and is_expanded({t})", True),
     "aligned": ("operands", "{t}.data_ptr() & 15", False),
+    "dense": ("operands", "not ({t}.is_contiguous() or is_dense({t}))", False),
+    "aligned-strides": ("operands", "not has_aligned_strides({t})", False),
     "mixed-dtypes": ("operands", "{t}.dtype is not {first}.dtype", True),
     "mixed-devices": ("operands", "{t}.device != {first}.device", True),
     "mixed-shapes": ("operands", "{t}.shape != {first}.shape", True),
@@ -69,6 +71,8 @@ def first_match(
     inputs = [argument for argument in operands if not argument.is_out]
     scope: dict[str, Any] = {
         "Tensor": Tensor,
+        "has_aligned_strides": has_aligned_strides,
+        "is_dense": is_dense,
         "is_expanded": is_expanded,
         "span": span,
         "find_inputs": finder(inputs),

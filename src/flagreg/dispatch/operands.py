@@ -43,3 +43,8 @@ def is_expanded(tensor: Tensor) -> bool:
 def is_dense(tensor: Tensor) -> bool:
     """Whether a tensor's elements fill its span, in any order."""
     return not is_expanded(tensor) and span(tensor.shape, tensor.stride()) == tensor.numel()
+
+
+def has_aligned_strides(tensor: Tensor) -> bool:
+    size = tensor.element_size()
+    return all(stride == 1 or not stride * size % 16 for stride in tensor.stride())

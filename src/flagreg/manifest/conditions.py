@@ -119,6 +119,11 @@ FLAGS = {
     "contiguous": ("every operand is contiguous", "an operand is not contiguous"),
     "expanded": ("an operand is expanded (stride 0)", "no operand is expanded"),
     "aligned": ("every operand is 16-byte aligned", "an operand is not 16-byte aligned"),
+    "dense": ("every operand fills the memory that it spans", "an operand has gaps or repeats"),
+    "aligned-strides": (
+        "every stride but 1 is a multiple of 16 bytes",
+        "a stride other than 1 is not a multiple of 16 bytes",
+    ),
     "empty": ("an input is empty", "no input is empty"),
     "broadcasting": ("the inputs' shapes differ", "the inputs share one shape"),
     "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
@@ -182,6 +187,8 @@ class When(Conditions):
     Operands are the call's tensors, those in lists too. Inputs are the operands other than `out=`.
     """
 
+    dense: StrictBool | None = _flag("dense")
+    aligned_strides: StrictBool | None = _flag("aligned-strides")
     complex_scalar: StrictBool | None = _flag("complex-scalar")
     lazy_bits: StrictBool | None = _flag("lazy-bits")
     overlapping: StrictBool | None = _flag("overlapping")

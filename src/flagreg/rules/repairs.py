@@ -14,7 +14,7 @@ from flagreg.rules.inventory import Inventory, Rows
 from flagreg.rules.rule import AtenKernels, ExclusionRule, Rule
 
 # The value that each of these has for a plain call.
-_PLAIN = {"contiguous": True, "aligned": True} | dict.fromkeys(
+_PLAIN = {"contiguous": True, "dense": True, "aligned": True} | dict.fromkeys(
     (
         *("expanded", "lazy-bits", "empty", "scalar", "broadcasting"),
         *("mixed-dtypes", "mixed-devices", "mixed-shapes", "overlapping", "unsafe-cast", "refused"),

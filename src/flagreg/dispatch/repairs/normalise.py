@@ -12,7 +12,7 @@ from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
 from flagreg.compat.numbers import NUMBERS
 from flagreg.compat.ops import Kernel
-from flagreg.dispatch.operands import is_expanded, span
+from flagreg.dispatch.operands import is_dense, is_expanded, span
 from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.rules.conditions import Condition
@@ -125,6 +125,7 @@ class _Plain:
     def _laid_out(self, tensor: Tensor) -> Tensor:
         faults = {
             "contiguous": not tensor.is_contiguous(),
+            "dense": not is_dense(tensor),
             "expanded": is_expanded(tensor),
             "aligned": tensor.data_ptr() % 16,
             "span": span(tensor.shape, tensor.stride()) > tensor.numel(),

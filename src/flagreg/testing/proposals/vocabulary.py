@@ -58,6 +58,7 @@ COSTS: dict[Clause, float] = {
     **{in_range("rank", n, n): INCIDENTAL for n in (1, 2, 3, 4)},
     **{in_range("numel", 2**n + 1): INCIDENTAL for n in range(10, 20)},
     in_range("numel", most=1): INCIDENTAL,
+    **{Flag(key, False): 1.5 for key in ("dense", "aligned-strides")},
     REFUSED: 1.5,
 }
 """The clauses that do not depend on an op's arguments. Of two that fit, the earlier is chosen."""

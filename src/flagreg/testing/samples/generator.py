@@ -95,6 +95,10 @@ def _recast(call: Call, old: torch.dtype, new: torch.dtype) -> Call:
     return call.cast(lambda dtype: new if dtype is old else dtype)
 
 
+def _first_size(call: Call) -> int | None:
+    return next((tensor.size(0) for tensor in call.inputs.values() if tensor.ndim), None)
+
+
 def _check_shapes(call: Call, start: Call) -> None:
     """Asks the meta kernel about new shapes, before anything runs on them."""
     if shapes.has_enormous_result(forms.without_outputs(call)):
@@ -204,10 +208,10 @@ class SampleGenerator:
             for old, new, room in zip(sizes, lengths, rooms, strict=False)
         ]
 
-    def _vectorised(self, spec: SampleSpec) -> list[str]:
+    def _vectorised(self, spec: SampleSpec, but: int | None = None) -> list[str]:
         """A step that makes sizes multiples of 16, which selects kernels' vectorised paths."""
         call = self._base(spec)
-        sizes = [size for size in shapes.sizes(call) if size > 1][:3]
+        sizes = [size for size in shapes.sizes(call) if 1 < size != but][:3]
         side = min(shapes.room(call, sizes, self.scale.elements), 4 * self.scale.rows, 160)
         side = max(side // 16 * 16, 16)
         return [f"several-blocks:{','.join(f'{size}={side}' for size in sizes)}"] * bool(sizes)
@@ -257,9 +261,13 @@ class SampleGenerator:
         yield from (ordinary.then("fractions", step) for step in single if step == "absent:dtype")
         if not forms.is_pointwise(self.key):
             layouts = [step for step in single if step.startswith(("expanded", "misaligned"))]
+            yield from [ordinary.then("padded")] * bool(call.inputs)
             for step in self._vectorised(ordinary):
                 yield from (ordinary.then(step, layout) for layout in ("transposed", *layouts))
                 yield from (half.then(step) for half in halves[1:])
+            # A kernel may choose its aligned path by some sizes, and overlook the others.
+            for step in self._vectorised(ordinary, but=_first_size(call)):
+                yield from (ordinary.then(step, layout) for layout in ("transposed", "narrowed"))
         if "float64" in self.dtypes:
             yield SampleSpec("float64").then("ties")
         for dtype in ("float64", "bool"):

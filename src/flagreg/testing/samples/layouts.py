@@ -49,6 +49,16 @@ def narrowed(tensor: Tensor) -> Tensor:
     return _wider(tensor, 2 * tensor.size(-1) + 1)[..., : tensor.size(-1)].copy_(tensor)
 
 
+def padded(tensor: Tensor) -> Tensor:
+    """Lays a tensor out as the first columns of a wider one, whose rows are aligned.
+
+    A compiler may then load several columns at once, past the last.
+    """
+    if not tensor.ndim:
+        return tensor
+    return _wider(tensor, tensor.size(-1) // 16 * 16 + 16)[..., : tensor.size(-1)].copy_(tensor)
+
+
 def misaligned(tensor: Tensor) -> Tensor:
     return torch.ones(tensor.numel() + 1, dtype=tensor.dtype)[1:].view(tensor.shape).copy_(tensor)
 

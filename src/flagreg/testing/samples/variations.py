@@ -170,6 +170,7 @@ KINDS = {
     "permuted": Kind(Stage.LAYOUT, _each(layouts.permuted)),
     "sliced": Kind(Stage.LAYOUT, _each(layouts.sliced)),
     "narrowed": Kind(Stage.LAYOUT, _each(layouts.narrowed)),
+    "padded": Kind(Stage.LAYOUT, _each(layouts.padded)),
     "expanded": Kind(Stage.LAYOUT, layouts.expanded),
     "misaligned": Kind(Stage.LAYOUT, _each(layouts.misaligned)),
     "conjugate-view": Kind(Stage.LAYOUT, _each(layouts.conjugate)),

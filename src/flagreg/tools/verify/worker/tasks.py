@@ -64,6 +64,8 @@ def survey(worker: pool.WorkerInfo, settings: Settings) -> tuple[Platform, list[
     from flagreg.testing.device import platform
 
     keys = [key for key in observer.routes if observer.can_test(key)]
+    # Outright exclusions hang or kill a worker most often, and would be the run's long tail.
+    keys.sort(key=lambda key: observer.routes[key].status != "excluded")
     return platform(observer.accelerator), keys, observer.warning
 
 

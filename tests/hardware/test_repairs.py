@@ -1,0 +1,30 @@
+"""Repairs and the portable kernels, compiled for a real Hopper GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import isolated, write_overlay
+
+import flagreg
+
+pytestmark = pytest.mark.hardware("sm90")
+
+
+def steps(x, index):
+    """Sizes that are multiples of 16, for which the compiler loads several elements at once."""
+    pooled = F.max_pool2d(x.view(2, 8, 16, 16), 2).relu()
+    loss = F.cross_entropy(x, index[0]) + pooled.sum() + x[index[1]].amax(0).sum()
+    return *torch.autograd.grad(loss, x), x.argmax(1), x.sort().indices, torch.cat([index, index])
+
+
+@isolated
+def test_repaired_calls_give_natives_results_and_are_counted(tmp_path):
+    torch.manual_seed(0)
+    x = torch.randn(64, 64, device="cuda", requires_grad=True)
+    index = torch.randint(64, (16, 64), device="cuda")
+    right = steps(x, index)
+    path = write_overlay(tmp_path, '[provider]\nrepairs = "always"', "sm90")
+    with flagreg.activate(path, record=True, strict=True) as act:
+        ours = steps(x, index)
+    torch.testing.assert_close(ours, right)
+    assert {call["via"] for call in act.usage()["calls"]} == {"provider", "vendored"}
