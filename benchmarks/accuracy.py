@@ -82,9 +82,7 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str
     figures += (f"{1 - others.total() / launched.total():.1%}" if launched else "",)
     lines = [ROW.format(name, precision, *figures, "ok" if passes else "WRONG")]
     lines += (f"    {op} fell back" for op in fell_back)
-    lines += (
-        f"    {n:4} {one_line(kernel, 160)}" for kernel, n in others.most_common(options.show)
-    )
+    lines += (f"    {n:4} {one_line(name, 160)}" for name, n in others.most_common(options.show))
     return "\n".join(lines), passes
 
 

@@ -161,7 +161,7 @@ def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair):
     launches = []
     repair()
     with triton_hooks.before_each_launch(lambda m: launches.append(m.get())):
-        torch.arange(1024, device=DEVICE)
-    (launch,) = launches
+        torch.ones(1024, 2).to(DEVICE).argmax(1)
+    launch = launches[-1]
     ptx = triton_ir.compile_for("sm90", launch["function"], launch["arguments"], {}).asm["ptx"]
     assert set(re.findall(r"st\.global[\w.]*", ptx)) == {"st.global.b32"}
