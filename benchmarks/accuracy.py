@@ -78,7 +78,7 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str
     passes = error <= max(2 * native, ROUNDING)
     others = Counter({kernel: n for kernel, n in launched.items() if kernel not in in_triton})
     figures = f"{error:.1e}", f"{native:.1e}", f"{error / native:.2f}", via.total()
-    figures += *(f"{via[each] / via.total():.0%}" for each in ("provider", "vendored"))
+    figures += tuple(f"{via[each] / via.total():.0%}" for each in ("provider", "vendored"))
     figures += (f"{1 - others.total() / launched.total():.1%}" if launched else "",)
     lines = [ROW.format(name, precision, *figures, "ok" if passes else "WRONG")]
     lines += (f"    {op} fell back" for op in fell_back)

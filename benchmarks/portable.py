@@ -132,7 +132,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         manifest = write_manifest(Path(folder))
         faults = find_faults(cases, manifest)
-        works = {case: (case.call, 10) for case in cases if case not in faults}
+        works = {case: (case.call, 30) for case in cases if case not in faults}
         times = side_by_side(works, {"native": None, "portable": manifest})
 
     print(machine(), ROW.format("", "", "native ms", "ours ms", "TB/s", "speed"), sep="\n")

@@ -27,4 +27,5 @@ def test_repaired_calls_give_natives_results_and_are_counted(tmp_path):
     with flagreg.activate(path, record=True, strict=True) as act:
         ours = steps(x, index)
     torch.testing.assert_close(ours, right)
-    assert {call["via"] for call in act.usage()["calls"]} == {"provider", "vendored"}
+    calls = act.usage()["calls"]
+    assert {call["via"] for call in calls} == {"provider", "vendored"}, calls

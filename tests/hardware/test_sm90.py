@@ -80,3 +80,14 @@ def test_run_leaves_cuda_for_the_program_to_start():
     )
     assert result.returncode == 0, result.stderr
     assert "generic kernel flag_gems.ops.sin:sin" in result.stderr
+
+
+@isolated
+def test_a_number_that_pytorch_puts_on_the_device_reaches_no_python_kernel():
+    x = rnd(8).sort().values.cuda()
+    calls = [lambda: 2 ** x.double(), lambda: torch.bucketize(0.1, x)]
+    calls += [lambda: torch.isin(1, x.round().repeat(40)), lambda: torch.searchsorted(x, 0.1)]
+    expected = [call() for call in calls]
+    for record in (False, True):
+        with flagreg.activate("sm90", record=record, strict=True):
+            assert all(torch.equal(call(), y) for call, y in zip(calls, expected, strict=True))

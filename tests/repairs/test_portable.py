@@ -156,12 +156,12 @@ def test_every_template_compiles(repair, arch):
         assert triton_ir.compile_for(arch, launch["function"], launch["arguments"], {}).kernel
 
 
-def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair):
+def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair, portable):
     """The compiler would store four low halves side by side. The interpreter cannot show that."""
     launches = []
     repair()
     with triton_hooks.before_each_launch(lambda m: launches.append(m.get())):
-        torch.ones(1024, 2).to(DEVICE).argmax(1)
-    launch = launches[-1]
+        portable(".launch", "copy")(torch.empty(1024, dtype=torch.int64, device=DEVICE), 7)
+    (launch,) = launches
     ptx = triton_ir.compile_for("sm90", launch["function"], launch["arguments"], {}).asm["ptx"]
     assert set(re.findall(r"st\.global[\w.]*", ptx)) == {"st.global.b32"}

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-NUMBERS = frozenset({bool, int, float, complex})
+WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+NUMBERS = frozenset(WIDEST)
 
 _pending = threading.local()
 

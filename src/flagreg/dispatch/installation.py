@@ -10,7 +10,7 @@ from flagreg.compat import ops, registration, tuners
 from flagreg.compat.changes import Changes
 from flagreg.device import patches
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import accounting, actions, native
+from flagreg.dispatch import accounting, actions, device_numbers, native
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Observer
 from flagreg.dispatch.router import Registration, Router, first_that_holds
@@ -146,9 +146,9 @@ class Installation:
             self._context, action, observers, {family(r.key) for r in routes if r.repairs}
         )
         wanted = {r.key: list(router.registrations(r)) for r in routes if router.is_needed(r)}
-        if self.usage.record:
-            others = accounting.computing_ops(self.accelerator.device.dispatch_key)
-            wanted |= {op.key: [self._counter(op)] for op in others if op.key not in wanted}
+        find_others = accounting.computing_ops if self.usage.record else device_numbers.affected
+        others = find_others(self.accelerator.device.dispatch_key)
+        wanted |= {op.key: [self._counter(op)] for op in others if op.key not in wanted}
         self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
         registrations = registration.Registrations()
         self._undo.callback(registrations.close)
@@ -159,7 +159,7 @@ class Installation:
     def _counter(self, op: ops.Op) -> Registration:
         """Counts the calls to an op that has no rules, and leaves them to its own kernel."""
         backend = self.accelerator.device.dispatch_key
-        step = self.usage.calls.previous(op, backend, op.previous(backend))
+        step = self.usage.calls.previous(op, backend, device_numbers.previous(op, backend))
         return Registration(backend, first_that_holds([(ALWAYS, step)], op, self.accelerator))
 
     def _build_table(self, *, sees_errors: bool) -> RuleTable:

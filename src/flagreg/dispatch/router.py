@@ -11,7 +11,7 @@ from flagreg.aten.names import family
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Kernel, Op, Step
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import evaluator, native
+from flagreg.dispatch import device_numbers, evaluator, native
 from flagreg.dispatch.actions import Action, Context
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.dispatch.operands import finder
@@ -97,7 +97,7 @@ class Router:
         return route.routed or (sees_all and not route.unusable)
 
     def _target(self, op: Op, route: Route, dispatch_key: str) -> Target:
-        previous = op.previous(dispatch_key)
+        previous = device_numbers.previous(op, dispatch_key)
         if dispatch_key == self.context.accelerator.device.dispatch_key:
             previous = self.context.usage.calls.previous(op, dispatch_key, previous)
         if self._has_repaired_form(op):

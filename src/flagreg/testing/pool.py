@@ -41,9 +41,12 @@ class Died(Exception):
         self.hung, self.status, self.log = timeout is not None, status, log
         if timeout:
             hours, minutes, seconds = map(float, timeout.groups())
-            super().__init__(
-                f"it had not returned after {3600 * hours + 60 * minutes + seconds:g} s"
+            calls = re.findall(
+                r"^  File .* in (\S+)$", log.rpartition("Thread 0x")[2], re.MULTILINE
             )
+            place = f" (in {', from '.join(calls[:4])})" * bool(calls)
+            after = 3600 * hours + 60 * minutes + seconds
+            super().__init__(f"it had not returned after {after:g} s{place}")
             return
         ended = f"the process ended ({processes.ending(status)})"
         super().__init__(": ".join([ended, *processes.last_line(log)]))

@@ -18,6 +18,8 @@ def decompose(call: Call) -> Any:
         return composite(*args, **kwargs)
     if function is None or call.values.get("generator") is not None:
         raise Declined("torch cannot decompose this call")
+    if any(tensor.is_complex() for tensor in results.operands(call.values)):
+        raise Declined("Triton has no complex dtype, so each part would be diverted")
     if op.key.startswith("native_") and "input" in call.values and not call.values["input"].numel():
         raise Declined("a norm's kernel and its decomposition differ on an empty input")
     device, widened = call.device, cast.casting(cast.opmath(op))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
-from flagreg.compat.numbers import NUMBERS
+from flagreg.compat.numbers import NUMBERS, WIDEST
 from flagreg.compat.ops import Kernel
 from flagreg.dispatch.operands import is_dense, is_expanded, span
 from flagreg.dispatch.repairs import cast, results
@@ -28,7 +28,6 @@ _PROMOTING = frozenset(
     | {"rank", "broadcasting", "mixed-shapes"}
 )
 _SELECTORS = ("condition", "mask")
-_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def normalise(call: Call, condition: Condition, kernel: Kernel) -> Any:
@@ -101,7 +100,7 @@ class _Plain:
     def __call__(self, argument: Argument, value: Any) -> Any:
         needs = self._needs
         if argument.is_tensor and type(value) in NUMBERS and "scalar" in needs and self._dtypes:
-            value = torch.tensor(value, dtype=_WIDEST[type(value)], device="cpu")
+            value = torch.tensor(value, dtype=WIDEST[type(value)], device="cpu")
         elif not (argument.is_tensor and isinstance(value, Tensor)):
             return cast.casting(self._half)(argument, value)
         elif value.is_cpu and "mixed-devices" not in needs:

@@ -10,6 +10,7 @@ from flagreg.aten.names import family
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Kwargs, Op
 from flagreg.dispatch import refusals, signature
+from flagreg.dispatch.operands import is_expanded
 
 _MOST_REMEMBERED = 8192
 _ABOUT_DTYPES = re.compile(r"not implemented for '(?!Half|BFloat16)|type|bool", re.IGNORECASE)
@@ -76,7 +77,9 @@ def _ask(op: Op, values: Kwargs) -> Layouts | Declined:
     results = result if isinstance(result, tuple) else (result,)
     if not all(each is None or isinstance(each, Tensor) for each in results):
         return None
-    layouts = [None if each is None else Layout.of(each) for each in results]
+    # A meta kernel may copy the strides of an expanded operand, where a real one cannot.
+    distinct = (x.contiguous() if x is not None and is_expanded(x) else x for x in results)
+    layouts = [None if each is None else Layout.of(each) for each in distinct]
     return tuple(_corrected(op, values, layouts))
 
 
@@ -86,6 +89,8 @@ def _corrected(op: Op, values: Kwargs, layouts: list[Layout | None]) -> list[Lay
         layouts[0] = layouts[0]._replace(dtype=values["input"].dtype)
     if op.key == "native_group_norm.default" and values["weight"] is not None:
         layouts[1:] = [x and x._replace(dtype=values["weight"].dtype) for x in layouts[1:]]
+    if op.key == "log_sigmoid_forward.default" and layouts[1] and values["self"].is_cuda:
+        layouts[1] = Layout(torch.Size([0]), (1,), layouts[1].dtype)
     operands = (values.get(name) for name in ("self", "input", "weight"))
     ranks = {each.ndim for each in operands if _is_channels_last(each)}
     for number, layout in enumerate(layouts if _KEEPS_CHANNELS_LAST.search(op.key) else ()):

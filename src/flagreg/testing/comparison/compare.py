@@ -72,7 +72,11 @@ def _differences(
             yield from _draws(call, name, mine, theirs, truth)
         else:
             yield from _values(call, name, mine, theirs, None if exact is None else truth, coarse)
+    # An `out=` of the right shape keeps its strides, although a few of CUDA's kernels change them.
+    given = [t.shape for at, t in call.operands.items() if at not in call.inputs]
     for name in sorted(expected.keys() & native.formats.keys() & ours.formats.keys()):
+        if expected[name].shape in given:
+            continue
         if lost := _promised(call, native.formats[name]) - ours.formats[name]:
             yield Mismatch("strides", name, f"{name} is not {min(lost)}, as PyTorch's is")
 

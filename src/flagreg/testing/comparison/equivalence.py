@@ -92,6 +92,8 @@ def defined(call: Call, values: Values) -> Values:
         unwanted = {"result[1]", "result[2]"}
     elif name.startswith("nll_loss") and name.endswith("forward") and call.value("reduction") != 1:
         unwanted = {"result[1]"}  # the total weight, which only a mean divides by
+    elif name == "log_sigmoid_forward":  # the rest is a buffer, which only the CPU fills
+        unwanted = {"result[1]"}
     elif name == "_flash_attention_forward":  # the rest is for dropout, in each backend's own form
         unwanted = values.keys() - {"result[0]", "result[1]"}
     elif "unique" in name:

@@ -31,7 +31,7 @@ Recorded = Mapping[str, Sequence[Call]]
 _BASES = 12
 _IN_HALF = 3
 _COMBINATIONS = 4
-_COMMON_DTYPES = 7
+_COMMON_DTYPES = list(DTYPES)[:7]
 _USUAL_GRID_LIMIT = 2**16 - 1
 _SMALL_BLOCK = 32
 _LONGEST = 2**21 + 2**16 + 5
@@ -177,8 +177,9 @@ class SampleGenerator:
     def combinations(self) -> Iterator[SampleSpec]:
         """An endless, seeded series: any recorded call, in any dtype, with one or two steps."""
         chance = random.Random(f"{self.key} {self._seed}")
-        while self.dtypes:
-            dtype = chance.choice([*self.dtypes[:3], *self.dtypes[:_COMMON_DTYPES]])
+        common = [name for name in self.dtypes if name in _COMMON_DTYPES]
+        while common:
+            dtype = chance.choice([*common[:3], *common])
             spec = SampleSpec(dtype, chance.randrange(len(self._bases[DTYPES[dtype]])))
             suiting = list(self._steps(spec))
             yield spec.then(*chance.sample(suiting, min(len(suiting), chance.randint(1, 2))))

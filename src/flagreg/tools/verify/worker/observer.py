@@ -28,12 +28,17 @@ Mode = Literal["alone", "together", "forced"]
 whatever the manifest excludes."""
 
 
+class Diverted(Exception):
+    """Ends an enlarged trial that no repair takes. PyTorch's own kernels fault on some of those."""
+
+
 @dataclass
 class Observation:
     """What happened during one call."""
 
     key: str
     mode: Mode
+    is_enlarged: bool = False
     ran: set[str] = field(default_factory=set)
     """The ops that reached their kernel."""
     repairs: int = 0
@@ -129,12 +134,15 @@ class TrialObserver(Observer):
 
         def observed(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
             chosen, seen = choose(args, kwargs), self._current
+            is_sibling = seen and chosen is reference and key in ops.siblings(seen.key)
+            if seen and is_sibling and seen.is_enlarged and seen.repairs:
+                raise Diverted
             is_guarded = seen and key == seen.key and chosen is not reference
             try:
                 with (seen and is_guarded and seen.guards) or nullcontext():
                     return chosen(keyset, args, kwargs)
             except Exception as error:
-                if seen and chosen is reference and key in ops.siblings(seen.key):
+                if seen and is_sibling:
                     seen.siblings_error = error
                 raise
 
@@ -146,6 +154,8 @@ class TrialObserver(Observer):
         def declined(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
             if (seen := self._current) and seen.key == target.op.key:
                 seen.repairs -= 1
+                if seen.is_enlarged:
+                    raise Diverted
             return reference(keyset, args, kwargs)
 
         return declined

@@ -30,7 +30,7 @@ from flagreg.tools.verify.journal import OpJournal
 from flagreg.tools.verify.settings import Settings
 from flagreg.tools.verify.worker import replay_check, seeds
 from flagreg.tools.verify.worker.guards import AllocationGuards
-from flagreg.tools.verify.worker.observer import Mode, Observation, TrialObserver
+from flagreg.tools.verify.worker.observer import Diverted, Mode, Observation, TrialObserver
 
 _MOST_STEPS = 20_000
 _MOST_STEPS_IF_PLAIN = 300_000
@@ -99,7 +99,7 @@ class TrialRunner:
                 stack.enter_context(self.observer.accelerator.step_limit(steps))
                 scanning = scan and self._settings.simulate
                 asks_for = stack.enter_context(_scanning()) if scanning else set()
-                seen = Observation(sample.call.key, mode)
+                seen = Observation(sample.call.key, mode, is_enlarged=bool(sample.enlargement))
                 found = self._run(sample, trial, seen) | {"repaired": seen.repairs > 0}
             self.journal.add(
                 trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
@@ -148,6 +148,8 @@ class TrialRunner:
                     replay = replay_check.check(
                         observer.replay_cache, call, lambda: attempt()[0], outcomes[0]
                     )
+        except Diverted:
+            return {"verdict": "diverted"}
         except Exception as error:
             self._leave_if_broken(error)
             if overrun := guards.overrun():
@@ -222,9 +224,10 @@ class TrialRunner:
             native = observe(call, self.observer.device)
             if call.captured:  # raises if PyTorch's own kernel cannot be captured
                 observe_replays(call, self.observer.device)
-            shapes = (getattr(v.get("result"), "shape", None) for v in (truth or {}, native.values))
-            if len(set(shapes) - {None}) > 1:
-                raise ValueError("PyTorch's own kernels disagree on the result's shape")
+            for name in ("result", "result[0]"):
+                shapes = (getattr(v.get(name), "shape", None) for v in (truth or {}, native.values))
+                if len(set(shapes) - {None}) > 1:
+                    raise ValueError("PyTorch's own kernels disagree on the result's shape")
             return truth or native.values, native
         native = replace(observe(sample.call, torch.device("cpu")), devices={})
         return truth or native.values, native
