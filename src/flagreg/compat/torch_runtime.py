@@ -1,6 +1,7 @@
 """torch's modes, autograd state, allocators and pytrees."""
 
 import ctypes
+import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -137,3 +138,11 @@ def op_infos() -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
     return list(op_db)
+
+
+def foreach_op_infos() -> list[Any]:
+    """The entries for `_foreach` ops, which the database keeps apart."""
+    from torch.testing._internal import common_methods_invocations as database
+
+    lists = (v for name, v in vars(database).items() if re.fullmatch(r"foreach_\w+_op_db", name))
+    return [entry for entries in lists for entry in entries]

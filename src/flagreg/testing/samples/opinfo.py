@@ -28,7 +28,7 @@ _NOISE = frozenset({"", "nn", "functional", "torch", "ops", "aten", "default", "
 @cache
 def _database() -> list[Any]:
     try:
-        return torch_runtime.op_infos()
+        return [*torch_runtime.op_infos(), *torch_runtime.foreach_op_infos()]
     except ImportError as error:
         raise ActivationError(f"PyTorch's OpInfo database cannot be imported: {error}") from None
 
