@@ -12,6 +12,7 @@ import torch
 from flagreg.compat import triton_hooks, triton_ir
 from flagreg.compat.ops import NoPreviousKernel
 from flagreg.dispatch import recovery
+from flagreg.dispatch.refusals import run_on_meta
 from flagreg.manifest.models import CompilerLimit
 from flagreg.testing import device, pool
 from flagreg.testing.calls import Call
@@ -19,7 +20,7 @@ from flagreg.testing.comparison import refusal
 from flagreg.testing.comparison.compare import compare
 from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.mismatch import Mismatch
-from flagreg.testing.comparison.outcome import Outcome, observe, observe_replays
+from flagreg.testing.comparison.outcome import Outcome, named, observe, observe_replays
 from flagreg.testing.proposals.facts import facts
 from flagreg.testing.samples.enlargement import Enlargement, room_on_device
 from flagreg.testing.samples.forms import is_random
@@ -224,10 +225,7 @@ class TrialRunner:
             native = observe(call, self.observer.device)
             if call.captured:  # raises if PyTorch's own kernel cannot be captured
                 observe_replays(call, self.observer.device)
-            for name in ("result", "result[0]"):
-                shapes = (getattr(v.get(name), "shape", None) for v in (truth or {}, native.values))
-                if len(set(shapes) - {None}) > 1:
-                    raise ValueError("PyTorch's own kernels disagree on the result's shape")
+            _check_agreement(sample.call, truth or {}, native.values)
             return truth or native.values, native
         native = replace(observe(sample.call, torch.device("cpu")), devices={})
         return truth or native.values, native
@@ -235,6 +233,16 @@ class TrialRunner:
     def _leave_if_broken(self, error: Exception) -> None:
         if not device.is_healthy(self.observer.device):
             device.exit_after_fault(error)
+
+
+def _check_agreement(call: Call, *references: dict[str, Any]) -> None:
+    """Raises if PyTorch's kernels disagree on a shape, as their shortcuts for no input may."""
+    if not all(tensor.numel() for tensor in call.inputs.values()):
+        with suppress(Exception):
+            references += (named(run_on_meta(call.op, *call.bound_for("meta").split())),)
+    for name in ("result", "result[0]"):
+        if len({getattr(values.get(name), "shape", None) for values in references} - {None}) > 1:
+            raise ValueError("PyTorch's own kernels disagree on the result's shape")
 
 
 @contextmanager
