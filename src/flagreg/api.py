@@ -34,7 +34,8 @@ def activate(
 
     Raises:
         ManifestError: the manifest is invalid.
-        ActivationError: with `strict`, the vendor's software is absent or broken.
+        ActivationError: with `strict`, the vendor's software is absent or broken. Also if
+            kernels are unreviewed, and the manifest's `provider.unreviewed` is `"error"`.
     """
     if defects and not simulate:
         raise ValueError("defect models belong to the simulator: pass simulate=True")

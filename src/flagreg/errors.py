@@ -47,6 +47,10 @@ class ActivationError(RuntimeError):
     """A valid manifest could not be activated."""
 
 
+class UnreviewedError(ActivationError):
+    """Kernels are unreviewed, and the manifest makes that an error even without `strict`."""
+
+
 def cause_of(error: Exception) -> str:
     """An error's text, after its type unless it is an `ActivationError`."""
     return str(error) if isinstance(error, ActivationError) else f"{type(error).__name__}: {error}"

@@ -12,6 +12,7 @@ from flagreg.cli import (
     diff,
     inventory,
     lists,
+    lock,
     record,
     report,
     review,
@@ -32,7 +33,7 @@ app = typer.Typer(
 )
 _COMMANDS: list[Callable[..., None]] = [
     *(review.check, review.plan, review.explain, review.schema, inventory.inventory),
-    *(run.run, verify.verify, verify.merge, diagnose.diagnose, tune.tune, record.record),
+    *(run.run, verify.verify, verify.merge, lock.lock, diagnose.diagnose, tune.tune, record.record),
     *(diff.diff, report.report, lists.export),
 ]
 for _command in _COMMANDS:

@@ -37,7 +37,7 @@ def diff(
         list[str] | None,
         typer.Argument(
             metavar="[OLD NEW | MANIFEST...]",
-            help="Two manifests, or two inventories, of which one may be the word `bundled`. "
+            help="Two manifests, or two inventories, each a file, a version or `bundled`. "
             "With --base, the manifests to compare: by default, all in the repository.",
         ),
     ] = None,
@@ -88,7 +88,7 @@ def _compare(
     from flagreg.review.diff import compare, revision
     from flagreg.review.diff.model import Diff
 
-    snapshots = [name for name in files if name == _BUNDLED or _is_json(name)]
+    snapshots = [name for name in files if name == _BUNDLED or _is_inventory(name)]
     if manifests and (base is not None or not snapshots):
         fail("--manifest goes with two inventories", 2)
     named = [name for name in (*files, *manifests) if name not in snapshots]
@@ -105,9 +105,11 @@ def _compare(
         return Diff(old=old, new=new, comparisons=[compare.sides(new, *sides)])
     if len(snapshots) == 1 or inventory:
         fail("compare two manifests, or two inventories with a --manifest", 2)
-    before, after = (inventories.load(None if f == _BUNDLED else Path(f)) for f in files)
+    before, after = (
+        inventories.load(inventories.BUNDLED if f == _BUNDLED else Path(f)) for f in files
+    )
     return Diff(old=old, new=new, comparisons=compare.upgrade(before, after, manifests))
 
 
-def _is_json(name: str) -> bool:
-    return name.lower().endswith(".json")
+def _is_inventory(name: str) -> bool:
+    return name.lower().endswith(".json") or inventories.is_version(Path(name))

@@ -98,7 +98,7 @@ def inventory(
     if stored is None:
         emit(live.dumps(), output)
     else:
-        _compare(stored, live, output or inventories.BUNDLED, whole=not manifests)
+        _compare(stored, live, inventories.find(output), whole=not manifests)
 
 
 def _compare(stored: Inventory, live: Inventory, path: Path, *, whole: bool) -> None:
@@ -107,6 +107,12 @@ def _compare(stored: Inventory, live: Inventory, path: Path, *, whole: bool) -> 
         stored = stored.model_copy(update={"tables": tables})
     if not stored.arguments:  # they follow from the schemas, and older files lack them
         live = live.model_copy(update={"arguments": {}})
+    if not stored.source:
+        tables = {
+            name: {key: row.model_copy(update={"digest": None}) for key, row in rows.items()}
+            for name, rows in live.tables.items()
+        }
+        live = live.model_copy(update={"source": None, "tables": tables})
     if not stored.decompositions:
         live = live.model_copy(update={"decompositions": {}})
     old, new = (each.dumps().splitlines(keepends=True) for each in (stored, live))

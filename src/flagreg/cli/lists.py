@@ -8,7 +8,15 @@ from typing import Annotated
 
 import typer
 
-from flagreg.cli.options import InventoryOption, ManifestArgument, OutputOption, emit, fail, load
+from flagreg.cli.options import (
+    InventoryOption,
+    ManifestArgument,
+    OutputOption,
+    answer_for,
+    emit,
+    fail,
+    load,
+)
 from flagreg.manifest import source
 from flagreg.review.lists import widening, writing
 from flagreg.review.lists.conf import VENDOR_BACKENDS
@@ -82,9 +90,10 @@ def export(
     backend = backend or writing.default_backend(checked.manifest)
     if by_key and backend is None:
         fail(f"give the device's --backend, one of: {', '.join(VENDOR_BACKENDS)}", 2)
+    answer_for([checked])
     widened = widening.widen(checked, by_key=by_key)
     emit(writing.document(widened, checked, to, backend), output)
-    print(writing.account(widened), file=sys.stderr)
+    print(writing.account(widened, checked, to), file=sys.stderr)
 
 
 def _is_replaceable(path: Path) -> bool:

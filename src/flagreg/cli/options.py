@@ -2,16 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from flagreg.manifest.loading import bundled, draft
+from flagreg.rules import installed
+from flagreg.rules import inventory as inventories
 from flagreg.rules.check import Checked, check
 from flagreg.sim import DEFECTS
-from flagreg.text import choose_from, say
+from flagreg.text import choose_from, one_line, say
 
 _MANIFEST = "A bundled name (gcu300, gfx950, sm90) or a path."
 
@@ -25,7 +27,9 @@ AllOption = Annotated[
 ]
 InventoryOption = Annotated[
     Path | None,
-    typer.Option("--inventory", help="A file from `flagreg inventory`, not the bundled one."),
+    typer.Option(
+        "--inventory", help="A file from `flagreg inventory`, or a version such as 5.3.4."
+    ),
 ]
 OutputOption = Annotated[
     Path | None, typer.Option("--output", "-o", help="Write to this file, not to stdout.")
@@ -49,6 +53,33 @@ def load(manifest: str, inventory: Path | None) -> Checked:
     for problem in checked.problems:
         print(problem, file=sys.stderr)
     return checked
+
+
+def answer_for(manifests: Iterable[Checked]) -> None:
+    """Says on stderr which FlagGems an answer is for, and warns if another is installed."""
+    lines = (line for checked in manifests for line in _answer(checked))
+    for line in dict.fromkeys(lines):
+        say(line)
+
+
+def _answer(checked: Checked) -> Iterator[str]:
+    provider, inventory = checked.manifest.provider, checked.inventory
+    version = inventory.versions.get(provider.name, "unknown")
+    answer = one_line(f"this answers for {provider.title} {version}")
+    if (root := installed.root(provider.name)) is None:
+        yield f"{answer}; none is installed"
+        return
+    other = inventories.version_of(root)
+    if inventory.source == installed.fingerprint(root) or (
+        other == version and not inventory.source
+    ):
+        yield f"{answer}, which is installed"
+        return
+    found = "another build of it" if other == version else other or "a build with no version"
+    yield (
+        f"warning: {answer}, but {found} is installed, in {root}. For that one, write an "
+        "inventory with `flagreg inventory -o FILE`, and add `--inventory FILE`"
+    )
 
 
 def warn_of_differences(references: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from flagreg.cli import render_kernels, render_repairs
 from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry
 from flagreg.manifest.patches import PatchEntry
-from flagreg.rules import composites
+from flagreg.rules import composites, precautions
 from flagreg.rules.rule import ExclusionRule
 from flagreg.rules.table import Route, RuleTable
 from flagreg.text import inert, one_line, paragraph, possessive, table
@@ -32,6 +32,7 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
         instead = [remedy.data() for remedy in spec.instead]
         return _rationale(rule.entry) | {"symptom": spec.symptom, "when": when, "instead": instead}
 
+    lock = plan.manifest.lock
     routes = {
         key: {
             "status": route.status,
@@ -42,6 +43,7 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
             "reaches": [leak.reaches for leak in route.leaks],
             "vendored": [kernel.label for kernel in route.vendored],
             "repairs": render_repairs.data(route),
+            "unreviewed": key in plan.unreviewed,
         }
         for key, route in plan.routes.items()
     }
@@ -57,6 +59,7 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
         **render_kernels.data(plan.manifest),
         "routes": routes,
         "repairs": plan.manifest.provider.repairs,
+        "lock": lock and list(dict.fromkeys(release.version for release in lock.releases)),
         "supplied": {k: render_repairs.data(r) for k, r in plan.other_routes.items() if r.repairs},
     }
 
@@ -90,6 +93,8 @@ def plan_text(plan: RuleTable) -> str:
     if plan.dormant:
         notes.append(f"dormant, since this FlagGems has no kernel: {', '.join(plan.dormant)}")
     notes += [leak for route in plan.routes.values() for leak in _leaks(route)]
+    if plan.unreviewed:
+        notes.append(precautions.notice(manifest, len(plan.unreviewed)))
     if manifest.provider.existing_kernels == "keep":
         notes.append("Activation also skips any op for which the host backend has its own kernel.")
     versions = ", ".join(f"{name} {version}" for name, version in plan.inventory.versions.items())
@@ -128,9 +133,15 @@ def _route(plan: RuleTable, route: Route) -> Iterator[str]:
         yield f"keeps the kernel that it had before {provider}"
     if route.skipped:
         yield route.skipped
+    if route.key in plan.unreviewed:
+        yield "unreviewed: its kernel is new or changed since the lock; see `verify --unreviewed`"
     for rule in route.diversions:
+        if rule in plan.implied:
+            continue
         if isinstance(rule, ExclusionRule) and rule in route.exclusions:
             yield from _exclusion(rule, "diverted by" if route.routed else "excluded by")
+            if rule in route.precautions:
+                yield "  it is about the generic kernel, and holds until the vendor's is reviewed"
         elif isinstance(rule.entry, Entry) and isinstance(rule.entry.spec, PatchEntry):
             yield from [rule.why] * (route.routed or route.is_repaired)
     yield from render_repairs.explanation(plan, route)

@@ -1,6 +1,7 @@
 """The commands that read a manifest. None of them needs torch."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
@@ -16,6 +17,7 @@ from flagreg.cli.options import (
     ManifestArgument,
     ManifestsArgument,
     OutputOption,
+    answer_for,
     chosen_manifests,
     emit,
     fail,
@@ -27,7 +29,8 @@ from flagreg.manifest.models import json_schema
 from flagreg.provenance import audit, location
 from flagreg.review.annotations import annotation
 from flagreg.rules import check as checking
-from flagreg.text import count, inert, inert_json, one_line
+from flagreg.rules import precautions
+from flagreg.text import count, inert, inert_json, one_line, say
 
 
 class Format(str, Enum):
@@ -45,17 +48,27 @@ def check(
 ) -> None:
     """Validate manifests and vendor/, and report every problem."""
 
+    valid: dict[str, checking.Checked] = {}
+
     def problems_of(reference: str) -> Sequence[Problem]:
         try:
-            return checking.check(reference, inventory).problems
+            valid[reference] = checking.check(reference, inventory)
         except ManifestError as error:
             return error.problems
+        return valid[reference].problems
 
     references = chosen_manifests(manifests, everything=everything)
     results = [(reference, problems_of(reference)) for reference in references]
     local = Path("vendor").resolve()
     if not manifests and local != shipped("vendor") and location.has_records(local):
         results.append(("vendor", list(audit.root(local))))
+    answer_for(valid.values())
+    for reference, checked in valid.items():
+        if checked.manifest.lock is None:
+            command = shlex.join(["flagreg", "lock", reference])
+            say(f"{reference} has no lock, so it trusts any upgrade. To add one, run: {command}")
+        elif unreviewed := checked.table.unreviewed:
+            say(f"warning: {precautions.notice(checked.manifest, len(unreviewed))}")
     failed = False
     annotated: set[str] = set()  # manifests that share a parent share its problems
     for reference, problems in results:
@@ -78,7 +91,8 @@ def plan(
     inventory: InventoryOption = None,
 ) -> None:
     """Show what a manifest would register, exclude and patch."""
-    built = load(manifest, inventory).table
+    answer_for([checked := load(manifest, inventory)])
+    built = checked.table
     print(inert_json(render.plan_data(built), indent=2) if as_json else render.plan_text(built))
 
 
@@ -94,9 +108,10 @@ def explain(
     inventory: InventoryOption = None,
 ) -> None:
     """Say which kernel an op gets, and why."""
-    built = load(manifest, inventory).table
+    built = (checked := load(manifest, inventory)).table
     if not (text := render.explanation(built, op, built.inventory.resolve(op))):
         fail("{}; {}".format(*built.inventory.diagnose(op, built.manifest.provider.backend)), 2)
+    answer_for([checked])
     print(text)
 
 

@@ -1,5 +1,6 @@
 """`flagreg verify` and `flagreg merge`."""
 
+import os
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +21,7 @@ from flagreg.cli.options import (
 )
 from flagreg.cli.tools import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
 from flagreg.errors import ManifestError
+from flagreg.manifest import lock as locks
 from flagreg.text import say
 
 if TYPE_CHECKING:
@@ -67,16 +69,28 @@ def verify(
         list[Path] | None,
         typer.Option(metavar="FILE", help="Also test the calls that `flagreg record` wrote."),
     ] = None,
+    unreviewed: Annotated[
+        bool,
+        typer.Option("--unreviewed", help="Test only the kernels that the lock does not hold."),
+    ] = False,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Add the kernels that pass to the manifest's lock.")
+    ] = False,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
     from flagreg.testing.pool import Pool, default_workers
     from flagreg.tools.verify import run, selection
+    from flagreg.tools.verify.reviewing import Review
     from flagreg.tools.verify.settings import Settings
 
     part = _shard(shard)
     defects = checked_defects(defect, simulate=simulate)
     checked = load(manifest, None)
     policy, inventory = checked.manifest, checked.inventory
+    if no_exclusions and (unreviewed or accept):
+        fail("--no-exclusions ignores the lock, which --unreviewed and --accept need", 2)
+    if accept and not os.access(home := locks.beside(policy.path).parent, os.W_OK):
+        fail(f"cannot write a lock in {home}; verify an overlay that extends the manifest", 2)
     settings = Settings(
         manifest=policy.path.resolve(),
         reference=tools.portable_name(manifest, checked),
@@ -90,13 +104,12 @@ def verify(
         calls=_recordings(calls or []),
     )
     names, wanted = tools.chosen_ops(ops, checked)
-    scope = repr((run.fingerprint(policy, settings), names, since, part))
+    scope = repr((run.fingerprint(policy, settings), names, since, part, *[True] * unreviewed))
     folder = output or tools.default_folder(policy.name, scope)
 
     with ExitStack() as stack:
         try:
-            if since and (changed := selection.changed(since, policy, inventory)) is not None:
-                wanted = changed if wanted is None else wanted & changed
+            changed = selection.changed(since, policy, inventory) if since else None
         except ManifestError:
             raise
         except ValueError as error:
@@ -104,6 +117,8 @@ def verify(
         tools.prepare_output(stack, folder, propose, checked)
         table = checked.table.all_routes
         expected = len(table if wanted is None else wanted & table.keys()) // part[1]
+        if changed is not None or unreviewed:
+            expected = min(expected, len({*(changed or ()), *checked.table.unreviewed}) or expected)
         pool = stack.enter_context(Pool(max(min(workers or default_workers(), expected), 1)))
         current = run.Run(policy, settings, pool, folder)
 
@@ -112,11 +127,21 @@ def verify(
             say(f"`{name}` gets no FlagGems kernel here; `flagreg explain` says why")
         if names and idle == names:
             fail("there is nothing to test", 2)
-        chosen = [key for key in current.keys if wanted is None or key in wanted]
+        is_locked = unreviewed or accept or (policy.lock and not no_exclusions)
+        review = Review(policy, settings, pool) if is_locked else None
+        pending = review.unreviewed if review and (policy.lock or unreviewed) else set()
+        chosen = [
+            key
+            for key in current.keys
+            if (wanted is None or key in wanted) and (changed is None or key in changed | pending)
+        ]
         if since and not chosen:
             among = " among those that --ops names" * bool(names)
             say(f"no op was tested: none{among} is routed differently than at {since}")
-        keys = chosen[part[0] - 1 :: part[1]]
+        # Shards are cut first, so that what one of them accepts does not move the others.
+        keys = [key for key in chosen[part[0] - 1 :: part[1]] if key in pending or not unreviewed]
+        if unreviewed and not keys:
+            say("no op was tested: the lock holds every kernel that was selected")
         if resume and not current.resumable:
             say("no run with this manifest, these options and these versions is left to resume")
         if not (resume and current.resumable):
@@ -125,8 +150,16 @@ def verify(
             current.test_ops(keys)
         except KeyboardInterrupt:
             say("interrupted; add --resume to go on from here")
-        results = current.results(keys, part, whole=wanted is None)
-        _publish(results, folder, as_json=as_json)
+        whole = wanted is None and changed is None and not unreviewed
+        results = current.results(keys, part, whole=whole)
+        try:
+            if review and accept and results.complete:
+                review.accept(results, current.with_incidents)
+        except OSError as error:
+            fail(f"cannot write the lock: {error.strerror}; add --resume to try again", 2)
+        finally:
+            results.unreviewed = review.among(keys) if review and policy.lock else []
+            _publish(results, folder, as_json=as_json)
         if not results.complete:
             raise typer.Exit(INTERRUPTED)
         if propose:

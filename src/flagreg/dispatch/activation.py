@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from flagreg.device.accelerator import Accelerator
-from flagreg.errors import ActivationError, FlagregWarning, cause_of
+from flagreg.errors import ActivationError, FlagregWarning, UnreviewedError, cause_of
 from flagreg.manifest.models import Manifest
 from flagreg.review.results import usage
 from flagreg.text import one_line
@@ -145,8 +145,9 @@ def _start(manifest: Manifest, accelerator: Accelerator, *, record: bool) -> Act
         installation = before
     try:
         _switch(installation)
-        if installation.warning and installation is not before:
-            warnings.warn(installation.warning, FlagregWarning, stacklevel=4)
+        if installation is not before:
+            for message in filter(None, (installation.warning, installation.unreviewed_notice())):
+                warnings.warn(message, FlagregWarning, stacklevel=4)
     except BaseException:
         _switch(before)
         raise
@@ -163,7 +164,7 @@ def start(
         except Exception as error:
             reason = one_line(cause_of(error))
             message = f"cannot activate {manifest.name}: {reason}"
-            if strict:
+            if strict or isinstance(error, UnreviewedError):
                 raise ActivationError(message) from error
             warnings.warn(message, FlagregWarning, stacklevel=3)
             return Activation(manifest.name, None, reason)

@@ -1,7 +1,9 @@
 """Puts one manifest's patches and registrations in place: all of them, or none."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,11 +18,12 @@ from flagreg.dispatch.observer import Observer
 from flagreg.dispatch.router import Registration, Router, first_that_holds
 from flagreg.dispatch.usage import Usage
 from flagreg.dispatch.vendored import Registry
-from flagreg.errors import ActivationError
+from flagreg.errors import ActivationError, UnreviewedError
 from flagreg.manifest.models import Manifest
 from flagreg.manifest.patches import ActionPatch, Phase
 from flagreg.provenance.location import locate
 from flagreg.providers import snapshot
+from flagreg.rules import precautions
 from flagreg.rules.conditions import ALWAYS
 from flagreg.rules.rule import Rule
 from flagreg.rules.table import RuleTable, applicable_patches, build_table
@@ -49,7 +52,10 @@ class Installation:
         self.warning: str | None = None
         self._observer, self._vendored = observer, Registry()
         self._registered: dict[str, list[str]] = {}
-        self._undo = ExitStack()
+        self._undo, self._unregister = ExitStack(), ExitStack()
+        self._left_out: set[str] | None = None
+        """The ops that the program had refused when the kernels were registered, while they are."""
+        self._routing = threading.RLock()
 
     def same_as(self, other: "Installation") -> bool:
         """Whether the two would have the same effect, and describe it in the same words."""
@@ -65,6 +71,7 @@ class Installation:
                 [(kernel.path, kernel.spec, locate(kernel)) for kernel in manifest.kernels],
                 [(kernel.path, kernel.spec, locate(kernel)) for kernel in manifest.aten_kernels],
                 [(workspace.path, workspace.spec) for workspace in manifest.workspaces],
+                manifest.lock and manifest.lock.releases,
                 (of.accelerator.describe(), of.usage.record),
             )
 
@@ -90,6 +97,9 @@ class Installation:
             self._patch("after-import")
             self._undo.callback(self._vendored.leave)
             self._vendored.enter()
+            self.provider.take_over(self._undoable(), self._follow_program)
+            self._survey()
+            self._undo.callback(self._withdraw)
             self._register()
             if problems := self.audit():
                 raise ActivationError(f"the dispatcher does not match the plan: {problems[0]}")
@@ -99,6 +109,12 @@ class Installation:
 
     def remove(self) -> None:
         self._undo.close()
+
+    def unreviewed_notice(self) -> str | None:
+        if not self.table.unreviewed:
+            return None
+        number, simulate = len(self.table.unreviewed), self.accelerator.is_simulated
+        return precautions.notice(self.manifest, number, simulate=simulate)
 
     def load_provider(self) -> None:
         """The first step of `install`, after which the provider's kernels can be listed."""
@@ -132,10 +148,36 @@ class Installation:
             self.actions[name, entry] = actions.create(name, self._context, entry)
         return self.actions[name, entry]
 
-    def _register(self) -> None:
+    def _survey(self) -> None:
+        """Finds the tool that is watching, and what is installed."""
         find = Installation.find_observer
-        tool = self._observer or (find(self) if find else None)
-        self.table = self._build_table(sees_errors=bool(tool and tool.sees_errors))
+        self._tool = tool = self._observer or (find(self) if find else None)
+        policy = self.manifest.without_fall_back() if tool and tool.sees_errors else self.manifest
+        # A tool that tests kernels needs the rules that they will have once they are accepted.
+        self._policy = replace(policy, lock=None) if tool and tool.sees_excluded_ops else policy
+        self._inventory = snapshot.live(self.provider, self._context.kernels, self._policy.lock)
+
+    def _follow_program(self) -> None:
+        """Registers afresh, if the program has asked the provider for another set of ops."""
+        with self._routing:
+            if self._left_out not in (None, self._refused()):
+                self._withdraw()
+                self._register()
+
+    def _refused(self) -> set[str]:
+        usable = {key for key, kernel in self._context.kernels.items() if not kernel.unused}
+        return self.provider.left_out() & usable
+
+    def _withdraw(self) -> None:
+        with self._routing:
+            self._left_out = None
+            self._unregister.close()
+
+    def _register(self) -> None:
+        self._left_out, tool = self._refused(), self._tool
+        self.table = self._build_table(self._left_out)
+        if self._policy.provider.unreviewed == "error" and (notice := self.unreviewed_notice()):
+            raise UnreviewedError(notice)
         observers = [each for each in (self.usage if self.usage.record else None, tool) if each]
 
         def action(rule: Rule) -> Action:
@@ -151,7 +193,7 @@ class Installation:
             wanted |= {op.key: [self._counter(op)] for op in others if op.key not in wanted}
         self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
         registrations = registration.Registrations()
-        self._undo.callback(registrations.close)
+        self._unregister.callback(registrations.close)
         for key, found in wanted.items():
             for at, kernel, with_keyset in found:
                 registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset)
@@ -162,16 +204,16 @@ class Installation:
         step = self.usage.calls.previous(op, backend, op.previous(backend))
         return Registration(backend, first_that_holds([(ALWAYS, step)], op, self.accelerator))
 
-    def _build_table(self, *, sees_errors: bool) -> RuleTable:
-        backend, kernels = self.accelerator.device.dispatch_key, self._context.kernels
-        inventory = snapshot.live(self.provider, kernels)
-        known = [ops.op(key) for key in kernels if key in inventory.aten]
+    def _build_table(self, left_out: set[str]) -> RuleTable:
+        backend, inventory = self.accelerator.device.dispatch_key, self._inventory
+        known = [ops.op(key) for key in self._context.kernels if key in inventory.aten]
         if any(str(self.provider.root) in op.owner(backend) for op in known):
             raise ActivationError(self.provider.already_registered())
         host_kernels = {op.key for op in ops.registered_at(backend)}
-        manifest = self.manifest.without_fall_back() if sees_errors else self.manifest
         on_device = partial(native.has_kernel, backend=backend)
-        table = build_table(manifest, inventory, host_kernels, on_device=on_device)
+        table = build_table(
+            self._policy, inventory, host_kernels, on_device=on_device, left_out=left_out
+        )
         return native.without_needless_repairs(table, backend)
 
     def audit(self) -> list[str]:

@@ -9,8 +9,10 @@ from typing import Any
 
 from flagreg.errors import ManifestError, Problem
 from flagreg.manifest import checkout, tables
+from flagreg.manifest import lock as locks
 from flagreg.manifest.entries import Drop, Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel, Workspace
+from flagreg.manifest.lock import Lock
 from flagreg.manifest.models import SCHEMA_VERSION, Declaration, Device, Entry, Manifest, Provider
 from flagreg.manifest.patches import PatchEntry
 from flagreg.manifest.repairs import AtenKernel
@@ -65,6 +67,7 @@ class Draft:
     kernels: list[Declaration[Kernel]] = field(default_factory=list)
     workspaces: list[Declaration[Workspace]] = field(default_factory=list)
     aten_kernels: list[Declaration[AtenKernel]] = field(default_factory=list)
+    lock: Lock | None = None
     bundled_name: str | None = None
     """The first name in the chain that stood for a bundled manifest."""
 
@@ -87,7 +90,8 @@ class Draft:
             return []
         installed = shipped("configs")
         files = [source.path for source in self.sources if _is_bundled(source)]
-        found = checkout.difference(self.bundled_name, reversed(files), installed)
+        files = [file for path in reversed(files) for file in (path, locks.beside(path))]
+        found = checkout.difference(self.bundled_name, files, installed)
         return [found] if found else []
 
     def manifest(self) -> Manifest:
@@ -104,6 +108,7 @@ class Draft:
             workspaces=tuple(self.workspaces),
             supplies=self.kept(Supply),
             aten_kernels=tuple(self.aten_kernels),
+            lock=self.lock,
         )
 
 
@@ -124,7 +129,22 @@ def draft(reference: Reference, locate: Callable[[Path], Path] = Path) -> Draft:
     result.aten_kernels = named("aten-kernel", AtenKernel)
     if whole:
         _apply_drops(result)
+    _read_locks(result, locate)
     return result
+
+
+def _read_locks(result: Draft, locate: Callable[[Path], Path]) -> None:
+    """Joins the locks of the chain. A review for one vendor says nothing of another's kernels."""
+    backend = result.provider and result.provider.backend
+    for path in filter(os.path.lexists, (locate(locks.beside(s.path)) for s in result.sources)):
+        try:
+            source, releases = locks.read(path)
+        except ManifestError as error:
+            result.problems += error.problems
+            continue
+        own = tuple(release for release in releases if release.backend == backend)
+        if own or not releases:
+            result.lock = Lock(source, (result.lock.releases if result.lock else ()) + own)
 
 
 def _exists(path: Path) -> bool:

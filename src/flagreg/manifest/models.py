@@ -20,6 +20,7 @@ from flagreg.manifest.base import (
 )
 from flagreg.manifest.entries import Drop, Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel, Workspace
+from flagreg.manifest.lock import Lock
 from flagreg.manifest.patches import Patch
 from flagreg.manifest.repairs import AtenKernel
 from flagreg.manifest.source import Location, Source
@@ -100,6 +101,9 @@ class Provider(Model):
     )
     repairs: Literal["off-device", "always", "never"] = Field(
         "off-device", description="`off-device` repairs only the ops that the device lacks."
+    )
+    unreviewed: Literal["exclude", "register", "error"] = Field(
+        "exclude", description="What becomes of a kernel that the manifest's lock does not hold."
     )
     inventory: NonEmpty | None = Field(
         None, description="A file from `flagreg inventory`, to use in place of the bundled one."
@@ -247,6 +251,7 @@ class Manifest:
     aten_kernels: tuple[Declaration[AtenKernel], ...] = ()
     guards_capture: bool = True
     """Whether kernels are kept from tuning and synchronising while a graph is captured."""
+    lock: Lock | None = None
 
     @property
     def path(self) -> Path:
@@ -273,5 +278,6 @@ class Manifest:
             exclusions=(),
             supplies=(),
             guards_capture=False,
+            lock=None,
             patches=tuple(entry for entry in self.patches if entry.spec.is_stock),
         )

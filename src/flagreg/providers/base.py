@@ -15,8 +15,13 @@ from flagreg.compat import modules
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
 from flagreg.manifest.models import Provider as ProviderSpec
+from flagreg.providers.digests.graph import SourceGraph
 
 Function = Callable[..., Any]
+
+
+def name_of(function: Function) -> str:
+    return f"{function.__module__}:{function.__name__}"
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,15 @@ class Provider(ABC):
             raise ActivationError(f"{self.package} is not installed")
         return Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
 
+    @property
+    def backend(self) -> str:
+        """The vendor and the architecture that the library has been loaded for."""
+        return self.spec.backend
+
+    def sources(self) -> SourceGraph:
+        """What follows a kernel through the library's files, for its digest."""
+        return SourceGraph(self.root)
+
     def versions(self) -> dict[str, str]:
         """Versions without their local part, so that builds of one release give one inventory."""
         packages = (self.package, "torch", "triton")
@@ -93,6 +107,13 @@ class Provider(ABC):
     def already_registered(self) -> str:
         """What to tell a user who has had the library register its kernels itself."""
         return f"{self.title} has registered kernels itself, so excluded ops would still reach it"
+
+    def take_over(self, changes: Changes, on_change: Callable[[], None]) -> None:  # noqa: B027
+        """Keeps the library from registering kernels itself, and reports changes to `left_out`."""
+
+    def left_out(self) -> set[str]:
+        """The keys that the program has asked the library to leave alone."""
+        return set()
 
     def use_cache(self, changes: Changes, folder: Path) -> None:  # noqa: B027
         """Keeps the library's tuning results and generated code in a folder."""

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from flagreg.aten.schema import Arguments
 from flagreg.compat import decompositions, ops
-from flagreg.providers.base import Function, Implementation, Provider
+from flagreg.manifest.lock import Lock
+from flagreg.providers.base import Function, Implementation, Provider, name_of
+from flagreg.providers.digests.kernels import build
+from flagreg.rules import installed
 from flagreg.rules.inventory import Inventory, Row
 
 
@@ -15,9 +18,12 @@ class _Live(Inventory):
         return ops.arguments(key)
 
 
-def live(provider: Provider, kernels: Mapping[str, Implementation]) -> Inventory:
-    """What an activation builds its rule table from."""
-    rows = {key: _row(kernel) for key, kernel in kernels.items()}
+def live(
+    provider: Provider, kernels: Mapping[str, Implementation], lock: Lock | None = None
+) -> Inventory:
+    """What an activation builds its rule table from. It has digests only for a lock to hold."""
+    found = build(provider, kernels, lock).digests if lock else {}
+    rows = {key: _row(kernel, found.get(key)) for key, kernel in kernels.items()}
     tables = {provider.spec.backend: rows}
     return _Live(
         versions=provider.versions(),
@@ -31,9 +37,13 @@ def complete(provider: Provider) -> Inventory:
     """What `flagreg inventory` writes. It adds every op's arguments, and the calls between rows."""
     kernels, aten = provider.kernels(), ops.schemas()
     calls = provider.direct_calls(kernel.function for kernel in kernels.values())
-    rows = {key: _row(k, calls.get(k.function, ())) for key, k in sorted(kernels.items())}
+    found = build(provider, kernels, None).digests
+    rows = {
+        key: _row(k, found[key], calls.get(k.function, ())) for key, k in sorted(kernels.items())
+    }
     return Inventory(
         versions=provider.versions(),
+        source=installed.fingerprint(provider.root),
         aten=aten,
         arguments={key: tuple(argument.row() for argument in ops.arguments(key)) for key in aten},
         decompositions=decompositions.names(),
@@ -41,15 +51,12 @@ def complete(provider: Provider) -> Inventory:
     )
 
 
-def _row(kernel: Implementation, calls: Iterable[Function] = ()) -> Row:
+def _row(kernel: Implementation, digest: str | None, calls: Iterable[Function] = ()) -> Row:
     return Row(
-        kernel=_name(kernel.function),
+        kernel=name_of(kernel.function),
         vendor=kernel.is_vendors,
         unused=kernel.unused,
         extra_keys=kernel.extra_keys,
-        calls=tuple(sorted(map(_name, calls))),
+        calls=tuple(sorted(map(name_of, calls))),
+        digest=digest,
     )
-
-
-def _name(function: Function) -> str:
-    return f"{function.__module__}:{function.__name__}"

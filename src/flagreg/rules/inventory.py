@@ -3,22 +3,25 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
+from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from flagreg import files
 from flagreg.aten import forms, names
 from flagreg.aten.schema import Arguments, from_rows
 from flagreg.errors import ManifestError, Problem
-from flagreg.rules import migration
+from flagreg.rules import installed, migration
 from flagreg.text import closest, one_line
 
 FORMAT = 1
 BUNDLED = Path(__file__).parents[1] / "ops" / "inventory.json"
 """It must not move: `diff --base` reads it at the same path in an earlier commit."""
+_PACKAGE = "flag_gems"
 
 
 class Row(BaseModel):
@@ -36,6 +39,8 @@ class Row(BaseModel):
     """Dispatch keys that the row wants as well as the device's."""
     calls: tuple[str, ...] = ()
     """The functions of other rows that this one calls directly, bypassing the dispatcher."""
+    digest: str | None = None
+    """Of the function's source, and of the provider's code that it reaches."""
 
     @property
     def function(self) -> str:
@@ -53,6 +58,8 @@ class Inventory(BaseModel):
 
     format: int = FORMAT
     versions: dict[str, str]
+    source: str | None = None
+    """The fingerprint of the provider's files."""
     aten: dict[str, str]
     """Each key's schema, without its name."""
     arguments: dict[str, tuple[_StoredArgument, ...]] = {}
@@ -86,11 +93,11 @@ class Inventory(BaseModel):
     @property
     def composite_calls(self) -> dict[str, tuple[str, ...] | None]:
         """`composites`, or the bundled inventory's for a file that was written without them."""
-        return self.composites or _bundled().composites
+        return self.composites or _bundled(BUNDLED).composites
 
     def can_decompose(self, key: str) -> bool:
         """Whether torch can run an overload as other ops."""
-        return key in (self.decompositions or _bundled().decompositions) or (
+        return key in (self.decompositions or _bundled(BUNDLED).decompositions) or (
             key in self.composite_calls
         )
 
@@ -173,13 +180,55 @@ class Inventory(BaseModel):
 
 
 def load(path: Path | None = None) -> Inventory:
-    """Reads an inventory file, by default the bundled one. Raises `ManifestError`."""
-    return _bundled() if path is None else _read(path)
+    """Reads a file, or the bundled inventory of a version. Raises `ManifestError`.
+
+    By default it is the bundled one that suits the installed FlagGems.
+    """
+    path = find(path)
+    return _bundled(path) if path.parent == BUNDLED.parent else _read(path)
+
+
+def find(path: Path | None = None) -> Path:
+    """The file that `load` reads."""
+    later = _later_releases()
+    if path is None:
+        root = installed.root(_PACKAGE)
+        with suppress(InvalidVersion):
+            version = Version(Version((root and version_of(root)) or "").base_version)
+            suitable = [name for name in later if Version(name) <= version]
+            return later[max(suitable, key=Version)] if suitable else BUNDLED
+        return BUNDLED
+    if is_version(path):
+        name = str(path)
+        known = {_bundled(BUNDLED).versions[_PACKAGE]: BUNDLED} | later
+        if name not in known:
+            fix = f"use {' or '.join(known)}, or a file from `flagreg inventory`"
+            raise ManifestError([Problem(path, None, "", "no such inventory is bundled", fix)])
+        return known[name]
+    return path
+
+
+def is_version(path: Path) -> bool:
+    """Whether a user has given a version in place of a file."""
+    return re.fullmatch(r"\d+(\.\d+)+", str(path)) is not None and not path.exists()
+
+
+def version_of(root: Path) -> str | None:
+    """An installed library's version. A source tree that states none is known by its files."""
+    if stated := installed.version(root):
+        return stated
+    releases = _later_releases().items()
+    return next((v for v, p in releases if _bundled(p).source == installed.fingerprint(root)), None)
+
+
+def _later_releases() -> dict[str, Path]:
+    paths = sorted(BUNDLED.parent.glob(f"{_PACKAGE}-*.json"))
+    return {path.stem.partition("-")[2]: path for path in paths}
 
 
 @cache
-def _bundled() -> Inventory:
-    return _read(BUNDLED)
+def _bundled(path: Path) -> Inventory:
+    return _read(path)
 
 
 def _read(path: Path) -> Inventory:

@@ -1,6 +1,6 @@
 """Decides which of an entry's remedies can serve an op, and which entry comes first."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -62,6 +62,8 @@ class Remedies:
     inventory: Inventory
     rows: Rows
     kernels: AtenKernels
+    barred: Collection[str] = ()
+    """The keys whose kernel must get no call, however plain."""
 
     @cached_property
     def _siblings(self) -> Callable[[str], list[str]]:
@@ -91,7 +93,7 @@ class Remedies:
         return Repair(remedy, forms[0]) if forms else None
 
     def has_kernel(self, key: str) -> bool:
-        return key in self.rows and not self.rows[key].unused
+        return key in self.rows and not self.rows[key].unused and key not in self.barred
 
 
 def in_precedence(rules: Iterable[Rule], sources: Sequence[Source]) -> list[Rule]:

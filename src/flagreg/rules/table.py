@@ -6,13 +6,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from flagreg.manifest.entries import Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import ActionPatch, Patch, RebindSubOps
+from flagreg.rules import precautions
 from flagreg.rules import repairs as repairing
 from flagreg.rules import rule as rules
 from flagreg.rules.conditions import ALWAYS
@@ -58,6 +59,8 @@ class Route:
     """In the manifest's order, with the conditional ones that an outright one hides."""
     repairs: Mapping[Rule, tuple[Repair, ...]] = field(default_factory=dict)
     """What a rule tries before its action. A supply that is no diversion is for kernels' errors."""
+    precautions: tuple[ExclusionRule, ...] = ()
+    """The exclusions that last only while its kernel is unreviewed, or the program refuses it."""
 
     @property
     def supplies(self) -> list[SupplyRule]:
@@ -68,11 +71,19 @@ class Route:
         """Whether some rule sends calls to a repair."""
         return any(rule in self.repairs for rule in self.diversions)
 
+    @property
+    def reaches_kernel(self) -> bool:
+        """Whether the provider's kernel gets some calls, if only once they are normalised."""
+        repairs = (repair for rule in self.diversions for repair in self.repairs.get(rule, ()))
+        normalises = any(r.remedy.name == "normalise" and r.key == self.key for r in repairs)
+        return self.routed or (normalises and not self.unusable)
+
     @cached_property
     def exclusions(self) -> tuple[ExclusionRule, ...]:
         """Why the op is excluded, or else the conditions under which a call is diverted."""
-        outright = tuple(rule for rule in self.all_exclusions if not rule.condition)
-        return outright or (() if self.unusable else self.all_exclusions)
+        applying = (*self.all_exclusions, *self.precautions)
+        outright = tuple(rule for rule in applying if not rule.condition)
+        return outright or (() if self.unusable else applying)
 
     @property
     def vendored(self) -> list[Declaration[Kernel]]:
@@ -108,6 +119,10 @@ class RuleTable:
     patches: tuple[Entry[Patch], ...]
     lapsed: dict[Entry[Justified], str]
     """Entries whose `versions` rule them out, and how."""
+    unreviewed: tuple[str, ...] = ()
+    """The keys whose kernel would get calls, and is not in the manifest's lock."""
+    implied: tuple[ExclusionRule, ...] = ()
+    """The exclusions of unreviewed kernels, and of the ops that the program leaves out."""
 
     @property
     def all_routes(self) -> dict[str, Route]:
@@ -162,6 +177,7 @@ def build_table(
     host_kernels: Collection[str] = (),
     exclusions: Sequence[ExclusionRule] | None = None,
     on_device: Callable[[str], bool] | None = None,
+    left_out: Collection[str] = (),
 ) -> RuleTable:
     """Builds a manifest's table.
 
@@ -170,9 +186,35 @@ def build_table(
         exclusions: the manifest's, if they have been resolved against this inventory already.
         on_device: whether an op stays on the device unaided. By default none does. It is not
             asked about a device that PyTorch has built in, which has every op.
+        left_out: the keys that the program does not want on the provider's kernels.
     """
     if exclusions is None:
         exclusions = [rules.for_exclusion(entry, inventory) for entry in manifest.exclusions]
+    build = partial(_build, manifest, inventory, host_kernels, exclusions, on_device)
+    table, lock, version = build(), manifest.lock, inventory.versions.get(manifest.provider.name)
+    reached = {key: route.row for key, route in table.routes.items() if route.reaches_kernel}
+    unreviewed = tuple(
+        key
+        for key, row in reached.items()
+        if lock and not precautions.is_reviewed(lock, key, row, version)
+    )
+    implied = []
+    if lock and unreviewed and manifest.provider.unreviewed != "register":
+        implied.append(precautions.for_unreviewed(unreviewed, lock))
+    if refused := [key for key in reached if key in left_out]:
+        implied.append(precautions.for_left_out(refused, manifest))
+    return build(unreviewed, tuple(implied)) if unreviewed or implied else table
+
+
+def _build(
+    manifest: Manifest,
+    inventory: Inventory,
+    host_kernels: Collection[str],
+    exclusions: Sequence[ExclusionRule],
+    on_device: Callable[[str], bool] | None,
+    unreviewed: tuple[str, ...] = (),
+    implied: tuple[ExclusionRule, ...] = (),
+) -> RuleTable:
     entries: tuple[Entry[Justified], ...] = (
         *manifest.patches,
         *manifest.exclusions,
@@ -183,10 +225,18 @@ def build_table(
     rows = inventory.table(manifest.provider.backend)
 
     excluding: dict[str, list[ExclusionRule]] = {key: [] for key in rows}
+    # A vendor's kernel often starts as a copy of the generic one, and keeps its faults.
+    unspared: dict[str, list[ExclusionRule]] = {key: [] for key in unreviewed}
     for rule in exclusions:
         for key in () if rule.entry in lapsed else rule.keys:
             if not rule.spares(rows.get(key, _NO_ROW)):
                 excluding.setdefault(key, []).append(rule)
+            elif key in unspared:
+                unspared[key].append(rule)
+    barred = defaultdict[str, list[ExclusionRule]](list)
+    for rule in implied:
+        for key in rule.keys:
+            barred[key].append(rule)
 
     patching, kernel_path = _shared_rules(manifest, patches)
     kept = host_kernels if manifest.provider.existing_kernels == "keep" else ()
@@ -200,18 +250,26 @@ def build_table(
         if unusable:
             routes[key] = _unusable(key, row, unusable, excluding[key])
         else:
-            own = tuple(excluding[key])
-            routes[key] = Route(key, row, (*own, *patching), kernel_path, all_exclusions=own)
+            own, generic, last = excluding[key], unspared.get(key, ()), barred.get(key, ())
+            routes[key] = Route(
+                key,
+                row,
+                (*own, *generic, *patching, *last),
+                kernel_path,
+                all_exclusions=tuple(own),
+                precautions=(*generic, *last),
+            )
 
     everything = _with_leaks(routes, rebound=any(isinstance(e.spec, RebindSubOps) for e in patches))
     if manifest.provider.is_repairing(manifest.device):
-        remedies = Remedies(inventory, rows, repairing.overloads(manifest.aten_kernels, inventory))
+        kernels = repairing.overloads(manifest.aten_kernels, inventory)
+        remedies = Remedies(inventory, rows, kernels, frozenset(barred))
         supplying = _supplies((e for e in manifest.supplies if e not in lapsed), remedies)
         keys = (excluding.keys() | supplying.keys()) & inventory.aten.keys()
         stays = on_device if manifest.provider.repairs == "off-device" else None
         for key in sorted(key for key in keys if not (key in kept or (stays and stays(key)))):
             plain = everything.get(key) or _lacking(key, excluding.get(key, ()))
-            found = _repaired(plain, patching, supplying[key], remedies, manifest)
+            found = _repaired(plain, patching, supplying[key], barred[key], remedies, manifest)
             everything |= {key: found} if found.repairs else {}
     for key, route in reversed(list(_vendored(manifest, routes))):
         rest = everything.get(key) or _lacking(key)
@@ -224,6 +282,8 @@ def build_table(
         exclusions=tuple(exclusions),
         patches=patches,
         lapsed=lapsed,
+        unreviewed=unreviewed,
+        implied=implied,
     )
 
 
@@ -261,23 +321,26 @@ def _repaired(
     route: Route,
     patches: Sequence[Rule],
     supplies: Sequence[Rule],
+    implied: Sequence[Rule],
     remedies: Remedies,
     manifest: Manifest,
 ) -> Route:
     """Adds to a route the repairs that can serve its op."""
-    ordered = repairing.in_precedence(
-        (*route.all_exclusions, *patches, *supplies), manifest.sources
-    )
-    outright = (
-        n for n, r in enumerate(ordered, 1) if r in route.all_exclusions and not r.condition
-    )
+    written = [r for r in (*route.all_exclusions, *route.precautions) if r not in implied]
+    ordered = repairing.in_precedence((*written, *patches, *supplies), manifest.sources)
+    outright = (n for n, r in enumerate(ordered, 1) if r in written and not r.condition)
     reached = ordered[: next(outright, None)]
     repairs = {rule: found for rule in reached if (found := remedies.repairs(rule, route.key))}
     if not repairs:
         return route
     # A supply takes a call only where the provider has no kernel to offer it to.
     diversions = [r for r in ordered if r not in supplies or (route.unusable and r in repairs)]
-    last = route.diversions[-1:] if route.unusable else ()
+    last = route.diversions[-1:] if route.unusable else implied
+    # An op that is kept off its kernel is supplied, as one that the provider lacks would be.
+    supplied = [repair for rule in reached if rule in supplies for repair in repairs.get(rule, ())]
+    if implied and supplied:
+        repairs = {rule: found for rule, found in repairs.items() if rule not in supplies}
+        repairs[implied[0]] = tuple(dict.fromkeys(supplied))
     return replace(route, diversions=(*diversions, *last), repairs=repairs)
 
 

@@ -14,11 +14,19 @@ from flagreg.aten.names import to_key
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
 from flagreg.providers.base import Function, Implementation, Provider
+from flagreg.providers.digests.graph import SourceGraph
 from flagreg.providers.flag_gems import launching, naming, rebinding
 from flagreg.providers.flag_gems.callgraph import CallGraph
+from flagreg.providers.flag_gems.sources import FlagGemsSources
+from flagreg.rules import installed
+from flagreg.rules import inventory as inventories
 
 _log = logging.getLogger(__name__)
 _environment_at_import: dict[str, str] = {}
+_REMOVE = (
+    "remove the call to enable(), only_enable() or use_gems(), or make it after flagreg.activate. "
+    "If Torch-FL makes it, set FLAGOS_DISABLE_FLAGGEMS_PY=1"
+)
 
 
 class FlagGems(Provider):
@@ -40,9 +48,23 @@ class FlagGems(Provider):
                 f"FlagGems is already imported for {self.imported.vendor_name}, and this manifest "
                 f"needs {vendor}; a process can have only one vendor"
             )
-        arch = self.imported.runtime.backend.BackendArchEvent().arch or None
-        if wanted and arch != wanted:
+        if wanted and (arch := self.backend.partition("/")[2]) != wanted:
             raise ActivationError(f"FlagGems chose its {arch or 'generic'} kernels, not {wanted}")
+
+    @property
+    def backend(self) -> str:
+        arch = self.imported.runtime.backend.BackendArchEvent().arch
+        return f"{self.spec.vendor}/{arch}" if arch else self.spec.vendor
+
+    def sources(self) -> SourceGraph:
+        return FlagGemsSources(self.root, self.backend)
+
+    def versions(self) -> dict[str, str]:
+        versions = super().versions()
+        if (root := installed.root(self.package)) and not installed.version(root):
+            # In a source tree, FlagGems 5.3 takes its version from any other copy's metadata.
+            versions[self.package] = inventories.version_of(root) or "unknown"
+        return versions
 
     def _import(self) -> None:
         environment, printed = Changes(), io.StringIO()
@@ -109,7 +131,25 @@ class FlagGems(Provider):
         return bool(self.imported) and variable not in (_environment_at_import or os.environ)
 
     def already_registered(self) -> str:
-        return f"{super().already_registered()}; remove the call to enable() or use_gems()"
+        return f"{super().already_registered()}; {_REMOVE}"
+
+    def too_late(self, target: str) -> ActivationError:
+        from flagreg.providers.flag_gems import hosts
+
+        error = super().too_late(target)
+        if hosts.has_registered(self.imported):
+            return ActivationError(f"{error}. {self.already_registered()}")
+        return error
+
+    def take_over(self, changes: Changes, on_change: Callable[[], None]) -> None:
+        from flagreg.providers.flag_gems import hosts
+
+        hosts.take_over(self.imported, changes, on_change, self.already_registered())
+
+    def left_out(self) -> set[str]:
+        from flagreg.providers.flag_gems import hosts
+
+        return hosts.left_out(self.imported)
 
     def use_cache(self, changes: Changes, folder: Path) -> None:
         changes.environment("FLAGGEMS_CACHE_DIR", str(folder))

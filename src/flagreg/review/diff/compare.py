@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flagreg.manifest import loading
 from flagreg.manifest.models import Manifest
-from flagreg.review.diff import kernels, ops, repairs, settings, vendored
+from flagreg.review.diff import kernels, locks, ops, repairs, settings, vendored
 from flagreg.review.diff.model import Comparison
 from flagreg.rules import check as checking
 from flagreg.rules import inventory as inventories
@@ -32,7 +32,9 @@ def old_side(
     """Loads the old manifest without checking it, since the change may be what fixes it."""
     draft = loading.draft(reference, locate)
     manifest = draft.manifest()
-    snapshot = inventories.load(inventory or locate(draft.inventory() or inventories.BUNDLED))
+    then = locate(now := draft.inventory() or inventories.find())
+    is_newly_bundled = not (draft.inventory() or then.exists())
+    snapshot = inventories.load(inventory or (now if is_newly_bundled else then))
     return Side(build_table(manifest, snapshot), vendored.used(manifest, locate))
 
 
@@ -47,12 +49,14 @@ def stock(manifest: Manifest) -> Manifest:
         workspaces=(),
         supplies=(),
         aten_kernels=(),
+        lock=None,
     )
 
 
 def sides(name: str, old: Side, new: Side, *, is_new: bool = False) -> Comparison:
     changes = [
         *ops.changes(old.plan, new.plan),
+        *locks.changes(old.plan, new.plan),
         *settings.changes(old.plan, new.plan, is_new=is_new),
         *kernels.changes(old.plan, new.plan),
         *repairs.changes(old.plan, new.plan),

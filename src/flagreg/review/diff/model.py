@@ -37,6 +37,8 @@ Kind = Literal[
     "workspace",
     "vendored",
     "repair",
+    "lock",
+    "unreviewed",
 ]
 Callout = Literal[
     "exclusion dropped",
@@ -48,6 +50,8 @@ Callout = Literal[
     "vendored file not recorded",
     "repair added",
     "lossy cast added",
+    "kernel let in",
+    "lock removed",
 ]
 State = Literal["unchanged", "changed", "added", "deleted", "invalid"]
 

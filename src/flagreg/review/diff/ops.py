@@ -139,6 +139,13 @@ def _notes(
     elif kind == "kernel-changed":
         if before and before.routed and before.row.kernel != after.row.kernel:
             yield f"{after.row.kernel}, in place of {before.row.kernel}"
+        elif (
+            before
+            and before.routed
+            and before.row.digest
+            and after.row.digest not in (None, before.row.digest)
+        ):
+            yield "its source has changed"
     elif kind in ("rejoins", "some-calls-rejoin", "newly-registered"):
         if before and after.row.vendor and not before.row.vendor:
             yield "the vendor now has its own kernel"

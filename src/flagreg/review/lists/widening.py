@@ -1,7 +1,7 @@
 """Fits a manifest's exclusions into a plain list of names, by excluding more and never less."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flagreg.rules.check import Checked
 from flagreg.rules.rule import ExclusionRule
@@ -26,8 +26,11 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
     exact = checked.table
     # A list cannot tell which versions it is read with. With none known, no entry lapses.
     unversioned = checked.inventory.model_copy(update={"versions": {}})
-    plan = build_table(checked.manifest, unversioned, exclusions=checked.exclusions)
+    plan = build_table(
+        replace(checked.manifest, lock=None), unversioned, exclusions=checked.exclusions
+    )
     asked = [(key, rule) for key, route in plan.routes.items() for rule in route.all_exclusions]
+    asked += [(key, rule) for key, route in exact.routes.items() for rule in route.precautions]
     if by_key:  # Torch-FL brings its own FlagGems, which may have kernels that this one lacks
         asked += [(k, rule) for rule in plan.exclusions for k in rule.keys if k not in plan.routes]
 
@@ -35,10 +38,10 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
         return key.removesuffix(".default") if by_key else plan.routes[key].row.function
 
     owners: dict[str, ExclusionRule] = {}
-    position = {rule: number for number, rule in enumerate(plan.exclusions)}
+    position = {rule: number for number, rule in enumerate((*plan.exclusions, *exact.implied))}
     for key, rule in sorted(asked, key=lambda pair: (bool(pair[1].condition), position[pair[1]])):
         owners.setdefault(spelt(key), rule)
-    names: dict[ExclusionRule, list[str]] = {rule: [] for rule in plan.exclusions}
+    names: dict[ExclusionRule, list[str]] = {rule: [] for rule in position}
     for name, rule in sorted(owners.items()):
         names[rule].append(name)
 
@@ -71,6 +74,8 @@ def _omissions(plan: RuleTable, *, by_key: bool) -> Iterator[str]:
             "Exclusions of ops for which this FlagGems has no function to name, so export again "
             f"after an upgrade: {', '.join(plan.dormant)}."
         )
+    if manifest.lock:
+        yield "The lock: the list lets in whatever kernels the runtime's own FlagGems has."
     if plan.patches:
         yield f"Patches: {', '.join(entry.label for entry in plan.patches)}."
     if manifest.kernels:

@@ -24,12 +24,16 @@ class Target(str, Enum):
     comma = "comma"
 
 
-_PLUGIN = "Put this key into the plugin's YAML file, in place of the one that is there."
+_PLUGIN = "Add these names to this key in the plugin's YAML file, and keep the platform's own."
+_VARIABLES = (
+    "For vLLM, set VLLM_FL_FLAGOS_BLACKLIST_APPEND. VLLM_FL_FLAGOS_BLACKLIST and "
+    "SGLANG_FL_FLAGOS_BLACKLIST replace the platform's own list."
+)
 _USES = {
     Target.flaggems: "Give this file's path to flag_gems.enable(unused=...).",
     Target.flaggems_include: "Give this file's path to flag_gems.only_enable(include=...).",
     Target.flaggems_blacklist: "It is a record only: no code in FlagGems 5.0.2 reads this format.",
-    Target.vllm: _PLUGIN,
+    Target.vllm: f"{_PLUGIN} Or set VLLM_FL_FLAGOS_BLACKLIST_APPEND from `--to comma`.",
     Target.sglang: _PLUGIN,
     Target.flagscale: "Merge this key into the task's `model` section.",
     Target.torch_fl: "End your own .conf with an `include` of this file, since the last line wins.",
@@ -89,7 +93,7 @@ def _scalar(text: str) -> str:
     return text if is_plain else inert_json(printable(text), only_ascii=False)
 
 
-def account(widened: Widened) -> str:
+def account(widened: Widened, checked: Checked, target: Target) -> str:
     """Describes how the exported list differs from the manifest."""
     sections = {
         "Widened, so that every call to these leaves FlagGems:": widened.widenings,
@@ -106,4 +110,10 @@ def account(widened: Widened) -> str:
         f"The list excludes {count(total, 'name')}, and leaves {count(after, 'op')} on FlagGems, "
         + ("as the manifest does." if before == after else f"where the manifest leaves {before}.")
     )
+    if target is not Target.torch_fl:
+        version = checked.inventory.versions.get("flag_gems", "")
+        names = f"These are FlagGems {version}'s function names, which other releases may not have."
+        blocks.append(wrap(f"{names} If the runtime has another, give that as --inventory."))
+    if target is Target.comma:
+        blocks.append(wrap(_VARIABLES))
     return "\n\n".join([*blocks, summary])

@@ -111,6 +111,8 @@ class Results(BaseModel):
     exclusions: dict[str, ExclusionResult] = {}
     incidents: list[str] = []
     """What went wrong with no op to blame, such as a worker that died once and not again."""
+    unreviewed: list[str] = []
+    """The selected ops whose kernels the manifest's lock does not hold, once the run is over."""
 
     def count(self) -> Counter[str]:
         return Counter(result.status for result in self.ops.values())
@@ -120,7 +122,7 @@ class Results(BaseModel):
         """Whether the run found nothing. One in which no routed op could be tested is not clean."""
         counts = self.count()
         vacuous = counts["untested"] > 0 and not counts["passed"]
-        return self.complete and not (self.findings or self.incidents or vacuous)
+        return self.complete and not (self.findings or self.incidents or self.unreviewed or vacuous)
 
 
 def load(path: Path) -> Results:
@@ -158,5 +160,6 @@ def merge(parts: Sequence[Results]) -> Results:
         "findings": sorted((f for part in parts for f in part.findings), key=lambda f: f.op),
         "exclusions": exclusions,
         "incidents": [incident for part in parts for incident in part.incidents],
+        "unreviewed": sorted(key for part in parts for key in part.unreviewed),
     }
     return first.model_copy(update=merged)

@@ -56,7 +56,8 @@ def check(reference: loading.Reference, inventory_path: Path | None = None) -> C
     excluded = tuple(for_exclusion(entry, inventory) for entry in draft.kept(Exclusion))
     problems += _rationale(draft)
     problems += exclusions.names(excluded, inventory, backend)
-    problems += ineffective.problems(excluded, inventory, backend)
+    barring = draft.lock if provider and provider.unreviewed != "register" else None
+    problems += ineffective.problems(excluded, inventory, backend, barring)
     problems += exclusions.near_misses(excluded, inventory, backend)
     problems += exclusions.out_forms(excluded, inventory, backend)
     whole = [rule for rule in excluded if rule.entry not in draft.partial]

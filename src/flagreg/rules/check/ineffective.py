@@ -7,27 +7,34 @@ from itertools import islice
 
 from flagreg.aten.names import family
 from flagreg.errors import Problem
+from flagreg.manifest.lock import Lock
 from flagreg.rules import composites
 from flagreg.rules.applicability import obstacle
 from flagreg.rules.conditions import Condition
 from flagreg.rules.inventory import Inventory
+from flagreg.rules.precautions import is_reviewed
 from flagreg.rules.rule import ExclusionRule
 
 _MAX_COMPARISONS = 32  # it keeps the work linear in the number of entries
 
 
 def problems(
-    rules: Sequence[ExclusionRule], inventory: Inventory, backend: str
+    rules: Sequence[ExclusionRule], inventory: Inventory, backend: str, lock: Lock | None
 ) -> Iterator[Problem]:
-    """One problem for each entry with such names, unless their parts are excluded too."""
+    """One problem for each entry with such names, unless their parts are excluded too.
+
+    `lock` is one that keeps unreviewed kernels off.
+    """
     rules = [rule for rule in rules if not rule.entry.spec.versions.mismatch(inventory.versions)]
     is_routed = _routing_test(rules, inventory, backend)
+    rows, version = inventory.table(backend), inventory.versions.get("flag_gems")
     parts_of = cache(partial(composites.of_name, inventory=inventory, backend=backend))
     for rule in rules:
         left: dict[str, list[str]] = {}
         for name, matched in zip(rule.entry.spec.ops, rule.matched, strict=True):
             parts = parts_of(name) if matched else composites.Parts()
             routed = [key for key in parts.keys if is_routed(key, rule)]
+            routed = [k for k in routed if not lock or is_reviewed(lock, k, rows[k], version)]
             if routed or parts.is_unknown:
                 left[name] = routed
         if left:

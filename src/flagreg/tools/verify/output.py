@@ -62,6 +62,14 @@ def junit(results: Results) -> bytes:
         case = add(suite, "testcase", classname="exclusions", name=label)
         if result.status != "still fails":
             add(case, "skipped", message=result.status)
+    for key in results.unreviewed:
+        case = add(suite, "testcase", classname="lock", name=key)
+        add(
+            case,
+            "failure",
+            message="its kernel is new or changed since the lock",
+            type="unreviewed",
+        )
     errors = results.incidents + ["the run was interrupted"] * (not results.complete)
     for number, message in enumerate(errors, 1):
         add(

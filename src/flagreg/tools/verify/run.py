@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from flagreg.manifest.models import Manifest
 from flagreg.manifest.repairs import Remedy
 from flagreg.review.results.verify import ExclusionResult, Finding, Results
+from flagreg.rules import installed
 from flagreg.rules.check import Checked
 from flagreg.testing.pool import Pool
 from flagreg.testing.proposals import writing
@@ -40,7 +41,10 @@ class Run:
         if warning:
             say(warning)
         self._fingerprint = fingerprint(manifest, settings)
-        digest = hashlib.sha256(f"{self._fingerprint} {self.platform}".encode()).hexdigest()[:16]
+        # Results of other code must not be resumed, even if its version is the same.
+        code = (root := installed.root(manifest.provider.name)) and installed.fingerprint(root)
+        scope = f"{self._fingerprint} {self.platform} {code}"
+        digest = hashlib.sha256(scope.encode()).hexdigest()[:16]
         self._journals = folder / "journals" / digest
         self._done: dict[str, OpJournal] = {}
 
@@ -48,6 +52,10 @@ class Run:
     def resumable(self) -> bool:
         """Whether a run with the same files, options and versions has left its journals."""
         return self._journals.is_dir()
+
+    @property
+    def with_incidents(self) -> set[str]:
+        return {key for key, journal in self._done.items() if journal.incidents}
 
     def forget(self) -> None:
         """Deletes the journals of earlier runs."""

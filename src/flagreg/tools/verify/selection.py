@@ -25,7 +25,7 @@ def named(names: Iterable[str], manifest: Manifest, inventory: Inventory) -> set
 
 
 def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str] | None:
-    """The keys that are routed differently than at a revision, or None if any might be.
+    """The keys that are routed or locked otherwise than at a revision, or None if any might be.
 
     Raises `ValueError` if git cannot find the revision.
     """
@@ -40,7 +40,7 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
             old = loading.draft(manifest.path, locate).manifest()
         except ManifestError:  # it is new, or was invalid then
             return None
-        snapshots = [inventories.BUNDLED]
+        snapshots = [inventories.find()]
         if name := manifest.provider.inventory:
             snapshots += [source.path.parent / name for source in manifest.sources]
         # A changed kernel changes its folder's record.
@@ -52,14 +52,19 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
     if _setup(old) != _setup(manifest):
         return None
     before, after = (_routing(each, inventory) for each in (old, manifest))
-    return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
+    moved = {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)}
+    releases = manifest.lock.releases if manifest.lock else ()
+    accepted = (pair for release in releases for pair in release.kernels.items())
+    return moved | {
+        key for key, digest in accepted if not (old.lock and old.lock.holds(key, digest))
+    }
 
 
 def _setup(manifest: Manifest) -> object:
     """The parts of a manifest that affect every op."""
     patches = [e.spec.model_dump(exclude={"id", "reason", "evidence"}) for e in manifest.patches]
     kernels = [(k.name, k.spec.entry, k.spec.envelope) for k in manifest.aten_kernels]
-    return manifest.device, manifest.provider, patches, kernels
+    return manifest.device, manifest.provider, bool(manifest.lock), patches, kernels
 
 
 def _routing(manifest: Manifest, inventory: Inventory) -> dict[str, set[object]]:

@@ -47,6 +47,22 @@ def _untested(results: Results) -> Iterator[str]:
         yield paragraph(f"THIN, by calls judged: {', '.join(entries)}. Set aside for {why}")
 
 
+def _unreviewed(results: Results) -> Iterator[str]:
+    advice = {
+        "passed": "`--accept` adds them to the lock",
+        "failed": "add entries for them, as `--propose` does, and run with `--accept` again",
+    }
+    groups: dict[str, list[str]] = {}
+    for key in results.unreviewed:
+        result = results.ops.get(key)
+        has_verdict = result and (result.status == "failed" or result.passed > result.repaired)
+        status = str(result and result.status) if has_verdict else "untested"
+        groups.setdefault(status, []).append(key)
+    for status, keys in sorted(groups.items()):
+        what = advice.get(status, "exclude them, or review them and run `flagreg lock --ops`")
+        yield paragraph(f"UNREVIEWED, and {status}: {', '.join(keys)}; {what}")
+
+
 def _exclusions(results: Results) -> Iterator[str]:
     for label, result in results.exclusions.items():
         line = f"exclusion {label}: {result.status}"
@@ -94,6 +110,8 @@ def _totals(results: Results) -> Iterator[str]:
         verdict = "no op was selected, so nothing was tested"
     elif not results.complete:
         verdict = f"incomplete, with {verdict} so far"
+    elif results.unreviewed:
+        verdict += f"; not clean, with {count(len(results.unreviewed), 'kernel')} unreviewed"
     elif not results.clean and not results.findings:
         verdict = "not clean: " + (
             "see the incidents" if results.incidents else "nothing was tested"
@@ -109,5 +127,5 @@ def _totals(results: Results) -> Iterator[str]:
 
 
 def text(results: Results) -> str:
-    sections = (_findings, _untested, _exclusions, _advisories, _totals)
+    sections = (_findings, _untested, _unreviewed, _exclusions, _advisories, _totals)
     return inert("\n\n".join(filter(None, ("\n".join(each(results)) for each in sections))))

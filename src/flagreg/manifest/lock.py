@@ -1,0 +1,133 @@
+"""Locks, which record the kernels that a manifest was reviewed against."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from flagreg.errors import ManifestError
+from flagreg.manifest import source as sources
+from flagreg.manifest.source import Source
+from flagreg.text import one_line
+
+FORMAT = 1
+"""It covers how a digest is worked out, as well as the file's keys."""
+DIGEST_LENGTH = 16
+
+_Digest = Annotated[str, Field(pattern=f"^[0-9a-f]{{{DIGEST_LENGTH}}}$")]
+Digests = Mapping[str, str]
+"""By key."""
+
+
+class Release(BaseModel):
+    """One build of the provider, for one vendor. It lists what differs from those before it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: str
+    backend: str
+    seal: str = ""
+    """Identifies the build, so that its digests can be read here rather than worked out."""
+    reviews: tuple[str, ...] = ()
+    """How its kernels came to be accepted."""
+    kernels: dict[str, _Digest] = {}
+    unreviewed: dict[str, _Digest] = {}
+
+
+class _Document(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: StrictInt = Field(ge=1)
+    release: tuple[Release, ...] = ()
+
+
+@dataclass(frozen=True)
+class Lock:
+    """The releases in the locks of a manifest and its parents, the base's first."""
+
+    source: Source
+    """The last of the files."""
+    releases: tuple[Release, ...]
+
+    @cached_property
+    def _reviewed(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for release in self.releases:
+            for key, digest in release.kernels.items():
+                found.setdefault(key, set()).add(digest)
+        return found
+
+    def holds(self, key: str, digest: str) -> bool:
+        return digest in self._reviewed.get(key, ())
+
+    def knows(self, key: str) -> bool:
+        """Whether any kernel for an op has been reviewed."""
+        return key in self._reviewed
+
+    def builds(self) -> Iterator[tuple[Release, Digests]]:
+        return builds(self.releases)
+
+
+def builds(releases: Iterable[Release]) -> Iterator[tuple[Release, Digests]]:
+    """Each release, with the digests that it lists or carries over."""
+    digests: dict[str, str] = {}
+    for release in releases:
+        yield release, (digests := digests | release.unreviewed | release.kernels)
+
+
+def seal(source: str, backend: str, functions: Mapping[str, str], digests: Digests) -> str:
+    """A checksum that ties digests to the files and the functions that they were taken from."""
+    rows = sorted((key, function, digests.get(key)) for key, function in functions.items())
+    text = json.dumps([FORMAT, source, backend, rows])
+    return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def beside(manifest: Path) -> Path:
+    """Where a manifest's own lock is."""
+    return manifest.resolve().with_suffix(".lock")
+
+
+def read(path: Path) -> tuple[Source, tuple[Release, ...]]:
+    """Reads one file. Raises `ManifestError`: a lock that cannot be read is never ignored."""
+    fix = "restore it from version control; flagreg writes this file"
+    try:
+        source = sources.read(path)
+    except ManifestError as error:
+        (problem,) = error.problems
+        raise ManifestError([replace(problem, suggestion=fix)]) from None
+    if type(version := source.data.get("format")) is int and version > FORMAT:
+        message = f"the lock's format {version} is newer than this release, which reads {FORMAT}"
+        raise ManifestError([source.problem(("format",), message, "upgrade flagreg")])
+    try:
+        return source, _Document.model_validate(source.data).release
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = f"this is not a lock: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise ManifestError([source.problem(first["loc"], message, fix)]) from None
+
+
+def dumps(releases: Iterable[Release]) -> str:
+    """Writes one kernel to a line, so that a diff shows what is let in."""
+
+    def quoted(text: str) -> str:
+        return json.dumps(one_line(text), ensure_ascii=False)
+
+    lines = [
+        "# The kernels that the manifest beside this file was reviewed against.",
+        "# `flagreg verify --accept` and `flagreg lock` write it.",
+        f"format = {FORMAT}",
+    ]
+    for release in releases:
+        lines += ["", "[[release]]"]
+        fields = ("version", "backend", "seal")
+        lines += [f"{name} = {quoted(getattr(release, name))}" for name in fields]
+        lines += ["reviews = [", *(f"  {quoted(review)}," for review in release.reviews), "]"]
+        for name, digests in (("kernels", release.kernels), ("unreviewed", release.unreviewed)):
+            lines += ["", f"[release.{name}]"] if digests else []
+            lines += [f'{quoted(key)} = "{digest}"' for key, digest in sorted(digests.items())]
+    return "\n".join(lines) + "\n"
