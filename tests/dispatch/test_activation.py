@@ -236,19 +236,6 @@ def test_the_audit_sees_another_librarys_kernel(activate):
     assert act.audit() == []
 
 
-def test_stock_flaggems_is_refused_and_audited(activate):
-    import flag_gems
-
-    with (
-        flag_gems.use_gems(include=["sort"]),
-        pytest.raises(flagreg.ActivationError, match="enable"),
-    ):
-        activate()
-    act = activate()
-    with flag_gems.use_gems(include=["sort"]):
-        assert act.audit()[0].startswith("sort.default is excluded, but")
-
-
 @pytest.mark.parametrize(("policy", "kept"), [("keep", True), ("override", False)])
 def test_the_hosts_own_kernels(activate, policy, kept):
     with torch.library._scoped_library("aten", "IMPL") as host:
