@@ -36,6 +36,7 @@ def upgrade(tmp_path_factory):
     """Three kernels change, one is new, and the vendor gains its own `slice_backward`."""
     data = json.loads(inventory.BUNDLED.read_text())
     rows = data["tables"][BACKEND]
+    data["tables"] = {BACKEND: rows}
     data["versions"]["flag_gems"], data["source"] = "5.1", CHANGED
     rows["frac.default"] = {"kernel": "flag_gems.ops.frac:frac"}
     rows["slice_backward.default"]["vendor"] = True
@@ -109,7 +110,7 @@ def test_an_overlay_adds_to_its_parents_lock_and_both_releases_hold(cli, my, upg
     assert "lets in 2 kernels of FlagGems 5.1: neg.default, slice_backward.default" in out
     assert 'accepted by a "b"' in out
     assert "so flat-addressing no longer applies" in out
-    assert "lets in 2 kernels" in cli("diff", before, path)[1]  # whichever FlagGems is installed
+    assert "lets in 2 kernels" in cli("diff", before, path)[1]  # whichever is installed
     assert "2 ops leave FlagGems until" in cli("diff", path, before, "--inventory", upgrade)[1]
 
 

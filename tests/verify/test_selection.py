@@ -40,6 +40,17 @@ def test_a_new_file_or_a_change_to_the_stack_selects_everything(repository):
     assert changed(repository) is None
 
 
+def test_the_kernels_that_a_lock_lets_in_are_selected(repository):
+    release = '[[release]]\nversion = "9"\nbackend = "nvidia/hopper"\n[release.kernels]\n'
+    (lock := repository / "top.lock").write_text(f"format = 1\n{release}")
+    assert changed(repository) is None
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["add", "."], [*identity, "commit", "-m", "Add a lock"]):
+        assert execute("git", *command, cwd=repository).returncode == 0
+    lock.write_text(f'{lock.read_text()}"cos.default" = "{"0" * 16}"\n')
+    assert changed(repository) == {"cos.default"}
+
+
 def test_an_unknown_revision_is_named(repository):
     with pytest.raises(ValueError, match="has no revision `--output=x`"):
         changed(repository, "--output=x")

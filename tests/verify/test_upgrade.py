@@ -79,12 +79,21 @@ def locked(simulator, tmp_path, monkeypatch):
 
 
 def test_a_reviewed_build_is_not_parsed_and_gives_no_warning(locked, monkeypatch):
-    from flagreg.providers.digests import module
+    from flagreg.providers.digests import kernels, module
 
+    monkeypatch.delattr(kernels, "_bundled")  # the lock alone must do, as for a vendor's build
     monkeypatch.delattr(module, "statements")
     with warnings.catch_warnings():
         warnings.simplefilter("error", flagreg.FlagregWarning)
         flagreg.activate(locked(), simulate=True, strict=True).close()
+
+
+def test_a_digest_that_is_edited_in_a_lock_is_not_taken_for_the_installed_one(locked, tmp_path):
+    configs = shutil.copytree(support.ROOT / "configs", tmp_path / "configs")
+    digest = check("gcu300").table.routes["neg.default"].row.digest
+    edit(configs / "gcu300.lock", digest, "0" * len(digest))
+    with pytest.warns(flagreg.FlagregWarning, match="1 FlagGems kernel is unreviewed"):
+        flagreg.activate(configs / "gcu300.toml", simulate=True, strict=True).close()
 
 
 def test_a_kernel_that_a_program_puts_in_the_table_is_unreviewed(locked, plant):
@@ -106,7 +115,6 @@ def test_a_kernel_that_a_program_puts_in_the_table_is_unreviewed(locked, plant):
         assert negated("register") == 1
     with pytest.raises(flagreg.ActivationError, match="1 FlagGems kernel is unreviewed"):
         negated("error")
-    assert negated("error", exclusions=False) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """The arguments of an aten overload."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 # How aten's schemas name the tensors that select or count, rather than hold data.
 _INDEX = re.compile(
@@ -47,7 +47,8 @@ class Argument:
 Arguments = tuple[Argument, ...]
 
 
-def from_rows(*rows: Sequence[str]) -> Arguments:
+@cache
+def from_rows(*rows: tuple[str, ...]) -> Arguments:
     """Builds arguments from what `Argument.row` returns."""
     return tuple(
         Argument(

@@ -6,7 +6,7 @@ from flagreg.aten.schema import Arguments
 from flagreg.compat import decompositions, ops
 from flagreg.manifest.lock import Lock
 from flagreg.providers.base import Function, Implementation, Provider, name_of
-from flagreg.providers.digests.kernels import build
+from flagreg.providers.digests.kernels import build, computed
 from flagreg.rules import installed
 from flagreg.rules.inventory import Inventory, Row
 
@@ -37,7 +37,7 @@ def complete(provider: Provider) -> Inventory:
     """What `flagreg inventory` writes. It adds every op's arguments, and the calls between rows."""
     kernels, aten = provider.kernels(), ops.schemas()
     calls = provider.direct_calls(kernel.function for kernel in kernels.values())
-    found = build(provider, kernels, None).digests
+    found = computed(provider, kernels)
     rows = {
         key: _row(k, found[key], calls.get(k.function, ())) for key, k in sorted(kernels.items())
     }

@@ -1,4 +1,4 @@
-"""Gives a loaded provider's kernels their digests, from a lock or a cache where it can."""
+"""Gives a loaded provider's kernels their digests, without reading its source where it can."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from flagreg.manifest.lock import Digests, Lock
 from flagreg.providers.base import Function, Implementation, Provider, name_of
 from flagreg.providers.digests.graph import Reference, module_of
 from flagreg.rules import installed
+from flagreg.rules import inventory as inventories
 from flagreg.rules.acceptance import Build
 
 
@@ -23,21 +24,41 @@ def build(provider: Provider, kernels: Mapping[str, Implementation], lock: Lock 
     source, backend = installed.fingerprint(provider.root), provider.backend
     functions = {key: name_of(kernel.function) for key, kernel in kernels.items()}
     seal = partial(locks.seal, source, backend, functions)
-    # The fingerprint says nothing of a function that a program has put into the library's table.
-    files_in = {name: _file(name) for name in {k.function.__module__ for k in kernels.values()}}
-    foreign = {name for name, file in files_in.items() if not file.is_relative_to(provider.root)}
-    added = {key: k for key, k in kernels.items() if k.function.__module__ in foreign}
 
     cache = _cache_folder() / f"{seal({})}.json"
     locked = ((release.seal, found) for release, found in lock.builds()) if lock else ()
     sealed = (found for stated, found in chain(locked, _cached(cache)) if stated == seal(found))
     if (known := next(sealed, None)) is None:
-        known = _computed(provider, kernels)
-        with suppress(OSError):
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            files.replace(cache, json.dumps([seal(known), known]).encode())
-    digests = {key: known[key] for key in kernels} | _computed(provider, added)
+        known = _bundled(source, backend, functions)
+        if rest := {key: kernel for key, kernel in kernels.items() if key not in known}:
+            known = known | computed(provider, rest)
+            with suppress(OSError):
+                cache.parent.mkdir(parents=True, exist_ok=True)
+                files.replace(cache, json.dumps([seal(known), known]).encode())
+
+    # The fingerprint says nothing of a function that a program has put into the library's table.
+    modules = {kernel.function.__module__ for kernel in kernels.values()}
+    foreign = {name for name in modules if not _file(name).is_relative_to(provider.root)}
+    added = {
+        key: kernel for key, kernel in kernels.items() if kernel.function.__module__ in foreign
+    }
+    digests = {key: known[key] for key in kernels} | computed(provider, added)
     return Build(provider.versions()[provider.package], seal(digests), digests)
+
+
+def computed(provider: Provider, kernels: Mapping[str, Implementation]) -> dict[str, str]:
+    """Works the digests out from the library's files."""
+    graph = provider.sources()
+    return {key: graph.digest(_starts(provider, k.function)) for key, k in kernels.items()}
+
+
+def _bundled(source: str, backend: str, functions: Mapping[str, str]) -> dict[str, str]:
+    """The bundled inventory's digests, if it was taken from these very files."""
+    inventory = inventories.load()
+    rows = inventory.tables.get(backend, {}) if inventory.source == source else {}
+    return {
+        k: row.digest for k, row in rows.items() if row.digest and row.kernel == functions.get(k)
+    }
 
 
 def _cache_folder() -> Path:
@@ -49,11 +70,6 @@ def _cached(path: Path) -> Iterator[tuple[str, Digests]]:
     with suppress(OSError, TypeError, ValueError):
         seal, found = json.loads(path.read_bytes())
         yield seal, dict(found)
-
-
-def _computed(provider: Provider, kernels: Mapping[str, Implementation]) -> dict[str, str]:
-    graph = provider.sources()
-    return {key: graph.digest(_starts(provider, k.function)) for key, k in kernels.items()}
 
 
 def _file(module: str) -> Path:
