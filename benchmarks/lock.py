@@ -6,13 +6,13 @@ It activates, on the simulator, a copy of a bundled manifest with its lock and o
 time it first forgets the installed FlagGems' fingerprint, as a new process would not have it.
 """
 
+import gc
 import shutil
 import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
-from statistics import median
 
 import flagreg
 from flagreg.manifest import loading
@@ -23,6 +23,7 @@ ROUNDS = 7
 
 def seconds(manifest: Path) -> float:
     installed.fingerprint.cache_clear()
+    gc.collect()
     start = time.process_time()
     with flagreg.activate(manifest, simulate=True, strict=True):
         return time.process_time() - start
@@ -42,7 +43,7 @@ def main(name: str) -> None:
         without, with_lock = zip(
             *((seconds(plain), seconds(locked)) for _ in range(ROUNDS)), strict=True
         )
-    print(f"medians: {median(without):.2f} s without it, and {median(with_lock):.2f} s with it")
+    print(f"least: {min(without):.2f} s without it, and {min(with_lock):.2f} s with it")
 
 
 if __name__ == "__main__":

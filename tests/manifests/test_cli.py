@@ -22,7 +22,8 @@ def test_no_torch_is_needed(args):
         main()
     """
     result = python(source, *args.split())
-    assert (result.returncode, result.stderr) == (0, "")
+    answer = "flagreg: this answers for FlagGems 5.0.2; none is installed\n"
+    assert (result.returncode, result.stderr.removeprefix(answer)) == (0, "")
     assert result.stdout
 
 

@@ -181,6 +181,10 @@ def test_export_has_a_releases_own_names_and_leaves_out_what_is_unreviewed(cli, 
     assert "use 5.0.2 or 5.3.4" in cli("plan", "gcu300", "--inventory", "9.9")[2]
 
 
+def test_a_manifest_may_name_a_bundled_release(my):
+    assert check(my('[provider]\ninventory = "5.3.4"')).inventory.versions["flag_gems"] == "5.3.4"
+
+
 def test_commands_answer_for_the_installed_release_without_importing_it(tmp_path):
     (package := tmp_path / "flag_gems").mkdir()
     (package / "__init__.py").write_text("raise SystemExit('imported')")

@@ -22,7 +22,7 @@ from flagreg.cli.options import (
 from flagreg.cli.tools import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
 from flagreg.errors import ManifestError
 from flagreg.manifest import lock as locks
-from flagreg.text import say
+from flagreg.text import count, say
 
 if TYPE_CHECKING:
     from flagreg.review.results.verify import Results
@@ -140,6 +140,8 @@ def verify(
             say(f"no op was tested: none{among} is routed differently than at {since}")
         # Shards are cut first, so that what one of them accepts does not move the others.
         keys = [key for key in chosen[part[0] - 1 :: part[1]] if key in pending or not unreviewed]
+        if policy.lock and (others := pending.difference(chosen)):
+            say(f"warning: this run leaves out {count(len(others), 'unreviewed kernel')}")
         if unreviewed and not keys:
             say("no op was tested: the lock holds every kernel that was selected")
         if resume and not current.resumable:

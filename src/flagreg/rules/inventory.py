@@ -199,7 +199,7 @@ def find(path: Path | None = None) -> Path:
             return later[max(suitable, key=Version)] if suitable else BUNDLED
         return BUNDLED
     if is_version(path):
-        name = str(path)
+        name = path.name
         known = {_bundled(BUNDLED).versions[_PACKAGE]: BUNDLED} | later
         if name not in known:
             fix = f"use {' or '.join(known)}, or a file from `flagreg inventory`"
@@ -210,7 +210,7 @@ def find(path: Path | None = None) -> Path:
 
 def is_version(path: Path) -> bool:
     """Whether a user has given a version in place of a file."""
-    return re.fullmatch(r"\d+(\.\d+)+", str(path)) is not None and not path.exists()
+    return re.fullmatch(r"\d+(\.\d+)+", path.name) is not None and not path.exists()
 
 
 def version_of(root: Path) -> str | None:

@@ -31,7 +31,9 @@ class Review:
         review = f"verify on {results.platform}"
         path = acceptance.accept(self._manifest, self.build, passed, review)
         self.unreviewed -= passed
-        say(f"added {count(len(passed), 'kernel')} to {path}")
+        say(
+            f"added {count(len(passed), 'kernel')} to {path}; {len(self.unreviewed)} left to review"
+        )
 
     def among(self, keys: Iterable[str]) -> list[str]:
         return sorted(self.unreviewed.intersection(keys))
