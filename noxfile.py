@@ -30,6 +30,10 @@ HARDWARE_TESTS = ("-m", "hardware", *PARALLEL[:2])
 # These have no hardware test, and import packages that hw-tests does not install.
 HARDWARE_TESTS += ("--ignore=tests/manifests", "--ignore=tests/review")
 HARDWARE_TESTS_NEED = ("expecttest", "hypothesis", "pytest", "pytest-xdist")
+OLDEST_SIMULATOR_TESTS = (
+    *(f"tests/dispatch/test_{name}.py" for name in ("conditions", "fall_back", "modes")),
+    "tests/repairs/test_remedies.py",
+)
 NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
 SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
 
@@ -81,6 +85,19 @@ def quick(session: nox.Session) -> None:
     session.install(*wanted)
     session.env["PYTHONPATH"] = str(ROOT / "src")
     session.run("pytest", *PARALLEL, "-m", "not slow", *CORE_TESTS, *session.posargs)
+
+
+@nox.session(default=False, venv_backend="micromamba|mamba|conda", python="3.11")
+def oldest(session: nox.Session) -> None:
+    """Test torch 2.7 with Triton 3.1, and then with the oldest Triton that the simulator takes."""
+    # PyPI's torch 2.7 is a CUDA build of several GB, and insists on a newer Triton.
+    session.conda_install("pytorch=2.7.0=cpu_generic*", "numpy=1.26.4", channel="conda-forge")
+    session.install("--no-compile", "-e", ".[runtime]", "flag_gems==5.0.2", "hypothesis", "pytest")
+    session.install("--no-compile", "triton==3.1.0")
+    session.run("pytest", "tests/dispatch/test_vendor_stacks.py", *session.posargs)
+    session.install("--no-compile", "triton==3.5.1")
+    session.run("pytest", *OLDEST_SIMULATOR_TESTS, *session.posargs)
+    session.run("python", "examples/train_block.py", silent=True)
 
 
 @nox.session

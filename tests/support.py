@@ -94,7 +94,7 @@ def _error(scratch, file, name, kwargs):
     tempfile.tempdir = scratch  # this process runs no exit handler
     try:
         inspect.unwrap(runpy.run_path(file)[name])(**kwargs)
-    except Exception:
+    except BaseException:  # pytest's own failures are no Exception
         return traceback.format_exc()
     return None
 

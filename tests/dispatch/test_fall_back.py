@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from flagreg import FlagregWarning
+from flagreg.compat.torch_runtime import AcceleratorError
 
 pytestmark = pytest.mark.filterwarnings("ignore::flagreg.FlagregWarning")
 
@@ -69,7 +70,7 @@ def wrapped(error):
     [
         torch.OutOfMemoryError("full"),
         MemoryError(),
-        torch.AcceleratorError("fault"),
+        AcceleratorError("fault"),
         RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered"),
         RuntimeError("Receive Sip error message"),  # from the manifest's fault-messages
         wrapped(torch.OutOfMemoryError("full")),

@@ -10,8 +10,8 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from flagreg.compat import backports
 from flagreg.compat.numbers import with_numbers
 from flagreg.compat.ops import Args, Kwargs, Op, op_of
 from flagreg.compat.torch_runtime import DispatchMode
@@ -36,7 +36,7 @@ def composite_key(op: Op) -> str | None:
 @cache
 def accelerator() -> torch.device:
     """Registers the device that tensors claim to be on. A process can do this only once."""
-    _setup_privateuseone_for_python_backend()
+    backports.register_device()
     return torch.device(torch._C._get_privateuse1_backend_name(), 0)
 
 

@@ -2,8 +2,10 @@
 
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import ModuleType
 
 from flagreg.errors import ActivationError
@@ -12,6 +14,11 @@ from flagreg.errors import ActivationError
 def version(package: str) -> str:
     if found := getattr(sys.modules.get(package), "__version__", None):
         return str(found)
+    # A vendor's Triton may be installed under another name and number, such as flagtree 0.6.0.
+    if package == "triton" and (spec := find(package)) and spec.origin:
+        source = Path(spec.origin).read_bytes()
+        if stated := re.search(rb"""(?m)^__version__ *= *['"](.+?)['"]""", source):
+            return stated[1].decode()
     try:
         return importlib.metadata.version(package)
     except (importlib.metadata.PackageNotFoundError, ValueError):

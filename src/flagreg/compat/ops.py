@@ -11,6 +11,7 @@ import torch
 
 from flagreg.aten import forms, names
 from flagreg.aten.schema import Argument, Arguments
+from flagreg.compat import backports
 from flagreg.compat.numbers import NUMBERS, with_numbers
 
 Args = tuple[Any, ...]
@@ -119,10 +120,9 @@ class Op:
 
     def previous(self, dispatch_key: str) -> Step:
         """The kernel that serves a key now, to call once it has been displaced."""
-        try:
-            call = torch.library.get_kernel(self.overload, dispatch_key).call_boxed
-        except RuntimeError:
+        if (handle := backports.get_kernel(self.overload, dispatch_key)) is None:
             return partial(_no_kernel, self.key, dispatch_key)
+        call = handle.call_boxed
         tensors = [a for a in self.arguments if a.is_tensor and not (a.is_list or a.is_optional)]
         slots = [a.position for a in tensors if a.position is not None]
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from flagreg.compat import backports
 from flagreg.compat.ops import Kernel, Op
 
 # The dispatcher holds no reference to a kernel while it runs, or while its thread waits for the
 # GIL. So no moment is provably safe for freeing one, and a handle to each is kept for good.
 _kept: list[Any] = []
+# Older releases say that every Python kernel is from /dev/null. A line that no file has marks ours.
+_LINE = 1_000_000_007
 
 
 class _Forwarder:
@@ -24,18 +27,19 @@ class Registrations:
 
     def __init__(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")
+        self._library.m = torch._C._dispatch_library("IMPL", "aten", "", __file__, _LINE)
         self._forwarders: list[tuple[_Forwarder, Kernel]] = []
 
     def add(self, op: Op, dispatch_key: str, kernel: Kernel, *, with_keyset: bool) -> None:
         forwarder = _Forwarder()
         forwarder.__call__ = kernel
         self._forwarders.append((forwarder, op.redispatch if with_keyset else op.dispatch))
+        # This is `allow_override=True`, which torch 2.7 lacks.
+        torch.library._impls.discard(f"{op.overload.name().replace('::', '/')}/{dispatch_key}")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(
-                op.overload, forwarder, dispatch_key, with_keyset=with_keyset, allow_override=True
-            )
-        _kept.append(torch.library.get_kernel(op.overload, dispatch_key))
+            self._library.impl(op.overload, forwarder, dispatch_key, with_keyset=with_keyset)
+        _kept.append(backports.get_kernel(op.overload, dispatch_key))
 
     def close(self) -> None:
         """Removes the kernels, and frees what they refer to. A late call is dispatched again."""
@@ -47,4 +51,4 @@ class Registrations:
 
 def is_ours(owner: str) -> bool:
     """Whether `Op.owner` names a kernel from `Registrations`."""
-    return owner.startswith(f"registered at {__file__}:")
+    return f":{_LINE} " in owner

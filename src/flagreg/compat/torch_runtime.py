@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -15,6 +15,16 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 """The dispatch key at which a call enters the transforms of `torch.func`."""
 
+if TYPE_CHECKING or hasattr(torch, "AcceleratorError"):
+    AcceleratorError = torch.AcceleratorError
+else:
+
+    class AcceleratorError(RuntimeError):
+        """A device's fault. Before 2.8 torch raises a plain RuntimeError, which its text marks."""
+
+
+EXACT_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+"""The tag that keeps `torch.compile` from changing the layout of a custom op's operands."""
 
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 negative_view = torch._neg_view
@@ -27,6 +37,12 @@ def extension_path() -> str:
 
 def private_use_name() -> str:
     return torch._C._get_privateuse1_backend_name()
+
+
+def may_have_gpu() -> bool:
+    """Whether CUDA could start, found without starting it, which would break a later fork."""
+    # Unless the optional amdsmi package works, ROCm counts its devices by initialising HIP.
+    return bool(torch.version.hip or torch.cuda.device_count())
 
 
 def after_cuda_starts(callback: Callable[[], object]) -> None:

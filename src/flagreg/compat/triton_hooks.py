@@ -1,29 +1,64 @@
 """Triton's launch hooks, streams, errors and autotuner."""
 
 import re
+import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from flagreg.compat.changes import Changes
 from flagreg.text import one_line
+
+_added: list[Callable[[Any], None]] = []
+_replaced, _lock = Changes(), threading.Lock()
+
+
+def hook_owner() -> Any:
+    """What has `launch_enter_hook` and `launch_exit_hook`. They moved in Triton 3.4."""
+    import triton
+
+    return triton.knobs.runtime if hasattr(triton, "knobs") else triton.compiler.CompiledKernel
 
 
 @contextmanager
 def before_each_launch(hook: Callable[[Any], None]) -> Iterator[bool]:
     """Calls `hook` before every launch, in any thread. Yields whether this Triton can do that."""
-    import triton
-
-    runtime = getattr(getattr(triton, "knobs", None), "runtime", None)
-    chain = getattr(runtime, "launch_enter_hook", None)
-    if chain is None or not hasattr(chain, "add"):
+    owner = hook_owner()
+    if not hasattr(owner, "launch_enter_hook"):
         yield False
-        return
-    chain.add(hook)
+    elif hasattr(chain := owner.launch_enter_hook, "add"):
+        chain.add(hook)
+        try:
+            yield True
+        finally:
+            chain.remove(hook)
+    else:
+        with _sharing_the_hook(owner, hook):
+            yield True
+
+
+@contextmanager
+def _sharing_the_hook(owner: Any, hook: Callable[[Any], None]) -> Iterator[None]:
+    """Before 3.5 Triton has room for one hook, which a profiler may hold."""
+    with _lock:
+        if not _added:
+            theirs = owner.launch_enter_hook
+
+            def call_all(metadata: Any) -> None:
+                for each in filter(None, (theirs, *_added)):
+                    each(metadata)
+
+            _replaced.set(owner, "launch_enter_hook", call_all)
+        _added.append(hook)
     try:
-        yield True
+        yield
     finally:
-        chain.remove(hook)
+        with _lock:
+            _added.remove(hook)
+            if not _added:
+                _replaced.undo()
+                _replaced.log.clear()
 
 
 def stream_getter() -> Callable[[int], Hashable]:

@@ -9,7 +9,6 @@ import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from flagreg.manifest.models import CompilerLimit
@@ -31,6 +30,9 @@ def _bind(
     bound, specialisation, rest = _binder(function, target)(**arguments)
 
     def specialise() -> tuple[Any, Any]:
+        # Here, so that `verify` can import this module beside a Triton that has no Gluon.
+        from triton.experimental.gluon._runtime import GluonASTSource
+
         backend = make_backend(target)
         options, *source = function._pack_args(backend, settings, bound, specialisation, rest)
         return (GluonASTSource if function.is_gluon() else ASTSource)(function, *source), options
@@ -38,12 +40,17 @@ def _bind(
     return (function, target, str(specialisation), str(settings)), specialise
 
 
+def target_of(arch: str) -> Any:
+    if arch.startswith("gfx"):
+        return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    return GPUTarget("cuda", int(arch[2:].removesuffix("a")), 32)
+
+
 def compile_for(
     arch: str, function: Any, arguments: dict[str, Any], options: dict[str, Any]
 ) -> Any:
     """The kernel that a launch would run on a GPU such as `gfx950` or `sm90`."""
-    is_amd = arch.startswith("gfx")
-    target = GPUTarget("hip", arch, 64) if is_amd else GPUTarget("cuda", int(arch[2:]), 32)
+    target = target_of(arch)
     key, specialise = _bind(function, target, arguments, options)
     if key not in _compiled:
         source, parsed = specialise()

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from flagreg.compat import modules
+from flagreg.compat import modules, triton_hooks
 from flagreg.compat.changes import Changes
 
 Relaunch = Callable[[Any, list[Any]], None]
@@ -47,7 +46,7 @@ def require_support() -> None:
     """Raises `ActivationError` if this Triton's launches cannot be seen and repeated."""
     if not hasattr(CompiledKernel, "launch_metadata"):
         raise modules.missing("triton.compiler.CompiledKernel.launch_metadata")
-    if not hasattr(getattr(getattr(triton, "knobs", None), "runtime", None), "launch_enter_hook"):
+    if not hasattr(triton_hooks.hook_owner(), "launch_enter_hook"):
         raise modules.missing("triton.knobs.runtime.launch_enter_hook")
 
 
@@ -111,11 +110,11 @@ def _told(describe: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def relauncher(launch: Launch) -> Relaunch:
-    kernel, grid, knobs = launch.kernel, launch.grid, triton.knobs.runtime
+    kernel, grid, hooks = launch.kernel, launch.grid, triton_hooks.hook_owner()
     (x, y, z), run, function, packed = grid, kernel.run, kernel.function, kernel.packed_metadata
 
     def relaunch(stream: Any, arguments: list[Any]) -> None:
-        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        enter, leave = hooks.launch_enter_hook, hooks.launch_exit_hook
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
             kernel[grid](*arguments)  # a profiler is listening
         else:

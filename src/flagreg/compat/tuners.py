@@ -122,9 +122,10 @@ def _run_untimed(stock: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
 def _unusable() -> tuple[type[Exception], ...]:
     """The errors for which Triton's tuner passes over a configuration."""
     from triton.compiler.errors import CompileTimeAssertionFailure
-    from triton.runtime.errors import OutOfResources, PTXASError
+    from triton.runtime import errors
 
-    return OutOfResources, CompileTimeAssertionFailure, PTXASError
+    from_ptxas = getattr(errors, "PTXASError", errors.OutOfResources)  # new in 3.3
+    return errors.OutOfResources, CompileTimeAssertionFailure, from_ptxas
 
 
 def _dtypes(args: Args, kwargs: Kwargs) -> list[str]:
@@ -151,9 +152,15 @@ def _candidates(tuner: Any, args: Args, kwargs: Kwargs) -> list[Any]:
     return sorted(configs, key=rank)
 
 
+def _is_positional(tuner: Any) -> bool:
+    """Whether its keys and hooks go by position, as in Triton 3.1. That always times a trial."""
+    return hasattr(tuner, "key_idx")
+
+
 def _drawn(draw: _Draw, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
     named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
-    key = (tuner, *map(named.get, tuner.keys), *_dtypes(args, kwargs))
+    names = [tuner.arg_names[i] for i in tuner.key_idx] if _is_positional(tuner) else tuner.keys
+    key = (tuner, *map(named.get, names), *_dtypes(args, kwargs))
     if key not in draw.chosen:
         try:
             draw.chosen[key] = _first_usable(draw.trial, tuner, args, kwargs)
@@ -172,5 +179,6 @@ def _first_usable(trial: Trial, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
     variant, configs = _variant(tuner, args, do_bench=once), _candidates(tuner, args, kwargs)
     bench = partial(variant._bench, *args, **kwargs)
     config = next((each for each in configs if math.isfinite(bench(config=each)[0])), configs[0])
-    variant.pre_hook(variant.nargs | kwargs | config.all_kwargs(), reset_only=True)
+    named = variant.nargs | kwargs | config.all_kwargs()
+    variant.pre_hook(args if _is_positional(tuner) else named, reset_only=True)
     return config

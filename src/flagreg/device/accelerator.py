@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from flagreg import providers
-from flagreg.compat import modules
+from flagreg.compat import features, modules
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
 from flagreg.manifest.models import Manifest
@@ -36,6 +36,10 @@ class Accelerator:
     @property
     def has_graphs(self) -> bool:
         return hasattr(self.host, "is_current_stream_capturing")
+
+    @property
+    def may_hold_tensors(self) -> bool:
+        return not hasattr(self.host, "is_initialized") or self.host.is_initialized()
 
     @property
     def is_capturing(self) -> Callable[[], bool]:
@@ -74,6 +78,7 @@ class Accelerator:
             return f"torch has no {device.name} device"
         if device.arch and (arch := self.architecture()) != device.arch:
             return f"the GPU is {arch}, not {device.arch}"
+        features.require("routing", features.ROUTING)
         return None
 
     def architecture(self, index: int | None = None) -> str | None:

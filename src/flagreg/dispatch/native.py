@@ -1,10 +1,13 @@
 """What a device can do with no help from flagreg."""
 
+import warnings
 from dataclasses import replace
 
-from flagreg.compat import ops
+from flagreg.compat import features, ops
 from flagreg.compat.composites import composite_key
 from flagreg.compat.ops import Op
+from flagreg.errors import FlagregWarning
+from flagreg.rules.repairs import Repair
 from flagreg.rules.table import Route, RuleTable
 
 # The ops through which an out-of-tree backend implements these.
@@ -39,16 +42,24 @@ def is_composite(op: Op, backend: str) -> bool:
 
 
 def without_needless_repairs(table: RuleTable, backend: str) -> RuleTable:
-    """Leaves a composite op to PyTorch where a repair would only turn it into other ops too."""
+    """Drops the repairs that cannot help.
+
+    Those are the kernels that need a newer Triton, and whatever would only turn a composite op
+    into other ops, as PyTorch does.
+    """
+    too_new = _kernels_too_new(table)
 
     def pruned(route: Route) -> Route:
-        if not (route.repairs and is_composite(ops.op(route.key), backend)):
+        if not route.repairs:
             return route
-        direct = {
-            rule: tuple(r for r in found if r.key == route.key and r.remedy.name != "decompose")
-            for rule, found in route.repairs.items()
-        }
-        return replace(route, repairs={rule: found for rule, found in direct.items() if found})
+        decomposes = is_composite(ops.op(route.key), backend)
+
+        def helps(repair: Repair) -> bool:
+            is_direct = repair.key == route.key and repair.remedy.name != "decompose"
+            return repair.remedy.kernel not in too_new and (is_direct or not decomposes)
+
+        kept = {rule: tuple(filter(helps, found)) for rule, found in route.repairs.items()}
+        return replace(route, repairs={rule: found for rule, found in kept.items() if found})
 
     others = {key: pruned(route) for key, route in table.other_routes.items()}
     return replace(
@@ -56,3 +67,14 @@ def without_needless_repairs(table: RuleTable, backend: str) -> RuleTable:
         routes={key: pruned(route) for key, route in table.routes.items()},
         other_routes={key: r for key, r in others.items() if r.repairs or r.vendored},
     )
+
+
+def _kernels_too_new(table: RuleTable) -> set[str]:
+    """The aten kernels that the installed Triton cannot compile. It warns of them."""
+    manifest = table.manifest
+    kernels = manifest.aten_kernels if manifest.provider.is_repairing(manifest.device) else ()
+    reasons = {kernel.name: why for kernel in kernels if (why := features.lacking_for(kernel))}
+    for why in dict.fromkeys(reasons.values()):
+        message = f"{why}, so the calls that it would repair may leave the device"
+        warnings.warn(message, FlagregWarning, stacklevel=2)
+    return set(reasons)

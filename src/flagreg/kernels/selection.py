@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flagreg.aten.interfaces import Interface
+from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Args
 from flagreg.dispatch import vendored
 from flagreg.dispatch.vendored import LoadedKernel
@@ -23,7 +24,7 @@ def choose(op: str, backend: str | None, args: Args) -> LoadedKernel | None:
     kernels = registry.kernels.get(op, {})
     if backend is None:
         defaults = (kernel for kernel in kernels.values() if not kernel.spec.opt_in)
-        return next((kernel for kernel in defaults if not kernel.check.objections(args)), None)
+        return next((kernel for kernel in defaults if not kernel.objections(args)), None)
     if backend == BUILT_IN:
         return None
     if (kernel := kernels.get(backend)) is None:
@@ -32,7 +33,7 @@ def choose(op: str, backend: str | None, args: Args) -> LoadedKernel | None:
         if registry.manifest is None:
             reason = "no manifest is active; call flagreg.activate, and see that it is `active`"
         raise EnvelopeError(f"{op}.{backend}", [reason])
-    if objections := kernel.check.objections(args):
+    if objections := kernel.objections(args):
         raise EnvelopeError(kernel.label, objections)
     return kernel
 
@@ -52,7 +53,7 @@ class Operation:
         parameters = [f"{a.type}{'?' * a.is_optional} {a.name}" for a in interface.arguments]
         _library.define(
             f"{self.name}({', '.join(parameters)}, str? backend) -> Tensor",
-            tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+            tags=(torch.Tag.pt2_compliant_tag, torch_runtime.EXACT_STRIDES),
         )
         # Gradient mode stays on in `_run`, where an envelope refuses it or a kernel supports it.
         _library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")

@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from flagreg.compat import ops
+from flagreg.compat import backports, ops
 from flagreg.dispatch.operands import span
 from flagreg.sim import autocast, generators, graphs
 from flagreg.sim.host import Host
@@ -173,7 +172,7 @@ def _pin(tensor: Tensor, device: Any = None) -> Tensor:
 
 def _pinning(overload: Any) -> Any:
     """Wraps an allocation on the CPU. Pinned memory is ordinary memory that is on a list."""
-    allocate = torch.library.get_kernel(overload, "CPU").call_boxed
+    allocate = backports.get_kernel(overload, "CPU").call_boxed
 
     def kernel(*args: Any, pin_memory: bool | None = None, **options: Any) -> Any:
         tensor = allocate(_CPU, *args, **options)
@@ -257,7 +256,7 @@ def _adapt_autograd() -> None:
 
 
 def register(host: Host) -> None:
-    _setup_privateuseone_for_python_backend(rename=host.name, backend_module=host)
+    backports.register_device(host.name, host)
     kernels: dict[str, Any] = {
         "empty.memory_format": partial(_empty, host),
         "empty_strided.default": partial(_empty_strided, host),

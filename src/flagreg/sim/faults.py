@@ -1,7 +1,7 @@
 """The error that stands for a fault on the device."""
 
-import torch
+from flagreg.compat.torch_runtime import AcceleratorError
 
 
-class DeviceFault(torch.AcceleratorError):
+class DeviceFault(AcceleratorError):
     """The simulator has refused something that would fault on hardware."""

@@ -1,0 +1,112 @@
+"""Two functions that torch gained in 2.9 and 2.10, for the releases before.
+
+Python alone can do neither, so there a few lines of C++ are built on first use.
+"""
+
+import ctypes
+import hashlib
+import itertools
+import os
+import shlex
+import subprocess
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import backend_registration
+
+from flagreg import files
+from flagreg.errors import ActivationError
+
+_SOURCE = Path(__file__).with_name("backports.cpp")
+_numbers = itertools.count()
+
+
+def register_device(name: str | None = None, module: object = None) -> None:
+    """Makes PrivateUse1 a device whose kernels can be written in Python. It cannot be undone."""
+    if setup := getattr(backend_registration, "_setup_privateuseone_for_python_backend", None):
+        setup(name, module)
+        return
+    with _building("a simulated device needs torch 2.10"):
+        library = _library()
+    if name:
+        backend_registration.rename_privateuse1_backend(name)
+    backend_registration.generate_methods_for_privateuse1_backend()
+    torch._register_device_module(name or "privateuseone", module or torch.cpu)
+    library.flagreg_register_device()
+
+
+def get_kernel(overload: Any, dispatch_key: str) -> Any:
+    """The kernel that serves a key, or None. Its `call_boxed` works after it is displaced."""
+    if hasattr(torch.library, "get_kernel"):
+        try:
+            return torch.library.get_kernel(overload, dispatch_key)
+        except RuntimeError:
+            return None
+    schema, key = overload._schema, torch._C._dispatch_key_parse(dispatch_key).value
+    with _building("routing needs torch 2.9"):
+        library = _library()
+    address = library.flagreg_get(schema.name.encode(), schema.overload_name.encode(), key)
+    return _Handle(address) if address else None
+
+
+class _Handle:
+    def __init__(self, address: int) -> None:
+        self._address = ctypes.c_void_p(address)
+        weakref.finalize(self, _library().flagreg_free, self._address).atexit = False
+
+    @cached_property
+    def _alias(self) -> Any:
+        name = f"flagreg_previous::kernel_{next(_numbers)}"
+        _library().flagreg_define(self._address, name.encode())
+        return torch._C._dispatch_find_schema_or_throw(name, "")
+
+    def call_boxed(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._alias.redispatch_boxed(keyset, *args, **kwargs)
+
+
+@contextmanager
+def _building(need: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ActivationError(
+            f"{need} or newer, or else a C++ compiler ($CXX) and a folder to build in "
+            f"($TORCH_EXTENSIONS_DIR). This is torch {torch.__version__}, and the build failed: "
+            f"{error}"
+        ) from error
+
+
+@cache
+def _library() -> ctypes.PyDLL:
+    from torch.utils import cpp_extension
+
+    options = [
+        *("-std=c++17", "-O1", "-shared", "-fPIC", "-fno-access-control", str(_SOURCE)),
+        f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
+        *(f"-I{folder}" for folder in cpp_extension.include_paths()),
+        *(f"-L{folder}" for folder in cpp_extension.library_paths()),
+        *("-ltorch_cpu", "-lc10"),
+    ]
+    build = repr((options, _SOURCE.read_bytes(), torch.__version__, torch.version.git_version))
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
+    path = Path(root, "flagreg", f"{hashlib.sha256(build.encode()).hexdigest()[:16]}.so")
+    if not path.exists():
+        _build([*shlex.split(os.environ.get("CXX") or "c++"), *options], path)
+    library = ctypes.PyDLL(str(path))
+    library.flagreg_get.restype = ctypes.c_void_p
+    return library
+
+
+def _build(command: list[str], path: Path) -> None:
+    """Builds under another name, since several processes may do so at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.staged(path) as draft:
+        done = subprocess.run([*command, "-o", draft], capture_output=True, errors="replace")
+        if done.returncode:
+            errors = (line for line in done.stderr.splitlines() if "error" in line)
+            raise OSError(next(errors, f"{command[0]} exited with status {done.returncode}"))
