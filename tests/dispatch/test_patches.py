@@ -3,6 +3,7 @@
 import os
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +41,12 @@ def launches_the_vendors_bmm():
     assert {k.__module__ for k in launched if k.__name__ == "bmm_kernel"} == {"gcu300.ops.bmm"}
 
 
+def knows_the_architecture():
+    with mock.patch.object(torch.flagos, "current_device") as asked:
+        assert type(triton.runtime.driver.active)().get_arch().endswith("gcu300")
+    assert not asked.called, "a device was queried"
+
+
 def adds_int64():
     x = torch.tensor([2**40, 1])
     assert torch.equal((x.to("flagos") + 1).cpu(), x + 1)
@@ -47,7 +54,7 @@ def adds_int64():
 
 # For each patch, work that needs it, and what goes wrong without it.
 NEEDS = {
-    "environment": (lambda: agrees(torch.abs, 4), "gcu_stream"),
+    "environment": (knows_the_architecture, "a device was queried"),
     "device-name": (lambda: agrees(torch.abs, 4), "no attribute 'gcu'"),
     "wall-clock-event": (lambda: agrees(torch.mm, (4, 4), (4, 4)), "Event cannot be built"),
     "flush-buffer": (lambda: agrees(torch.mm, (4, 4), (4, 4)), "device string: gcu"),
@@ -304,3 +311,13 @@ def test_both_constructors_are_unpinned_every_time_they_run(activate):
         assert [driver.get_current_device() for driver in drivers] == [1] * 4
         assert not any("get_current_device" in vars(driver) for driver in drivers)
     assert [driver.get_current_device() for driver in drivers] == [0] * 4
+
+
+def test_kernels_launch_on_the_current_stream(activate):
+    patch = '[[patch]]\nname = "unpin-device"\ndrivers = ["backend.GCUDriver", "driver._GCUDriver"]'
+    with torch.flagos.stream(torch.flagos.Stream()):
+        with activate(RAISE):
+            agrees(torch.abs, 4)
+        activate(f"{RAISE}{drop('unpin-device')}{patch}\n{REASON}")
+        with pytest.raises(DeviceFault, match="on the current stream alone"):
+            agrees(torch.abs, 4)

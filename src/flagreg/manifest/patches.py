@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from pydantic import Field, StrictInt, StrictStr
+from pydantic import Field, StrictBool, StrictInt, StrictStr
 
 from flagreg.manifest.base import Dotted, Name
 from flagreg.manifest.conditions import DTypes
@@ -46,6 +46,16 @@ class Environment(PatchEntry):
     name: Literal["environment"]
     phase: ClassVar[Phase] = "before-import"
     variables: dict[Name, StrictStr] = Field(min_length=1)
+    lasting: StrictBool = Field(
+        False, description="Whether the host needs these very values for as long as it has tensors."
+    )
+
+
+class Libdevice(PatchEntry):
+    """Replaces CUDA's libdevice, in FlagGems' kernels, with another backend's."""
+
+    name: Literal["libdevice"]
+    backend: Name = Field(description="Its folder in `triton.language.extra`, as in `hip`.")
 
 
 class DeviceName(PatchEntry):
@@ -104,10 +114,13 @@ class FlushBuffer(PatchEntry):
 
 
 class UnpinDevice(PatchEntry):
-    """Stops driver constructors from pinning `get_current_device` on their instances."""
+    """Stops driver constructors from pinning the current device and stream on their instances."""
 
     name: Literal["unpin-device"]
     drivers: tuple[Target, ...] = Field(min_length=1)
+    stream: Name | None = Field(
+        None, description="The attribute of a stream that is its handle, if that is pinned too."
+    )
 
 
 class FastLaunch(ActionPatch):
@@ -124,6 +137,7 @@ class FastLaunch(ActionPatch):
 
 Patch: TypeAlias = Annotated[
     Environment
+    | Libdevice
     | DeviceName
     | WallClockEvent
     | RebindSubOps

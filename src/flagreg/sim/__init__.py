@@ -1,5 +1,5 @@
 """The simulator: a PyTorch device in host memory, whose Triton kernels are interpreted."""
 
-from flagreg.sim.simulator import DEFECTS, Simulator, accelerator_for
+from flagreg.sim.simulator import COMPILE, DEFECTS, MODELS, Simulator, accelerator_for, can_compile
 
-__all__ = ["DEFECTS", "Simulator", "accelerator_for"]
+__all__ = ["COMPILE", "DEFECTS", "MODELS", "Simulator", "accelerator_for", "can_compile"]

@@ -9,7 +9,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from flagreg.compat import modules
+from flagreg.compat import modules, triton_ir
+from flagreg.manifest.models import Device
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
 
@@ -36,13 +37,15 @@ class _Driver:
 
 
 class _PlainDriver(_Driver):
-    def __init__(self, host: Host) -> None:
-        self.host, self.get_current_device = host, host.current_device
+    def __init__(self, host: Host, arch: str | None) -> None:
+        self.host, self.get_current_device, self._arch = host, host.current_device, arch or ""
 
     def get_current_stream(self, device: int) -> int:
-        return 0
+        return self.host.current_stream(device).number
 
     def get_current_target(self) -> Any:
+        if self._arch.startswith("gfx"):
+            return triton_ir.target_of(self._arch)
         major, minor = self.host.get_device_capability()
         return GPUTarget("cuda", 10 * major + minor, 32)
 
@@ -59,7 +62,7 @@ class _PlainDriver(_Driver):
 def _enflame_plugin(name: str, simulated: Host) -> Any:
     """Installs modules with the names, structure and quirks of Enflame's plugin.
 
-    They follow FlagTree's `third_party/enflame/backend`, and Torch-FL's report of `COMPILE_ARCH`.
+    They follow FlagTree's `third_party/enflame/backend`.
     """
     toolkit, backend, driver = (
         _module(f"{name}.{part}") for part in ("toolkit", "backend", "driver")
@@ -75,7 +78,8 @@ def _enflame_plugin(name: str, simulated: Host) -> Any:
         def __init__(self) -> None:
             self.get_current_stream: Any
             self.get_current_device: Any
-            if os.environ.get("COMPILE_ARCH"):
+            self.arch = os.environ.get("COMPILE_ARCH")
+            if self.arch:
                 self.get_current_stream = self.get_current_device = lambda index=0: 0
                 return
             self.get_current_stream = lambda index: gcu().current_stream(index).gcu_stream
@@ -84,6 +88,8 @@ def _enflame_plugin(name: str, simulated: Host) -> Any:
             )
 
         def get_arch(self) -> str:
+            if not self.arch:
+                self.get_current_device()  # the device that it would query
             return "dtu-enflame-tops--gcu300"
 
     class _GCUDriver(_Driver):
@@ -132,11 +138,11 @@ def _module(name: str) -> Any:
     return module
 
 
-def install(host: Host, benchmarker: Any, enflame_plugins: tuple[str, ...] | None) -> None:
+def install(host: Host, benchmarker: Any, device: Device, vendor: str) -> None:
     """Makes a driver active. For Enflame it takes the manifest's first name for the plugin."""
-    if enflame_plugins is None:
-        driver = _PlainDriver(host)
+    if vendor == "enflame":
+        driver = _enflame_plugin(next(iter(device.plugins), "triton.backends.enflame"), host)
     else:
-        driver = _enflame_plugin(next(iter(enflame_plugins), "triton.backends.enflame"), host)
+        driver = _PlainDriver(host, device.arch)
     driver.benchmarker = benchmarker
     triton.runtime.driver.set_active(driver)

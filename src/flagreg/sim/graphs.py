@@ -39,6 +39,7 @@ class Stream(torch.Stream):
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.number, self._outer = self.stream_id, list[Stream]()
+        self.gcu_stream = self.number  # the handle, under the name that both GCU hosts give it
 
     def __enter__(self) -> "Stream":
         self._outer.append(current_stream())

@@ -1,5 +1,6 @@
 """`torch.flagos`: the simulated device's module, a small counterpart of `torch.cuda`."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,23 +20,24 @@ def _unbuildable_event(**options: object) -> None:
 
 
 class Host(ModuleType):
-    """The device's module. With `like_enflame`, it lacks what the GCU's is reported to lack.
+    """The device's module."""
 
-    That is a working `Event`, Philox generators, convolution, and the vendor's name for a
-    stream's handle.
-    """
+    has_convolution = True
+    _generator: type[generators.Mersenne] = generators.Philox
 
-    def __init__(self, name: str, capability: tuple[int, int], *, like_enflame: bool) -> None:
+    def __init__(self, name: str, capability: tuple[int, int]) -> None:
         super().__init__(f"torch.{name}")
         self.name, self._capability = name, capability
-        self.has_convolution = not like_enflame
         self._thread = threading.local()
-        self._generator = generators.Mersenne if like_enflame else generators.Philox
         self.default_generators = tuple(map(self.Generator, range(DEVICES)))
-        self.Event = _unbuildable_event if like_enflame else wall_clock(self)
+        self.Event: Any = wall_clock(self)
         self._DeviceGuard = self.device
         self.Stream, self.stream = graphs.Stream, graphs.on_stream
         self.CUDAGraph, self.graph = graphs.Graph, graphs.capturing
+
+    def packed_dtypes(self) -> tuple[torch.dtype, ...]:
+        """The dtypes that the real host stores in a layout which a Triton kernel would misread."""
+        return ()
 
     def index(self, device: Any = None) -> int:
         """The index that a device argument stands for."""
@@ -123,6 +125,25 @@ class Host(ModuleType):
             L2_cache_size=2**20,
             total_memory=2**32,
         )
+
+
+class TorchFl(Host):
+    """Torch-FL on a GCU, as it first was: no working `Event`, Philox generator or convolution."""
+
+    has_convolution = False
+    _generator = generators.Mersenne
+
+    def __init__(self, name: str, capability: tuple[int, int]) -> None:
+        super().__init__(name, capability)
+        self.Event = _unbuildable_event
+
+
+class TorchGcu(Host):
+    """Enflame's own plugin, which keeps 64-bit values in 32 bits."""
+
+    def packed_dtypes(self) -> tuple[torch.dtype, ...]:
+        has_int64 = os.environ.get("TORCH_GCU_ENABLE_INT64_AND_UINT64") in ("1", "true")
+        return torch.float64, torch.complex128, *(() if has_int64 else (torch.int64, torch.uint64))
 
 
 class _Properties(SimpleNamespace):

@@ -14,7 +14,7 @@ from flagreg.errors import ActivationError
 from flagreg.manifest.models import Device
 from flagreg.providers import Provider
 from flagreg.sim import backend, drivers
-from flagreg.sim.host import Host
+from flagreg.sim.host import Host, TorchFl, TorchGcu
 from flagreg.sim.interpreter import Interpreter
 
 
@@ -78,11 +78,12 @@ def start(device: Device, provider: Provider) -> None:
     if os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"):
         raise ActivationError("unset TRITON_INTERPRET: the simulator interprets kernels itself")
 
-    host = Host(device.name, _capability(device.arch), like_enflame=vendor == "enflame")
+    kind = (TorchGcu if device.host == "torch_gcu" else TorchFl) if vendor == "enflame" else Host
+    host = kind(device.name, _capability(device.arch))
     backend.register(host)
     interpreter = Interpreter(host, device.arch)
     interpreter.install()
-    drivers.install(host, interpreter.benchmark, device.plugins if vendor == "enflame" else None)
+    drivers.install(host, interpreter.benchmark, device, vendor)
     _machine = Machine(identity, host, interpreter)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Collection
@@ -10,17 +11,20 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flagreg.compat import modules
+from flagreg.compat import features, modules
 from flagreg.compat.changes import Changes
 from flagreg.device.accelerator import Accelerator
-from flagreg.errors import NotSimulated
-from flagreg.manifest.models import Manifest
+from flagreg.errors import ActivationError, NotSimulated
+from flagreg.manifest.models import Device, Manifest
 from flagreg.text import choose_from
 
 if TYPE_CHECKING:
     from flagreg.device.graphs import Graphs
 
 DEFECTS = ("float-modulo", "int64-fill", "int64-widening", "zero-stride")
+COMPILE = "compile"
+"""Turned on as a defect model is. It gives launches to Triton's compiler for `device.arch` too."""
+MODELS = (COMPILE, *DEFECTS)
 
 
 @cache
@@ -36,14 +40,19 @@ def _cache_folder() -> str:
     return folder
 
 
+def can_compile(device: Device) -> bool:
+    """Whether Triton's own backends compile for a device, with no vendor's toolchain."""
+    return bool(re.fullmatch(r"sm\d+a?|gfx\w+", device.arch or "")) and not device.plugins
+
+
 class Simulator(Accelerator):
     is_simulated = True
 
     def __init__(self, manifest: Manifest, defects: Collection[str] = ()) -> None:
         super().__init__(manifest)
         self.defects = frozenset([defects] if isinstance(defects, str) else defects)
-        for name in self.defects.difference(DEFECTS):
-            raise ValueError(f"unknown defect model `{name}`: {choose_from(name, DEFECTS)}")
+        for name in self.defects.difference(MODELS):
+            raise ValueError(f"unknown defect model `{name}`: {choose_from(name, MODELS)}")
         # A device that PyTorch has built in, such as CUDA, moves to PrivateUse1.
         self._is_renamed = self.device.dispatch_key != "PrivateUse1"
         if self._is_renamed:
@@ -53,11 +62,18 @@ class Simulator(Accelerator):
     def start(self) -> str | None:
         for name in ("torch", "triton", self.provider.package):
             if not modules.find(name):
-                return f"{name} is not installed; the simulator needs flagreg[runtime]"
+                return f"{name} is not installed; the simulator needs flagreg[simulator]"
+        if COMPILE in self.defects and not can_compile(self.device):
+            raise ActivationError(f"`{COMPILE}` needs a device.arch such as sm90 or gfx950")
+        features.require("the simulator", features.SIMULATOR)
         from flagreg.sim import machine
 
         machine.start(self.device, self.provider)
         return None
+
+    @property
+    def may_hold_tensors(self) -> bool:
+        return False  # how it stores them depends on no variable
 
     def architecture(self, index: int | None = None) -> str | None:
         return self.device.arch
@@ -83,8 +99,11 @@ class Simulator(Accelerator):
             machine.current().pose_as_cuda(self.provider)
 
     def is_own_error(self, error: Exception) -> bool:
+        from flagreg.compat.triton_hooks import is_compile_error
+
         # A kernel that insists on a CUDA device would have one, on the hardware.
-        wants_cuda = self._is_renamed and "cuda" in str(error).lower()
+        mentions_cuda = "cuda" in str(error).lower() and not is_compile_error(error)
+        wants_cuda = self._is_renamed and mentions_cuda
         return wants_cuda or isinstance(error, NotSimulated)
 
     def step_limit(self, steps: int) -> AbstractContextManager[None]:
@@ -99,8 +118,10 @@ class Simulator(Accelerator):
         tuners.draw(seed, machine.current().interpreter.trial)
 
     def describe(self) -> str:
-        modelled = f", modelling {', '.join(sorted(self.defects))}" if self.defects else ""
-        return f"the simulator ({self.device.name}{modelled})"
+        defects = sorted(self.defects - {COMPILE})
+        modelled = f", modelling {', '.join(defects)}" if defects else ""
+        compiling = f", compiling for {self.device.arch}" if COMPILE in self.defects else ""
+        return f"the simulator ({self.device.name}{modelled}{compiling})"
 
 
 def accelerator_for(

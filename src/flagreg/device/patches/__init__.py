@@ -5,11 +5,12 @@ from typing import Any
 
 from flagreg.compat.changes import Changes
 from flagreg.device.accelerator import Accelerator
-from flagreg.device.patches import driver, naming
+from flagreg.device.patches import driver, libdevice, naming
 from flagreg.manifest import patches as specs
 
 _IMPLEMENTATIONS: dict[type[specs.PatchEntry], Callable[[Any, Accelerator, Changes], None]] = {
     specs.Environment: naming.environment,
+    specs.Libdevice: libdevice.replace,
     specs.DeviceName: naming.device_name,
     specs.WallClockEvent: driver.wall_clock_event,
     specs.FlushBuffer: driver.flush_buffer,

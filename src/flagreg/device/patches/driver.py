@@ -66,20 +66,33 @@ def flush_buffer(spec: FlushBuffer, accelerator: Accelerator, changes: Changes) 
 
 
 def unpin_device(spec: UnpinDevice, accelerator: Accelerator, changes: Changes) -> None:
-    host, method = accelerator.host, "get_current_device"
+    host, handle = accelerator.host, spec.stream
     drivers = tuple(
         cls for target in spec.drivers for cls in plugin.classes(accelerator.device, target)
     )
-    pins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
     def current_device(self: object, *index: object) -> Any:
         return host.current_device()
+
+    def current_stream(self: object, index: int | None = None) -> Any:
+        return getattr(host.current_stream(index), str(handle))
+
+    _unpin(drivers, "get_current_device", current_device, changes)
+    if handle:
+        if not hasattr(host, "current_stream"):
+            raise modules.missing(f"torch.{accelerator.device.name}.current_stream")
+        _unpin(drivers, "get_current_stream", current_stream, changes)
+
+
+def _unpin(drivers: tuple[Any, ...], method: str, ask_host: Any, changes: Changes) -> None:
+    """Gives classes a method, and drops the attribute that their constructors hide it with."""
+    pins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
     def unpin(instance: Any) -> None:
         """Drops the attribute from a driver, and from the drivers that it wraps."""
         if pin := vars(instance).pop(method, None):
             # A wrapper copies its inner driver's attribute, which by now is our method.
-            copied = getattr(pin, "__func__", None) is current_device
+            copied = getattr(pin, "__func__", None) is ask_host
             pins[instance] = pins.get(pin.__self__, pin) if copied else pin
         for value in vars(instance).values():
             if isinstance(value, drivers) and method in vars(value):
@@ -98,7 +111,7 @@ def unpin_device(spec: UnpinDevice, accelerator: Accelerator, changes: Changes) 
         return unpinned
 
     for driver in drivers:
-        changes.set(driver, method, current_device, "asks the host")
+        changes.set(driver, method, ask_host, "asks the host")
         changes.set(driver, "__init__", wrap(driver.__init__), f"drops the instance's {method}")
         changes.note(f"{describe(driver, method)}: dropped from instances", repin)
         for singleton in [value for value in vars(driver).values() if isinstance(value, drivers)]:

@@ -7,15 +7,34 @@ import torch
 from flagreg.compat.changes import Changes
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.patches import plugin
+from flagreg.errors import ActivationError
 from flagreg.manifest.patches import DeviceName, Environment
 
 
 def environment(spec: Environment, accelerator: Accelerator, changes: Changes) -> None:
     for name, value in spec.variables.items():
+        if spec.lasting:
+            _set_for_good(name, value, accelerator, changes)
+            continue
         if accelerator.provider.missed(name):
             raise accelerator.provider.too_late(f"${name}")
         if name not in os.environ:
             changes.environment(name, value)
+
+
+def _set_for_good(name: str, value: str, accelerator: Accelerator, changes: Changes) -> None:
+    """Sets a variable that decides how tensors are stored, and so must never change under one."""
+    if os.environ.get(name) == value:
+        return
+    if name in os.environ or accelerator.may_hold_tensors:
+        why = (
+            f"is `{os.environ[name]}`"
+            if name in os.environ
+            else "is unset, and the device is in use"
+        )
+        raise ActivationError(f"${name} {why}; start the program with {name}={value}")
+    os.environ[name] = value
+    changes.note(f"${name}: set to {value}, until the process ends")
 
 
 def device_name(spec: DeviceName, accelerator: Accelerator, changes: Changes) -> None:

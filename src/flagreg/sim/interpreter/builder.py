@@ -87,11 +87,12 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, f"arc{name[1:]}") for name in ["acosh", "asinh", "atanh"]},
     **{name: _from_torch(getattr(torch, name)) for name in ["erf", "erfc", "erfinv", "lgamma"]},
     **dict.fromkeys(("fdiv", "ddiv", "fdivide"), np.divide),
-    **dict.fromkeys(("pow", "powi"), np.power),
+    **dict.fromkeys(("pow", "powi", "pown"), np.power),
     **dict.fromkeys(("finite", "isfinite"), np.isfinite),
     **dict.fromkeys(("nearbyint", "llrint"), np.rint),
-    "cyl_bessel_i0": _from_torch(torch.special.i0),
-    "cyl_bessel_i1": _from_torch(torch.special.i1),
+    **dict.fromkeys(("cyl_bessel_i0", "i0"), _from_torch(torch.special.i0)),
+    **dict.fromkeys(("cyl_bessel_i1", "i1"), _from_torch(torch.special.i1)),
+    "iabs": np.abs,
     "exp10": lambda x: np.power(10.0, x),
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -100,7 +101,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 def libdevice(symbol: str) -> tuple[str, Callable[..., Any]]:
     """The plain name of a symbol such as `__nv_fast_expf`, and a function that computes it."""
-    name = re.sub(r"^__nv_(fast_)?|_r[nzud]$", "", symbol)
+    name = re.sub(r"^__(nv|ocml|triton_hip)_(fast_)?|_r[nzud]$|_f(16|32|64)$", "", symbol)
     for candidate in (name, name[:-1]):
         function = _LIBDEVICE.get(candidate) or getattr(np, candidate, None)
         if candidate in _LIBDEVICE or isinstance(function, np.ufunc):
@@ -110,6 +111,8 @@ def libdevice(symbol: str) -> tuple[str, Callable[..., Any]]:
 
 class Builder(InterpreterBuilder):  # type: ignore[misc]
     """Executes one launch."""
+
+    is_amd = False
 
     def __init__(self, storages: list[tuple[int, int]]) -> None:
         """Takes the start and end address of each operand's memory."""
@@ -165,6 +168,8 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, operands: list[Any], result: Any, pure: bool
     ) -> Any:
+        if self.is_amd and symbol.startswith("__nv_"):
+            raise RuntimeError(f"cannot compile a call to NVIDIA's {symbol} for an AMD GPU")
         arrays = [values(operand) for operand in operands]
         wide = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in arrays]
         name, function = libdevice(symbol)

@@ -11,7 +11,8 @@ from typing import Any
 
 import triton.language as tl
 from triton.language.extra import libdevice as libdevice_stubs
-from triton.language.extra.cuda import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.language.extra.hip import libdevice as hip_libdevice
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
@@ -135,6 +136,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(function, JITFunction):
         return run(function, *args, **kwargs)
     if getattr(function, "__module__", None) == libdevice_stubs.__name__:
+        libdevice = hip_libdevice if running.semantic.builder.is_amd else cuda_libdevice
         function = getattr(libdevice, function.__name__)  # a stub, which each backend fills in
     unbound = getattr(function, "__func__", function)
     if replacement := _REPLACEMENTS.get(unbound):

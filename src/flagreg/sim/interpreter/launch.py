@@ -24,7 +24,7 @@ from flagreg.manifest.models import Device
 from flagreg.sim import graphs
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
-from flagreg.sim.interpreter import block_types, budget, defects, gluon, language
+from flagreg.sim.interpreter import block_types, budget, compiling, defects, gluon, language
 from flagreg.sim.interpreter.builder import handle_of
 
 # The block volume at which a program's arithmetic takes as long as interpreting its statements.
@@ -50,20 +50,18 @@ class _Compiled(CompiledKernel):  # type: ignore[misc]
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any) -> None:
             driver = triton.runtime.driver.active
-            self.launch_metadata(
-                grid, driver.get_current_stream(driver.get_current_device()), *args
-            )
-            self._launch(grid, args)
+            stream = driver.get_current_stream(driver.get_current_device())
+            self.launch_metadata(grid, stream, *args)
+            self._launch(grid, stream, args)
 
         return launch
 
     def run(self, x: int, y: int, z: int, stream: Any, *rest: Any) -> None:
-        driver = triton.runtime.driver.active
-        if stream != driver.get_current_stream(driver.get_current_device()):
-            raise DeviceFault("the simulator launches on the current stream alone")
-        self._launch((x, y, z), rest[_BEFORE_ARGUMENTS:])
+        self._launch((x, y, z), stream, rest[_BEFORE_ARGUMENTS:])
 
-    def _launch(self, grid: Any, args: tuple[Any, ...]) -> None:
+    def _launch(self, grid: Any, stream: Any, args: tuple[Any, ...]) -> None:
+        if stream != graphs.current_stream().number:  # it would race with the host's work
+            raise DeviceFault("the simulator launches on the current stream alone")
         names = self.function.arg_names
         if len(args) < len(names):  # some FlagGems releases leave the constants out
             names = [name for name in names if name not in self._constants]
@@ -147,7 +145,10 @@ class Interpreter:
         if function.is_gluon():  # Triton's interpreter does not run Gluon
             execute = gluon.prepare(self.arch, function, arguments, options, spans)
         else:
+            if "compile" in self.defects:
+                compiling.check(str(self.arch), function, arguments, options)
             builder = defects.builder(self.defects, function, arguments, spans)
+            builder.is_amd = str(self.arch).startswith("gfx")
             execute = partial(self._interpret, function, builder, arguments)
 
         def run(grid: Any) -> None:
@@ -187,8 +188,12 @@ class Interpreter:
         """Refuses an operand on another device, on which host memory would not fault."""
         driver = triton.runtime.driver.active
         current = torch.device(self.host.name, driver.get_current_device())
-        driver.get_current_stream(current.index)
         for tensor in tensors:
+            if tensor.dtype in self.host.packed_dtypes():
+                raise DeviceFault(
+                    f"the simulator refuses to launch {function.__name__} on {tensor.dtype}, "
+                    "which this host packs into half its size"
+                )
             if tensor.device.type != current.type:
                 raise ValueError(f"a pointer argument is on {tensor.device}, out of Triton's reach")
             if tensor.device != current:
