@@ -8,8 +8,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import torch
-
 from flagreg import files, providers
 from flagreg.api import Activation, activate
 from flagreg.compat import torch_runtime
@@ -28,7 +26,7 @@ def start(settings: Settings, *, now: bool) -> bool:
     global _waiting
     if _waiting and not now:  # asking again from inside CUDA's initialisation would deadlock
         return _started
-    if settings["wait_for_cuda"] and not now and torch.cuda.device_count():
+    if settings["wait_for_cuda"] and not now and torch_runtime.may_have_gpu():
         _waiting = True
         # Importing FlagGems initialises CUDA. The program may still mean to fork, or to set
         # CUDA_VISIBLE_DEVICES, so that has to be its own doing.
@@ -43,8 +41,9 @@ def _activate(settings: Settings) -> None:
     if _started:
         return
     _started = True
-    if (rank := os.environ.get("LOCAL_RANK")) and not settings["simulate"]:
-        providers.create(Provider(**settings["provider"])).use_rank_cache(Changes(), rank)
+    if not settings["simulate"]:
+        provider = providers.create(Provider(**settings["provider"]))
+        provider.use_rank_cache(Changes(), os.environ.get("LOCAL_RANK"))
     _write_report("ended before it could report")
     if setup := settings.get("setup"):
         pkgutil.resolve_name(setup)()
@@ -52,15 +51,17 @@ def _activate(settings: Settings) -> None:
         with warnings.catch_warnings():
             # The parent has shown the manifest's warnings, and a failure is announced below.
             warnings.filterwarnings("ignore", r"cannot activate |.*: warning: ", FlagregWarning)
+            if allow_absent := settings.get("allow_absent"):  # a broken stack warns, unlike that
+                warnings.filterwarnings("error", "cannot activate ", FlagregWarning)
             activation = activate(
                 settings["manifest"],
                 simulate=settings["simulate"],
                 record=settings["record"],
-                strict=settings["strict"],
+                strict=settings["strict"] and not allow_absent,
                 exclusions=settings["exclusions"],
                 defects=settings["defects"],
             )
-    except (ActivationError, ManifestError) as error:
+    except (ActivationError, FlagregWarning, ManifestError) as error:
         _write_report(f"{NOT_ACTIVATED}: {error}")
         sys.exit(printable(f"flagreg: {error}"))
     if not activation.active:

@@ -19,6 +19,8 @@ class Settings(TypedDict):
     simulate: bool
     record: bool
     strict: bool
+    allow_absent: bool
+    """With `strict`, a process that lacks the device or its software goes on all the same."""
     exclusions: bool
     defects: list[str]
     setup: str | None
@@ -36,6 +38,7 @@ def for_manifest(
         simulate=simulate,
         record=False,
         strict=True,
+        allow_absent=False,
         exclusions=exclusions,
         defects=list(defects),
         setup=None,

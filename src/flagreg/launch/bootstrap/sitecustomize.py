@@ -91,6 +91,13 @@ class _Loader:
             watcher.activate(now=False)
 
 
+def watch(settings: dict[str, Any]) -> None:
+    """Activates as soon as this process is ready, which may be now."""
+    sys.meta_path.insert(0, watcher := _Watcher(settings))
+    if "torch" in sys.modules:  # a .pth file, or a server, has imported it
+        watcher.activate(now=watcher.provider in sys.modules)
+
+
 def _is_supervisor() -> bool:
     words = getattr(sys, "orig_argv", ())
     program = next((word for word in words[1:] if not word.startswith("-")), "")
@@ -107,8 +114,5 @@ def _hand_over() -> None:
 
 if __name__ == "sitecustomize":
     if "FLAGREG_RUN" in os.environ and not _is_supervisor():
-        _watcher = _Watcher(json.loads(os.environ["FLAGREG_RUN"]))
-        sys.meta_path.insert(0, _watcher)
-        if "torch" in sys.modules:  # a .pth file has imported it
-            _watcher.activate(now=False)
+        watch(json.loads(os.environ["FLAGREG_RUN"]))
     _hand_over()
