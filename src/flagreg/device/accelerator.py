@@ -54,6 +54,8 @@ class Accelerator:
 
     def _missing_software(self) -> str | None:
         device = self.device
+        if device.dispatch_key == "CPU":  # diverted calls and references run there
+            return "flagreg does not route the CPU's own ops"
         if device.plugins and not any(map(modules.find, device.plugins)):
             return f"the Triton plugin is not installed ({' or '.join(device.plugins)})"
         if toolchain := device.toolchain:

@@ -11,10 +11,12 @@ from triton.backends.compiler import GPUTarget
 
 from flagreg.compat import modules, triton_ir
 from flagreg.manifest.models import Device
+from flagreg.sim import extensions
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
 
 _PROPERTIES = {"multiprocessor_count": 2, "max_shared_mem": 64 * 2**20, "max_num_regs": 65536}
+_PROPERTIES |= {"cluster_num": 1, "core_num_per_cluster": 4, "max_nram_size": 2**19}  # Cambricon's
 _FLUSH_BYTES = 256 * 2**20
 
 
@@ -24,7 +26,10 @@ class _Driver:
     host: Host
     benchmarker: Any
     get_current_device: Any
-    utils = SimpleNamespace(get_device_properties=lambda device: {"warpSize": 32, **_PROPERTIES})
+    utils = extensions.stand_in(
+        "triton.runtime.driver.active.utils",
+        SimpleNamespace(get_device_properties=lambda device: {"warpSize": 32, **_PROPERTIES}),
+    )
 
     def get_benchmarker(self) -> Any:
         return self.benchmarker

@@ -13,9 +13,9 @@ from flagreg.compat import modules, torch_runtime
 from flagreg.errors import ActivationError
 from flagreg.manifest.models import Device
 from flagreg.providers import Provider
-from flagreg.sim import backend, drivers
+from flagreg.sim import backend, drivers, extensions
 from flagreg.sim.host import Host, TorchFl, TorchGcu
-from flagreg.sim.interpreter import Interpreter
+from flagreg.sim.interpreter import Interpreter, dialects
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,16 @@ def start(device: Device, provider: Provider) -> None:
     kind = (TorchGcu if device.host == "torch_gcu" else TorchFl) if vendor == "enflame" else Host
     host = kind(device.name, _capability(device.arch))
     backend.register(host)
-    interpreter = Interpreter(host, device.arch)
+    # The others' kernels may use what only their own torch plugin and Triton have.
+    has_dialect = vendor not in ("amd", "enflame", "nvidia")
+    interpreter = Interpreter(host, device.arch, has_dialect=has_dialect)
     interpreter.install()
     drivers.install(host, interpreter.benchmark, device, vendor)
+    if has_dialect:
+        needed = provider.vendors_imports()
+        dialects.install([name for name in needed if name.startswith("triton.")])
+        for name in (*needed, f"torch.backends.{device.name}"):
+            extensions.add(name, host)
     _machine = Machine(identity, host, interpreter)
 
 

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +25,15 @@ from flagreg.manifest.models import Device
 from flagreg.sim import graphs
 from flagreg.sim.faults import DeviceFault
 from flagreg.sim.host import Host
-from flagreg.sim.interpreter import block_types, budget, compiling, defects, gluon, language
+from flagreg.sim.interpreter import (
+    block_types,
+    budget,
+    compiling,
+    defects,
+    dialects,
+    gluon,
+    language,
+)
 from flagreg.sim.interpreter.builder import handle_of
 
 # The block volume at which a program's arithmetic takes as long as interpreting its statements.
@@ -70,8 +79,9 @@ class _Compiled(CompiledKernel):  # type: ignore[misc]
 
 
 class Interpreter:
-    def __init__(self, host: Host, arch: str | None) -> None:
+    def __init__(self, host: Host, arch: str | None, *, has_dialect: bool) -> None:
         self.host, self.arch = host, arch
+        self._dialect = dialects.naming_extensions if has_dialect else nullcontext
         self.defects: frozenset[str] = frozenset()
         self.device: Device | None = None
         """As the active manifest describes it."""
@@ -172,7 +182,7 @@ class Interpreter:
                 builder.set_grid_idx(*program)
                 language.run(function, **arguments)
 
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), self._dialect():
                 budget.run_grid(grid, run)
         finally:
             language.running.semantic = None
