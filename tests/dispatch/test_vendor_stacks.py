@@ -143,6 +143,7 @@ def runs_vendored_kernels_or_names_the_release(launched, x):
             flagreg.attention(half, half, half, backend="gluon")
 
 
+@pytest.mark.long
 @forked
 def test_flaggems_is_routed_through_tritons_own_launcher(tmp_path):
     def broken(x):
