@@ -85,7 +85,7 @@ MISTAKES = [
         "not a date",
         "2026-03-31",
     ),
-    (drop("nothing"), "nothing", "no inherited", "delete"),
+    (drop("nothing"), "nothing", "no inherited", "libdevice"),
     (patch("device-gaurd"), "gaurd", "unknown patch", "`device-guard`"),
     (patch("cpu-arithmetic"), "[[patch]]", "`dtypes` is missing", "add `dtypes`"),
     (patch("device-name"), "device-name", "no name to replace", "vendor-name"),

@@ -103,7 +103,7 @@ def test_versions(overlay, package):
 
 def test_a_patch_lapses_too(overlay):
     body = f'[[patch]]\nname = "device-guard"\n{REASON}\nversions = {{ torch = "<2" }}'
-    built = plan(overlay(body, extends="gfx950"))
+    built = plan(overlay(drop("libdevice") + body, extends="gfx950"))
     assert (built.patches, next(iter(built.lapsed)).label) == ((), "device-guard")
 
 

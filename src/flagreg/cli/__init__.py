@@ -10,6 +10,7 @@ import typer
 from flagreg.cli import (
     diagnose,
     diff,
+    init,
     inventory,
     lists,
     record,
@@ -33,7 +34,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     *(review.check, review.plan, review.explain, review.schema, inventory.inventory),
     *(run.run, verify.verify, verify.merge, diagnose.diagnose, tune.tune, record.record),
-    *(diff.diff, report.report, lists.export),
+    *(diff.diff, report.report, lists.export, init.init),
 ]
 for _command in _COMMANDS:
     app.command()(_command)

@@ -61,7 +61,7 @@ def _in_new_process(task: Callable[[], T], doing: str) -> T:
             fail(f"the process died while it {doing}", 1)
 
 
-def _take_all(references: list[str], *, with_composites: bool) -> Inventory:
+def take_all(references: list[str], *, with_composites: bool) -> Inventory:
     """A process has one device and one FlagGems vendor, so each step gets its own."""
     with futures.ThreadPoolExecutor(1) as beside:
         calls = (
@@ -94,7 +94,7 @@ def inventory(
         loading.draft(reference).manifest()
     warn_of_differences(references)
     stored = inventories.load(output) if check else None
-    live = _take_all(references, with_composites=stored is None or bool(stored.composites))
+    live = take_all(references, with_composites=stored is None or bool(stored.composites))
     if stored is None:
         emit(live.dumps(), output)
     else:

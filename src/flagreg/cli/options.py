@@ -10,10 +10,10 @@ import typer
 
 from flagreg.manifest.loading import bundled, draft
 from flagreg.rules.check import Checked, check
-from flagreg.sim import DEFECTS
+from flagreg.sim import MODELS
 from flagreg.text import choose_from, say
 
-_MANIFEST = "A bundled name (gcu300, gfx950, sm90) or a path."
+_MANIFEST = "A bundled name (gcu300, gfx950, sm90, torch-gcu) or a path."
 
 ManifestArgument = Annotated[str, typer.Argument(metavar="MANIFEST", help=_MANIFEST)]
 ManifestsArgument = Annotated[
@@ -38,7 +38,7 @@ NoExclusionsOption = Annotated[
 DefectOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--defect", metavar="NAME", help=f"With --simulate, model one of: {', '.join(DEFECTS)}."
+        "--defect", metavar="NAME", help=f"With --simulate, model one of: {', '.join(MODELS)}."
     ),
 ]
 
@@ -79,8 +79,8 @@ def chosen_manifests(named: list[str] | None, *, everything: bool) -> list[str]:
 
 def checked_defects(names: list[str] | None, *, simulate: bool) -> tuple[str, ...]:
     for name in names or ():
-        if name not in DEFECTS:
-            fail(f"unknown defect model `{name}`; {choose_from(name, DEFECTS)}", 2)
+        if name not in MODELS:
+            fail(f"unknown defect model `{name}`; {choose_from(name, MODELS)}", 2)
         if not simulate:
             fail("--defect needs --simulate", 2)
     return tuple(sorted(set(names or ())))

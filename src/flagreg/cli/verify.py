@@ -20,6 +20,7 @@ from flagreg.cli.options import (
 )
 from flagreg.cli.tools import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
 from flagreg.errors import ManifestError
+from flagreg.sim import COMPILE, can_compile
 from flagreg.text import say
 
 if TYPE_CHECKING:
@@ -67,6 +68,9 @@ def verify(
         list[Path] | None,
         typer.Option(metavar="FILE", help="Also test the calls that `flagreg record` wrote."),
     ] = None,
+    no_compile: Annotated[
+        bool, typer.Option("--no-compile", help="With --simulate, do not compile for the real GPU.")
+    ] = False,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
     from flagreg.testing.pool import Pool, default_workers
@@ -77,6 +81,8 @@ def verify(
     defects = checked_defects(defect, simulate=simulate)
     checked = load(manifest, None)
     policy, inventory = checked.manifest, checked.inventory
+    if simulate and can_compile(policy.device) and not no_compile:
+        defects = tuple(sorted({*defects, COMPILE}))
     settings = Settings(
         manifest=policy.path.resolve(),
         reference=tools.portable_name(manifest, checked),

@@ -10,11 +10,11 @@ import torch
 
 from flagreg.compat import triton_hooks, triton_launch
 from flagreg.compat.ops import Args, Kwargs, Op, op_of
-from flagreg.compat.torch_runtime import DispatchMode
+from flagreg.compat.torch_runtime import AcceleratorError, DispatchMode
 from flagreg.dispatch.operands import finder
 from flagreg.manifest.models import Device
 
-_FAULTS = (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError)
+_FAULTS = (MemoryError, torch.OutOfMemoryError, AcceleratorError)
 _FAULT_MESSAGES = (
     "out of memory",
     "can't allocate memory",

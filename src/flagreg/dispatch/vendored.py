@@ -4,7 +4,7 @@ import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from flagreg.aten.interfaces import INTERFACES
-from flagreg.compat import modules
+from flagreg.compat import features, modules
 from flagreg.compat.ops import Args
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.workspaces import Workspace
@@ -43,7 +43,7 @@ class LoadedKernel:
         self.interface = declared.interface
         self.limits = envelope.of_kernel(declared)
         self.host = accelerator.host
-        self._located = locate(declared)
+        self._declared, self._located = declared, locate(declared)
         self._options = [a.name for a in self.interface.arguments if not a.is_tensor]
 
     @cached_property
@@ -54,6 +54,14 @@ class LoadedKernel:
     def entry(self) -> Callable[..., Tensor]:
         function: Callable[..., Tensor] = load(self.spec.entry, self._located)
         return function
+
+    @cached_property
+    def _lacking(self) -> str | None:
+        return features.lacking_for(self._declared)
+
+    def objections(self, args: Args) -> Sequence[str]:
+        """The limits that a call breaks, or else the release that the kernel needs."""
+        return [self._lacking] if self._lacking else self.check.objections(args)
 
     def launch(self, args: Args) -> Tensor:
         """Runs a call that is inside the envelope, and checks the form of its result."""

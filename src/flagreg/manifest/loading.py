@@ -39,6 +39,8 @@ def bundled() -> dict[str, Path]:
 def find(reference: Reference, relative_to: Path = Path()) -> Path:
     """The file that a name or a path stands for. A bundled name wins."""
     known = bundled().get(reference) if isinstance(reference, str) else None
+    if reference == "generic" and not (relative_to / reference).is_file():
+        known = shipped("configs") / "shared" / "generic.toml"
     return known or relative_to / reference
 
 

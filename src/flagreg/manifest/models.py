@@ -59,7 +59,7 @@ class Device(Model):
     model_config = ConfigDict(json_schema_extra=optional_in_overlays)
 
     name: Name = Field(description="The torch.device type, as in `cuda` or `flagos`.")
-    dispatch_key: Literal["CUDA", "PrivateUse1", "XPU"]
+    dispatch_key: Literal["CPU", "CUDA", "PrivateUse1", "XPU"]
     vendor_name: Name | None = Field(None, description="What the vendor's software calls it.")
     arch: Name | None = Field(None, description="The GPU to expect, as in `sm90` or `gfx950`.")
     host: Dotted | None = Field(None, description="The module whose import registers the device.")

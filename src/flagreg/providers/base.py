@@ -72,6 +72,10 @@ class Provider(ABC):
         loaded = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
         return (each for each in loaded if str(vars(each).get("__file__")).startswith(folder))
 
+    def vendors_imports(self) -> list[str]:
+        """The modules of a host or of Triton that the vendor's own kernels import."""
+        return []
+
     def warning(self) -> str | None:
         """Why the library is expected to fail with the installed Triton."""
         return None
@@ -97,8 +101,8 @@ class Provider(ABC):
     def use_cache(self, changes: Changes, folder: Path) -> None:  # noqa: B027
         """Keeps the library's tuning results and generated code in a folder."""
 
-    def use_rank_cache(self, changes: Changes, rank: str) -> None:  # noqa: B027
-        """Gives one process of a distributed job its own part of the user's cache."""
+    def use_rank_cache(self, changes: Changes, rank: str | None) -> None:  # noqa: B027
+        """Gives this process, and any that it forks, its own part of the user's cache."""
 
     def rename_device(self, changes: Changes, name: str, dispatch_key: str) -> None:  # noqa: B027
         """Makes the library use a device by another name than its vendor's. It precedes `load`."""

@@ -18,6 +18,8 @@ def rename_device(changes: Changes, backends: Path, name: str, dispatch_key: str
             raise modules.missing("flag_gems.runtime.backend.backend_utils")
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
+    # Other vendors import it under its full name.
+    sys.modules.setdefault("flag_gems.runtime.backend.backend_utils", sys.modules["backend_utils"])
     namespace = vars(sys.modules["backend_utils"])
     descriptor = namespace.get("VendorDescriptor") or namespace.get("VendorInfoBase")
     if descriptor is None:

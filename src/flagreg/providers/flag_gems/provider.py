@@ -16,6 +16,7 @@ from flagreg.errors import ActivationError
 from flagreg.providers.base import Function, Implementation, Provider
 from flagreg.providers.flag_gems import launching, naming, rebinding
 from flagreg.providers.flag_gems.callgraph import CallGraph
+from flagreg.providers.flag_gems.vendors import Vendor
 
 _log = logging.getLogger(__name__)
 _environment_at_import: dict[str, str] = {}
@@ -51,6 +52,8 @@ class FlagGems(Provider):
         try:
             with contextlib.redirect_stdout(printed):
                 importlib.import_module(self.package)
+                if not self.imported.runtime.backend.BackendArchEvent().arch:
+                    Vendor(self._backends / f"_{self.spec.vendor}").require_its_kernels()
             _environment_at_import.update(os.environ)
         except BaseException:
             # Its singletons would otherwise outlive the failure, half-built.
@@ -102,6 +105,9 @@ class FlagGems(Provider):
         known = kernels | {generic for generic, own in self._overridden().items() if own in kernels}
         return {each: known.intersection(graph.reachable(each)) - {each} for each in kernels}
 
+    def vendors_imports(self) -> list[str]:
+        return Vendor(self._backends / f"_{self.spec.vendor}").imports
+
     def warning(self) -> str | None:
         return launching.triton_problem()
 
@@ -115,11 +121,10 @@ class FlagGems(Provider):
         changes.environment("FLAGGEMS_CACHE_DIR", str(folder))
         changes.environment("FLAGGEMS_DB_URL", f"sqlite:///{folder}/tuning.db")
 
-    def use_rank_cache(self, changes: Changes, rank: str) -> None:
-        """Ranks that share FlagGems' tuning database are reported to crash on its lock."""
-        shared = Path(os.environ.get("FLAGGEMS_CACHE_DIR") or Path.home() / ".flaggems")
-        if shared.name != f"rank-{rank}":
-            changes.environment("FLAGGEMS_CACHE_DIR", str(shared / f"rank-{rank}"))
+    def use_rank_cache(self, changes: Changes, rank: str | None) -> None:
+        from flagreg.providers.flag_gems import caches
+
+        caches.use_own(changes, rank)
 
     def rename_device(self, changes: Changes, name: str, dispatch_key: str) -> None:
         if self.imported and self.imported.device != name:

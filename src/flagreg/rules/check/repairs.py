@@ -39,8 +39,12 @@ def problems(
     rules: list[ExclusionRule | SupplyRule] = [*exclusions, *supplies]
     for rule in (rule for rule in rules if rule.keys):
         listed = rule.entry.spec.instead
+        # A file of generic defects also serves vendors for which FlagGems leaves these ops out.
+        is_idle = rule.entry.generic_only and not any(map(remedies.has_kernel, rule.keys))
         for index, remedy in enumerate(listed):
-            fault = _unknown(remedy, draft) or _inapplicable(remedy, rule, remedies, draft)
+            fault = _unknown(remedy, draft)
+            if not (fault or (is_idle and remedy.name == "normalise")):
+                fault = _inapplicable(remedy, rule, remedies, draft)
             if remedy in listed[:index]:
                 fault = f"`{remedy}` is listed twice", "delete one"
             if fault:
