@@ -22,6 +22,7 @@ from flagreg.cli.options import (
 from flagreg.cli.tools import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
 from flagreg.errors import ManifestError
 from flagreg.manifest import lock as locks
+from flagreg.sim import COMPILE, can_compile
 from flagreg.text import count, say
 
 if TYPE_CHECKING:
@@ -76,6 +77,9 @@ def verify(
     accept: Annotated[
         bool, typer.Option("--accept", help="Add the kernels that pass to the manifest's lock.")
     ] = False,
+    no_compile: Annotated[
+        bool, typer.Option("--no-compile", help="With --simulate, do not compile for the real GPU.")
+    ] = False,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
     from flagreg.testing.pool import Pool, default_workers
@@ -91,6 +95,8 @@ def verify(
         fail("--no-exclusions ignores the lock, which --unreviewed and --accept need", 2)
     if accept and not os.access(home := locks.beside(policy.path).parent, os.W_OK):
         fail(f"cannot write a lock in {home}; verify an overlay that extends the manifest", 2)
+    if simulate and can_compile(policy.device) and not no_compile:
+        defects = tuple(sorted({*defects, COMPILE}))
     settings = Settings(
         manifest=policy.path.resolve(),
         reference=tools.portable_name(manifest, checked),

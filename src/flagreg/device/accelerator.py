@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from flagreg import providers
-from flagreg.compat import modules
+from flagreg.compat import features, modules
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
 from flagreg.manifest.models import Manifest
@@ -38,6 +38,10 @@ class Accelerator:
         return hasattr(self.host, "is_current_stream_capturing")
 
     @property
+    def may_hold_tensors(self) -> bool:
+        return not hasattr(self.host, "is_initialized") or self.host.is_initialized()
+
+    @property
     def is_capturing(self) -> Callable[[], bool]:
         """Tests whether the current stream is capturing. On a device without graphs it never is."""
         from flagreg.compat import torch_runtime
@@ -50,6 +54,8 @@ class Accelerator:
 
     def _missing_software(self) -> str | None:
         device = self.device
+        if device.dispatch_key == "CPU":  # diverted calls and references run there
+            return "flagreg does not route the CPU's own ops"
         if device.plugins and not any(map(modules.find, device.plugins)):
             return f"the Triton plugin is not installed ({' or '.join(device.plugins)})"
         if toolchain := device.toolchain:
@@ -74,6 +80,7 @@ class Accelerator:
             return f"torch has no {device.name} device"
         if device.arch and (arch := self.architecture()) != device.arch:
             return f"the GPU is {arch}, not {device.arch}"
+        features.require("routing", features.ROUTING)
         return None
 
     def architecture(self, index: int | None = None) -> str | None:
