@@ -20,7 +20,7 @@ from flagreg.manifest.source import Source, read
 from flagreg.manifest.validation import salvage, validate, validate_section
 from flagreg.text import choose_from, closest
 
-MAX_CHAIN = 16
+MAX_CHAIN = 32
 
 Reference = str | os.PathLike[str]
 """A bundled manifest's name, or a path."""
