@@ -47,9 +47,7 @@ def fault(key: str, activation: flagreg.Activation) -> str | None:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    keys = [
-        op.key for op in ops.everything() if torch.Tag.core in op.overload.tags and computes(op)
-    ]
+    keys = [op.key for op in ops.everything() if op.is_core and computes(op)]
     with flagreg.activate(sys.argv[1], simulate=True, defects=DEFECTS, record=True) as activation:
         faults = {key: why for key in keys if (why := fault(key, activation))}
     for key, why in faults.items():

@@ -26,3 +26,8 @@ def family(name: str) -> str:
     if base.startswith("__") and base.endswith("__"):
         return _IN_PLACE_OPERATOR.sub(r"__\1__", base)
     return base.removesuffix("_").removesuffix("_functional")
+
+
+def alphabetical(key: str) -> tuple[str, str]:
+    """A sort key that puts `_softmax` beside `softmax`."""
+    return key.lstrip("_"), key

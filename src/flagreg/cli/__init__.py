@@ -14,6 +14,7 @@ from flagreg.cli import (
     inventory,
     lists,
     lock,
+    matrix,
     record,
     report,
     review,
@@ -35,7 +36,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     *(review.check, review.plan, review.explain, review.schema, inventory.inventory),
     *(run.run, verify.verify, verify.merge, lock.lock, diagnose.diagnose, tune.tune, record.record),
-    *(diff.diff, report.report, lists.export, init.init),
+    *(diff.diff, report.report, matrix.matrix, lists.export, init.init),
 ]
 for _command in _COMMANDS:
     app.command()(_command)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from flagreg.cli import runs
 from flagreg.cli.options import (
     InventoryOption,
     JsonOption,
@@ -37,7 +38,8 @@ def diff(
         list[str] | None,
         typer.Argument(
             metavar="[OLD NEW | MANIFEST...]",
-            help="Two manifests, or two inventories, each a file, a version or `bundled`. "
+            help="Two manifests, two results of verify, two usage files, or two inventories, each "
+            "a file, a version or `bundled`. "
             "With --base, the manifests to compare: by default, all in the repository.",
         ),
     ] = None,
@@ -54,18 +56,24 @@ def diff(
     form: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.text,
     as_json: JsonOption = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit with 1 if any change is called out.")
+        bool,
+        typer.Option("--strict", help="Exit with 1 if a change is called out or a regression."),
     ] = False,
     inventory: InventoryOption = None,
     output: OutputOption = None,
 ) -> None:
-    """Show what a change to a manifest, or an upgrade of FlagGems, does."""
+    """Show what a change to a manifest, or an upgrade, does, or how two runs differ."""
     from flagreg.review.diff import render
 
     if as_json and form is Format.markdown:
         fail("give --json or --format markdown, not both", 2)
+    files = files or []
+    if any(map(runs.kind_of, files)):
+        if base is not None or manifest or inventory:
+            fail("results and usage files take no --base, --manifest or --inventory", 2)
+        runs.compare(files, "json" if as_json else form.value, output, strict=strict)
     try:
-        found = _compare(files or [], base, manifest or [], inventory)
+        found = _compare(files, base, manifest or [], inventory)
     except ManifestError:
         raise
     except (GitError, OSError, ValueError) as error:

@@ -105,16 +105,15 @@ def _compare(stored: Inventory, live: Inventory, path: Path, *, whole: bool) -> 
     if not whole:
         tables = {name: table for name, table in stored.tables.items() if name in live.tables}
         stored = stored.model_copy(update={"tables": tables})
-    if not stored.arguments:  # they follow from the schemas, and older files lack them
-        live = live.model_copy(update={"arguments": {}})
+    # These follow from torch's version, and older files lack them.
+    kept = {name: getattr(stored, name) for name in ("arguments", "decompositions", "core")}
+    live = live.model_copy(update={name: value for name, value in kept.items() if not value})
     if not stored.source:
         tables = {
             name: {key: row.model_copy(update={"digest": None}) for key, row in rows.items()}
             for name, rows in live.tables.items()
         }
         live = live.model_copy(update={"source": None, "tables": tables})
-    if not stored.decompositions:
-        live = live.model_copy(update={"decompositions": {}})
     old, new = (each.dumps().splitlines(keepends=True) for each in (stored, live))
     if old != new:
         sys.stdout.writelines(difflib.unified_diff(old, new, str(path), "installed", n=0))

@@ -34,6 +34,12 @@ def report(
         list[Path] | None,
         typer.Option(metavar="FILE", help="A results.json from `flagreg verify`, or its folder."),
     ] = None,
+    usage: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A file from `flagreg run --usage`, of the first manifest."
+        ),
+    ] = None,
     form: Annotated[
         Format | None,
         typer.Option("--format", help="By default html, unless --output ends in .md."),
@@ -44,6 +50,8 @@ def report(
     """Write one page with every op's status under each manifest, and the reasons."""
     from flagreg.review.report import render
     from flagreg.review.report.model import Column, Report
+    from flagreg.review.report.usage import ProgramUsage
+    from flagreg.review.results.usage import load as load_usage
 
     plans = {}
     for reference in chosen_manifests(manifests, everything=everything):
@@ -55,7 +63,11 @@ def report(
         Column(name if names.count(name) == 1 else reference, plan, found.get(name))
         for name, (reference, plan) in zip(names, plans.items(), strict=True)
     ]
-    page = Report(columns, datetime.datetime.now(datetime.timezone.utc).date())
+    try:
+        program = usage and ProgramUsage(usage.name, load_usage(usage), columns[0].plan)
+    except ValueError as error:
+        fail(str(error), 2)
+    page = Report(columns, datetime.datetime.now(datetime.timezone.utc).date(), program)
     if form is None and output and output.suffix.lower() in (".md", ".markdown"):
         form = Format.markdown
     emit(render.as_markdown(page) if form is Format.markdown else render.as_html(page), output)

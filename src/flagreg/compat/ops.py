@@ -99,6 +99,10 @@ class Op:
         """The type of each result."""
         return [str(result.type) for result in self.overload._schema.returns]
 
+    @property
+    def is_core(self) -> bool:
+        return torch.Tag.core in self.overload.tags
+
     def has_kernel(self, dispatch_key: str) -> bool:
         """Whether a kernel is registered under this very key, rather than inherited."""
         return torch._C._dispatch_has_kernel_for_dispatch_key(self.overload.name(), dispatch_key)

@@ -28,6 +28,7 @@ _NO_ARITHMETIC = re.compile(
     r"(new_)?empty(_\w+)?|_?resize\w*|set|_copy_from\w*|_local_scalar_dense|_efficientzerotensor"
     r"|_?pin_memory|_reshape_alias|_unsafe_view|lift_fresh|from_file"
 )
+_MOST_SITES = 20_000
 _TRANSFERS = ("_to_copy.default", "copy_.default")
 
 
@@ -111,6 +112,9 @@ class Calls:
             site = Site([op.key, *forms][-1], where, via, why, _source())
             size = sum(t.numel() * t.element_size() for t in _tensors(call))
             with self._lock:
+                # A program that generates code has ever new lines.
+                if len(self._totals) >= 3 * _MOST_SITES and (site, "count") not in self._totals:
+                    site = site._replace(source=None)
                 self._totals.update(
                     {(site, "count"): 1, (site, "bytes"): size, (site, "nanoseconds"): elapsed}
                 )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from flagreg.dispatch.accounting import Totals
     from flagreg.dispatch.installation import Installation
     from flagreg.dispatch.usage import Counts
+    from flagreg.review.usage.summary import Summary
 
 _lock = threading.RLock()
 _open: list["Activation"] = []
@@ -81,7 +82,11 @@ class Activation:
         """Which ops ran where, and why, as text."""
         if self._installation is None:
             return f"{one_line(self._name)} is inactive: {self._reason}"
-        return self._installation.usage.report(self._installation.table, *self._counts())
+        return str(self._summary())
+
+    def _summary(self) -> "Summary":
+        assert self._installation is not None
+        return self._installation.usage.summary(self._installation.table, *self._counts())
 
     def audit(self) -> list[str]:
         """Each way in which the dispatcher differs from the plan now. Empty when they agree."""

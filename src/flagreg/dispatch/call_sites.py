@@ -4,7 +4,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 from typing import Literal
@@ -17,7 +17,7 @@ _FRAMEWORKS = ("torch", "triton", "flagreg", *PROVIDERS)
 Place = tuple[FrameType, int]
 
 
-@cache
+@lru_cache(4096)
 def _owner(file: str) -> Literal["user", "library"] | None:
     path = Path(file)
     names = [

@@ -6,7 +6,9 @@ from dataclasses import replace
 from flagreg.compat import features, ops
 from flagreg.compat.composites import composite_key
 from flagreg.compat.ops import Op
+from flagreg.dispatch import accounting
 from flagreg.errors import FlagregWarning
+from flagreg.review.results.verify import Unaided
 from flagreg.rules.repairs import Repair
 from flagreg.rules.table import Route, RuleTable
 
@@ -39,6 +41,23 @@ def runs_as_out_form(op: Op) -> bool:
 def is_composite(op: Op, backend: str) -> bool:
     """Whether PyTorch turns an op's calls into other ops on this backend."""
     return bool(composite_key(op)) and not op.has_kernel(backend)
+
+
+def unaided(backend: str) -> dict[str, Unaided]:
+    """Where each op runs, if it ends in a kernel or is Core ATen. Ask before activation."""
+    found: dict[str, Unaided] = {}
+    has_fallback = backend == "PrivateUse1"
+    kernels = {op.key for op in accounting.computing_ops(backend)}
+    for op in ops.everything():
+        if op.key not in kernels and not op.is_core:
+            continue
+        if not accounting.computes(op) or has_kernel(op.key, backend):
+            found[op.key] = "native"
+        elif composite_key(op):
+            found[op.key] = "composite"
+        elif has_fallback:
+            found[op.key] = "cpu"
+    return found
 
 
 def without_needless_repairs(table: RuleTable, backend: str) -> RuleTable:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from flagreg.compat.ops import Op, Step
+from flagreg.manifest.repairs import Remedy
 from flagreg.rules.rule import Rule
 from flagreg.rules.table import Route
 
@@ -33,3 +34,6 @@ class Observer(ABC):
     def wrap_unrepaired(self, target: Target, step: Step) -> Step:
         """Returns what runs in place of `step`, for the calls that every repair declines."""
         return step
+
+    def repaired(self, target: Target, remedy: Remedy) -> None:  # noqa: B027
+        """Hears that a remedy has served a call."""

@@ -126,7 +126,7 @@ class Router:
             step = observer.wrap_unrepaired(target, step)
         path = target.route.kernel_path
         kernel = self._observed(target, path[-1], target.kernel) if path else None
-        return chain.Repairer(self.context, target, kernel).before(rule, step)
+        return chain.Repairer(self.context, target, kernel, self.observers).before(rule, step)
 
     def _observed(self, target: Target, rule: Rule, step: Step) -> Step:
         for observer in self.observers:

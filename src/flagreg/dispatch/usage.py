@@ -1,20 +1,19 @@
-"""Counts where calls ran, and reports that as data and as text."""
+"""Counts where calls ran."""
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch.accounting import Calls, Totals
 from flagreg.dispatch.observer import Observer, Target
+from flagreg.review.usage.summary import Summary
 from flagreg.rules.rule import PREVIOUS_KERNEL, PROVIDER_KERNEL, VENDORED_KERNEL, Rule
 from flagreg.rules.table import RuleTable
-from flagreg.text import count, one_line, table
+from flagreg.text import one_line
 
 _OUTCOMES = {PROVIDER_KERNEL: "kernel", VENDORED_KERNEL: "vendored"}
-_ORDER = {"kernel": 0, "vendored": 0, "diverted": 1, "fallback": 2, "repaired": 3, "host": 4}
 
 
 class Place(NamedTuple):
@@ -80,26 +79,19 @@ class Usage(Observer):
             own[outcome] = own.get(outcome, 0) + calls
         return result
 
-    def report(self, rules: RuleTable, counts: Counts, sites: Totals) -> str:
+    def summary(self, rules: RuleTable, counts: Counts, sites: Totals) -> Summary:
+        def why(place: Place) -> str:
+            if place.outcome != "kernel" or not (route := rules.routes.get(place.key)):
+                return place.why
+            return f"{'vendor' if route.row.vendor else 'generic'} kernel {route.row.kernel}"
+
         counts = counts + _beyond_the_provider(rules, sites)
-        totals: Counter[str] = Counter()
-        for place, calls in counts.items():
-            totals[place.outcome] += calls
-        summary, provider = f"{totals['fallback']} fell back", rules.manifest.provider.title
-        if self.record:
-            ran = count(totals["kernel"], "call")
-            summary = f"{ran} ran on {provider}, {totals['diverted']} diverted, {summary}"
-            if totals["vendored"]:
-                summary += f", {totals['vendored']} ran on vendored kernels"
-            if totals["repaired"]:
-                summary += f", {totals['repaired']} ran in repairs"
-            summary += f", {totals['host']} left the device"
-        else:
-            summary += "; other calls are counted only with record=True"
-        lines = [f"{one_line(rules.manifest.name)} on {self._accelerator.describe()}: {summary}"]
-        if rows := list(_rows(rules, counts)):
-            lines.append(table([("op", "calls", "ran on", "why"), *rows]))
-        return "\n".join(lines)
+        return Summary(
+            title=f"{rules.manifest.name} on {self._accelerator.describe()}",
+            provider=rules.manifest.provider.title,
+            is_recorded=self.record,
+            rows=[(place.key, place.outcome, why(place), calls) for place, calls in counts.items()],
+        )
 
 
 def _beyond_the_provider(rules: RuleTable, sites: Totals) -> Counts:
@@ -113,22 +105,9 @@ def _beyond_the_provider(rules: RuleTable, sites: Totals) -> Counts:
     return counts
 
 
-def _rows(rules: RuleTable, counts: Counts) -> Iterator[tuple[str, int, str, str]]:
-    groups: dict[tuple[str, str], list[Place]] = {}
-    for place in sorted(counts, key=lambda place: (_ORDER[place.outcome], place)):
-        groups.setdefault(place[:2], []).append(place)
-    for (key, outcome), places in groups.items():
-        route, calls = rules.routes.get(key), sum(counts[place] for place in places)
-        if route and outcome == "kernel":
-            kind = "vendor" if route.row.vendor else "generic"
-            yield key, calls, rules.manifest.provider.title, f"{kind} kernel {route.row.kernel}"
-        else:
-            yield key, calls, outcome, "; ".join(place.why for place in places)
-
-
 def _why_on_host(rules: RuleTable, key: str, why: tuple[str, ...]) -> str:
     route = rules.routes.get(key)
-    if route and route.status == "excluded" and route.exclusions[0].entry.label in why:
+    if route and route.status == "excluded" and route.exclusions[0].entry.label in why[-1:]:
         rule = route.exclusions[0]
         return f"{rule.why}: {one_line(rule.entry.spec.reason, 70)}"
     lacking = f"{rules.manifest.provider.title} has no kernel"

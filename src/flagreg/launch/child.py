@@ -1,20 +1,17 @@
 """Activates in one process under `flagreg run`, and leaves its report for the parent."""
 
-import contextlib
-import json
 import os
 import pkgutil
 import sys
 import warnings
-from pathlib import Path
 
-from flagreg import files, providers
+from flagreg import providers
 from flagreg.api import Activation, activate
 from flagreg.compat import torch_runtime
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError, FlagregWarning, ManifestError
-from flagreg.launch import exits
-from flagreg.launch.settings import FOLDER_VARIABLE, NOT_ACTIVATED, Settings
+from flagreg.launch import exits, reports
+from flagreg.launch.settings import Settings
 from flagreg.manifest.models import Provider
 from flagreg.text import printable
 
@@ -44,7 +41,7 @@ def _activate(settings: Settings) -> None:
     if not settings["simulate"]:
         provider = providers.create(Provider(**settings["provider"]))
         provider.use_rank_cache(Changes(), os.environ.get("LOCAL_RANK"))
-    _write_report("ended before it could report")
+    reports.write()
     if setup := settings.get("setup"):
         pkgutil.resolve_name(setup)()
     try:
@@ -62,26 +59,13 @@ def _activate(settings: Settings) -> None:
                 defects=settings["defects"],
             )
     except (ActivationError, FlagregWarning, ManifestError) as error:
-        _write_report(f"{NOT_ACTIVATED}: {error}")
+        reports.write(failure=str(error))
         sys.exit(printable(f"flagreg: {error}"))
     if not activation.active:
         print(f"flagreg: {activation.report()}", file=sys.stderr)
-    if settings["record"]:
+        reports.write(inactive=activation.report())
+    elif settings["record"]:
         _report_at_exit(activation)
-
-
-def _write_report(text: str) -> None:
-    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-    with contextlib.suppress(OSError, KeyError):  # this process may outlive the parent
-        file = Path(os.environ[FOLDER_VARIABLE], f"{os.getpid()}.txt")
-        file.write_text(f"process {os.getpid()}{rank}: {text}", "utf-8", "backslashreplace")
-
-
-def _write_usage(calls: object) -> None:
-    with contextlib.suppress(OSError, KeyError):
-        file = Path(os.environ[FOLDER_VARIABLE], f"{os.getpid()}.usage")
-        with files.staged(file) as draft:  # the parent may read while this process is killed
-            draft.write_text(json.dumps(calls))
 
 
 def _report_at_exit(activation: Activation) -> None:
@@ -91,8 +75,7 @@ def _report_at_exit(activation: Activation) -> None:
         # A forked worker that ran no op, such as a data loader, has nothing to say.
         calls = activation.usage()
         if os.getpid() == owner or calls["calls"] or activation.stats():
-            _write_report(activation.report())
-            _write_usage(calls)
+            reports.write(summary=activation._summary(), usage=calls)
 
     os.register_at_fork(after_in_child=activation._restart_counts)
     exits.before_leaving(report)

@@ -1,4 +1,4 @@
-"""Starts the command, and prints its processes' reports when it has ended."""
+"""Starts the command, and collects its processes' reports when it has ended."""
 
 import json
 import os
@@ -6,10 +6,9 @@ import signal
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
+from flagreg.launch import reports
 from flagreg.launch.settings import FOLDER_VARIABLE, VARIABLE, Settings
-from flagreg.review.results import usage
 from flagreg.text import say
 
 BOOTSTRAP = Path(__file__).with_name("bootstrap")
@@ -23,35 +22,24 @@ def environment(settings: Settings, folder: str) -> dict[str, str]:
     }
 
 
-def reports(folder: str) -> list[str]:
-    """Reads the report of each process that began to activate."""
-    files = sorted(Path(folder).glob("*.txt"), key=lambda file: int(file.stem))
-    return [file.read_text(encoding="utf-8", errors="replace") for file in files]
-
-
 def never_applied(settings: Settings) -> str:
     needed = "imported torch" + " and used CUDA" * settings["wait_for_cuda"]
     return f"the manifest was never applied: no process {needed} with flagreg on its PYTHONPATH"
 
 
-def run(command: list[str], settings: Settings, *, report: bool) -> tuple[int, dict[str, Any]]:
-    """Runs a command. Returns its exit status as a shell would, and its processes' usage."""
+def run(command: list[str], settings: Settings) -> tuple[int, list[reports.Report]]:
+    """Runs a command. Returns its exit status as a shell would, and its processes' reports."""
     with tempfile.TemporaryDirectory(prefix="flagreg-run-", ignore_cleanup_errors=True) as folder:
         try:
             process = subprocess.Popen(command, env=environment(settings, folder), close_fds=False)
         except OSError as error:
             say(f"cannot run `{command[0]}`: {error.strerror}")
-            return 127 if isinstance(error, FileNotFoundError) else 126, usage.merge([])
+            return 127 if isinstance(error, FileNotFoundError) else 126, []
         status = _wait(process)
-        left = reports(folder)
-        calls = usage.merge(json.loads(file.read_bytes()) for file in Path(folder).glob("*.usage"))
-    for text in left if report else ():
-        say(text)
+        left = reports.read(folder)
     if not left:
         say(never_applied(settings))
-        if settings["strict"]:
-            return status or 1, calls
-    return status, calls
+    return status or int(settings["strict"] and not left), left
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

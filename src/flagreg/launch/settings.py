@@ -8,7 +8,6 @@ from flagreg.manifest.models import Manifest
 VARIABLE = "FLAGREG_RUN"
 FOLDER_VARIABLE = "FLAGREG_RUN_FOLDER"
 """Where each process that activates leaves a file, named by its process id."""
-NOT_ACTIVATED = "could not activate"
 
 
 class Settings(TypedDict):

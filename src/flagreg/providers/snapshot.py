@@ -47,6 +47,7 @@ def complete(provider: Provider) -> Inventory:
         aten=aten,
         arguments={key: tuple(argument.row() for argument in ops.arguments(key)) for key in aten},
         decompositions=decompositions.names(),
+        core=tuple(sorted(op.key for op in ops.everything() if op.is_core)),
         tables={provider.spec.backend: rows},
     )
 

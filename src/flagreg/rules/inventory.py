@@ -68,6 +68,8 @@ class Inventory(BaseModel):
     """The keys that each composite op calls, or None where they could not be derived."""
     decompositions: dict[str, str] = {}
     """The function that torch's decomposition table has for each key."""
+    core: tuple[str, ...] = ()
+    """The keys that torch tags as Core ATen."""
     tables: dict[str, Rows] = Field(min_length=1)
     """The provider's rows by key, for each `vendor/arch`."""
 

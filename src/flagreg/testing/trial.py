@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from flagreg.manifest.entries import Symptom
 from flagreg.manifest.models import CompilerLimit
+from flagreg.review.results.verify import Place
 from flagreg.rules.conditions import Condition
 from flagreg.testing.comparison.mismatch import Mismatch
 from flagreg.testing.proposals.vocabulary import Fact
@@ -39,6 +40,7 @@ class Trial(BaseModel):
     """`fast-launch` replayed the call too, and gave the same bits."""
     repaired: bool = False
     """A repair took the call."""
+    ran_on: Place | None = None
     retest: bool = False
     died: bool = False
 

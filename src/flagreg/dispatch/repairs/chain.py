@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from flagreg.aten.names import family
 from flagreg.compat import ops, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch import evaluator, recovery, signature
-from flagreg.dispatch.observer import Target
+from flagreg.dispatch.observer import Observer, Target
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.cast import cast
 from flagreg.dispatch.repairs.decompose import decompose
@@ -60,10 +60,17 @@ def unrepaired(key: str, previous: Step) -> Step:
 class Repairer:
     """Repairs the calls of one op."""
 
-    def __init__(self, context: "Context", target: Target, kernel: Step | None = None) -> None:
+    def __init__(
+        self,
+        context: "Context",
+        target: Target,
+        kernel: Step | None = None,
+        observers: Sequence[Observer] = (),
+    ) -> None:
         """`kernel` gets normalised calls. It is the provider's, as observers see it."""
         self._context, self._op, self._route = context, target.op, target.route
         self._kernel, self._family = kernel, family(target.op.key)
+        self._listeners = [partial(observer.repaired, target) for observer in observers]
         self._uncompilable: dict[Repair, set[signature.Key]] = {}
         self._kernels: dict[Repair, VendoredOp] = {}
         self._tests: dict[Rule, evaluator.Test] = {}
@@ -90,9 +97,12 @@ class Repairer:
             if running not in _thread.pending:
                 try:
                     with _pending(running):
-                        return self._apply(repair, rule, keyset, call)
+                        result = self._apply(repair, rule, keyset, call)
                 except Declined:
                     continue
+                for listener in self._listeners:
+                    listener(repair.remedy)
+                return result
         raise Declined
 
     def _apply(self, repair: Repair, rule: Rule, keyset: Any, call: Call) -> Any:

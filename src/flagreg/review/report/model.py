@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from flagreg.aten.names import alphabetical
 from flagreg.manifest.entries import Evidence, Exclusion, Justified
 from flagreg.manifest.models import Entry
+from flagreg.review.matrix.model import Matrix
 from flagreg.review.report.ages import Age, Ages
+from flagreg.review.report.usage import ProgramUsage
 from flagreg.review.results.verify import Finding, Results
 from flagreg.rules.conditions import Condition
 from flagreg.rules.table import Route, RuleTable
@@ -40,6 +43,10 @@ class Column:
             **{status: counts[status] for status in ("conditional", "excluded", "skipped")},
         }
 
+    @cached_property
+    def matrix(self) -> Matrix | None:
+        return self.results and Matrix(self.results)
+
     @property
     def verdict(self) -> str | None:
         if self.results is None:
@@ -52,12 +59,7 @@ class Column:
         """Lists the reasons why the results may prove less than they seem to."""
         if (results := self.results) is None:
             return
-        if results.platform.simulated:
-            yield "It ran on the simulator, which proves nothing about hardware."
-        if not results.with_exclusions:
-            yield "It tested stock FlagGems, with no exclusions."
-        if not results.complete:
-            yield "The run was interrupted."
+        yield from results.caveats()
         routes = self.plan.routes
         if unseen := sum(route.routed and key not in results.ops for key, route in routes.items()):
             yield f"It left out {count(unseen, 'op')} that the manifest puts on FlagGems."
@@ -68,7 +70,6 @@ class Column:
         )
         if moved:
             yield f"The manifest has changed since, for {count(moved, 'op')}."
-        yield from (f"Incident: {incident}" for incident in results.incidents)
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,8 +156,10 @@ class Cell:
 
 
 class Report:
-    def __init__(self, columns: Sequence[Column], today: datetime.date) -> None:
-        self.columns, self.today = columns, today
+    def __init__(
+        self, columns: Sequence[Column], today: datetime.date, usage: ProgramUsage | None = None
+    ) -> None:
+        self.columns, self.today, self.usage = columns, today, usage
         self._ages = Ages(today)
         self._rationales: dict[tuple[Path, object], Rationale] = {}
         for column in columns:
@@ -193,5 +196,5 @@ class Report:
             return Cell(column, key, route, [self._rationale(rule.entry) for rule in rules])
 
         keys = {key for column in self.columns for key in column.plan.routes}
-        ordered = sorted(keys, key=lambda key: (key.lstrip("_"), key))
+        ordered = sorted(keys, key=alphabetical)
         return {key: [cell(column, key) for column in self.columns] for key in ordered}

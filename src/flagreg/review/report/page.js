@@ -2,7 +2,7 @@
 
 // Without this script the page shows everything. The filters live in the address, to be shared.
 const form = document.querySelector("form");
-const FILTERS = ["manifest", "status", "evidence", "verify"];
+const FILTERS = ["manifest", "status", "evidence", "verify", "state", "dtype", "core", "place"];
 const sections = [...document.querySelectorAll("main > section")].map((element) => ({
   element,
   items: [...element.querySelectorAll(".item")].map((item) => ({
@@ -23,14 +23,25 @@ function textOf(item, manifest) {
     .toLowerCase();
 }
 
+// The states in a row of the matrix: that of the chosen dtype, or else all of them.
+function statesOf(cell) {
+  const dtype = form.elements.dtype.value;
+  const heads = [...cell.closest("table").tHead.rows[0].cells];
+  return [...cell.parentNode.cells]
+    .filter((_, at) => heads[at].dataset.dtype && (!dtype || heads[at].dataset.dtype === dtype))
+    .map((each) => each.className);
+}
+
 function meets(cell, name, value) {
+  if (name === "state") return statesOf(cell).includes(value);
+  if (name === "dtype") return statesOf(cell).some(Boolean);
   const held = cell.dataset[name];
   return name === "evidence" ? held.split(" ").includes(value) : held === value;
 }
 
 function show() {
   const view = form.elements.view.value;
-  for (const label of form.querySelectorAll("[data-views]")) {
+  for (const label of document.querySelectorAll("[data-views]")) {
     label.hidden = !label.dataset.views.split(" ").includes(view);
   }
   const chosen = FILTERS.map((name) => [name, form.elements[name]])
@@ -39,7 +50,7 @@ function show() {
   const manifest = form.elements.manifest.value;
   const words = form.elements.q.value.toLowerCase().split(/\s+/).filter(Boolean);
 
-  for (const part of document.querySelectorAll("#ops [data-manifest]")) {
+  for (const part of document.querySelectorAll("#ops [data-manifest], #matrix > div")) {
     part.hidden = Boolean(manifest) && part.dataset.manifest !== manifest;
   }
   for (const { element, items } of sections) {
@@ -56,9 +67,11 @@ function show() {
     const rank = ({ name }) =>
       -words.some((word) => name.startsWith(word)) - words.some((word) => name.includes(word));
     const ranked = items.filter((item) => !item.element.hidden).sort((a, b) => rank(a) - rank(b));
-    ranked[0]?.element.parentNode.append(...ranked.map((item) => item.element));
+    for (const { element } of ranked) element.parentNode.append(element);
     form.querySelector("output").value = `${ranked.length} of ${items.length} ${element.dataset.noun}`;
   }
+  // The pictures are of everything, and would push the first matches off the screen.
+  for (const charts of document.querySelectorAll(".charts")) charts.hidden = words.length > 0;
   form.querySelector("button").hidden = !chosen.length && !words.length;
 }
 

@@ -9,17 +9,20 @@ import jinja2
 from markupsafe import Markup
 
 from flagreg.review import markdown as md
+from flagreg.review.matrix.model import STATES
 from flagreg.review.report.model import Cell, Column, Rationale, Report
+from flagreg.review.report.usage import ProgramUsage
 from flagreg.rules import envelope
-from flagreg.text import printable
+from flagreg.text import duration, printable, size
 
 
 def as_html(report: Report) -> str:
     files = {
         kind: Path(__file__).with_name(f"page.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
+        for kind in ("css", "js")
     }
     environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         finalize=_literal,
         undefined=jinja2.StrictUndefined,
@@ -27,9 +30,12 @@ def as_html(report: Report) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return environment.from_string(files["html"]).render(
+    return environment.get_template("page.html").render(
         report=report,
         limits_of=envelope.of_kernel,
+        states=STATES,
+        duration=duration,
+        size=size,
         assets={kind: Markup(files[kind]) for kind in ("css", "js")},
         hashes={kind: _hash(files[kind]) for kind in ("css", "js")},
     )
@@ -66,6 +72,8 @@ def as_markdown(report: Report) -> str:
     if report.is_verified:
         blocks.append("## What verify found")
         blocks += [block for column in report.columns for block in _results(column)]
+    if report.usage:
+        blocks += _usage(report.usage)
     if report.rationales:
         head = ["Entry", "Applies to", "Reason", "Evidence"]
         blocks += ["## Exclusions and patches", md.table(head, map(_rationale, report.rationales))]
@@ -87,6 +95,24 @@ def _results(column: Column) -> Iterator[str]:
                 [md.code(found.op), found.symptom, md.text(found.call), md.text(found.detail)]
                 for found in column.results.findings
             ),
+        )
+
+
+def _usage(usage: ProgramUsage) -> Iterator[str]:
+    yield "## What left the device"
+    yield f"In {md.code(usage.name)}, {usage.left} of {usage.total} calls did."
+    rows = [
+        [
+            *(duration(line.calls.seconds), size(line.calls.bytes), str(line.calls.count)),
+            *map(md.code, (line.calls.op, line.calls.source or "")),
+            *map(md.text, (line.cause.entry, line.cause.advice)),
+        ]
+        for line in usage.lines
+        if line.cause
+    ]
+    if rows:
+        yield md.table(
+            ["Time", "Operands", "Calls", "Op", "Line", "Because", "To bring it back"], rows
         )
 
 

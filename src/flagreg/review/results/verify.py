@@ -1,7 +1,7 @@
 """The results of `flagreg verify`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,10 @@ from flagreg.manifest.models import CompilerLimit
 
 FORMAT = 1
 
+Place = Literal["flaggems", "repaired", "vendored", "native", "cpu"]
+"""Where a call ran. `vendored` is a repair by a kernel, and `repaired` any other."""
+Unaided = Literal["native", "cpu", "composite"]
+"""What becomes of an op's calls with no manifest."""
 RetestStatus = Literal["still fails", "no longer fails here", "cannot be checked here"]
 
 
@@ -40,6 +44,8 @@ class Coverage(BaseModel):
     """Valid calls on which the kernel could not be judged. They are no evidence."""
     thin: str | None = None
     """Why calls were set aside, if a plain one was, or more than were judged."""
+    ran_on: Place | None = None
+    """Where most of its plain calls ran."""
 
     @property
     def judged(self) -> int:
@@ -113,9 +119,23 @@ class Results(BaseModel):
     """What went wrong with no op to blame, such as a worker that died once and not again."""
     unreviewed: list[str] = []
     """The selected ops whose kernels the manifest's lock does not hold, once the run is over."""
+    aten: dict[str, Unaided | Literal["routed"]] = {}
+    """PyTorch's ops, tested or not. One is `routed` if the manifest gives it a kernel or repair."""
 
     def count(self) -> Counter[str]:
         return Counter(result.status for result in self.ops.values())
+
+    def caveats(self) -> Iterator[str]:
+        """Lists the reasons why the results may prove less than they seem to."""
+        if self.platform.simulated:
+            yield "It ran on the simulator, which proves nothing about hardware."
+        if not self.with_exclusions:
+            yield "It tested stock FlagGems, with no exclusions."
+        if not self.complete:
+            yield "The run was interrupted."
+        if len(self.shards) < self.of_shards:
+            yield f"It is {len(self.shards)} of {self.of_shards} shards."
+        yield from (f"Incident: {incident}" for incident in self.incidents)
 
     @property
     def clean(self) -> bool:

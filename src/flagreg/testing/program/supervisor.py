@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from flagreg.launch import parent
-from flagreg.launch.settings import FOLDER_VARIABLE, NOT_ACTIVATED, Settings
+from flagreg.launch import parent, reports
+from flagreg.launch.settings import FOLDER_VARIABLE, Settings
 from flagreg.review.results.diagnose import CallSite
 from flagreg.review.results.verify import Platform
 from flagreg.testing import orphans, processes
@@ -126,7 +126,7 @@ class Program:
                 run.working = max(run.working, status.seconds)
                 for name, counts in status.counts:
                     getattr(run.counts, name).update(counts)
-        self._require_activation(run, parent.reports(str(folder)))
+        self._require_activation(run, reports.read(str(folder)))
         return run
 
     @contextmanager
@@ -163,12 +163,12 @@ class Program:
                 log.unlink()
                 raise CannotStart(f"cannot run `{self.command[0]}`: {error.strerror}") from None
 
-    def _require_activation(self, run: Run, reports: list[str]) -> None:
-        if not reports:
+    def _require_activation(self, run: Run, left: list[reports.Report]) -> None:
+        if not left:
             ending = f"; {run.outcome()}" if run.failed else ""
             raise Inconclusive(parent.never_applied(self.settings) + ending)
-        for report in reports:
-            if cause := report.partition(f": {NOT_ACTIVATED}: ")[2]:
+        for report in left:
+            if cause := report.failure:
                 hint = "; --simulate uses the simulator" * (not self.settings["simulate"])
                 raise Inconclusive(cause + hint)
 

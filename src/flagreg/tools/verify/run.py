@@ -37,7 +37,7 @@ class Run:
     def __init__(self, manifest: Manifest, settings: Settings, pool: Pool, folder: Path) -> None:
         self._manifest, self._settings, self._pool = manifest, settings, pool
         self._started = time.monotonic()
-        self.platform, self.keys, warning = scheduler.survey(pool, settings)
+        self.platform, self.keys, self._aten, warning = scheduler.survey(pool, settings)
         if warning:
             say(warning)
         self._fingerprint = fingerprint(manifest, settings)
@@ -112,6 +112,7 @@ class Run:
             findings=list(findings.values()),
             exclusions=exclusions,
             incidents=[incident for _, j in sorted(self._done.items()) for incident in j.incidents],
+            aten=self._aten,
         )
 
     def proposals(self, checked: Checked) -> list[Proposal]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from flagreg.errors import ActivationError
-from flagreg.review.results.verify import OpResult, Platform
+from flagreg.review.results.verify import OpResult
 from flagreg.testing.pool import Died, Pool, Worker
 from flagreg.tools.verify.journal import OpJournal, Report
 from flagreg.tools.verify.settings import Settings
@@ -13,7 +13,7 @@ from flagreg.tools.verify.worker import tasks
 _ONCE = "but not when it ran again"
 
 
-def survey(pool: Pool, settings: Settings) -> tuple[Platform, list[str], str | None]:
+def survey(pool: Pool, settings: Settings) -> tasks.Survey:
     """Starts every worker. Raises `ActivationError` if the device is absent or broken."""
     try:
         answers = list(

@@ -15,12 +15,15 @@ def _coverage(trials: Sequence[Trial]) -> Coverage:
     counts = Counter(trial.verdict for trial in trials)
     aside = [t for t in trials if t.verdict == "set-aside" and _LARGE.isdisjoint(t.kinds)]
     is_thin = len(aside) > counts["passed"] + counts["failed"] or any(not t.kinds for t in aside)
+    ran = [trial for trial in trials if trial.verdict in ("passed", "diverted")]
+    places = Counter(trial.ran_on for trial in [t for t in ran if not t.kinds] or ran)
     return Coverage(
         passed=counts["passed"],
         failed=counts["failed"],
         diverted=counts["diverted"],
         set_aside=counts["set-aside"],
         thin=aside[0].detail if is_thin else None,
+        ran_on=max(places, key=places.__getitem__, default=None),
     )
 
 

@@ -11,12 +11,14 @@ import torch
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Step
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import evaluator
+from flagreg.dispatch import evaluator, native
 from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.cpu import run_on_cpu
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.manifest.models import Manifest
+from flagreg.manifest.repairs import Remedy
+from flagreg.review.results.verify import Place
 from flagreg.rules.rule import PREVIOUS_KERNEL, PROVIDER_KERNEL, ExclusionRule, Rule
 from flagreg.testing.calls import Call, snapshot
 from flagreg.testing.proposals.facts import meets
@@ -45,6 +47,10 @@ class Observation:
     """The calls to the op that a repair took."""
     patched: bool = False
     """Whether a patch took the call, or with `together` any of its parts."""
+    vendored: bool = False
+    """Whether a repair gave it to a kernel from vendor/."""
+    left: bool = False
+    """Whether the manifest sends the call, or any of its parts, through the CPU."""
     inner: dict[str, None] = field(default_factory=dict)
     """The ops that went to the reference, and that the manifest would have kept from it."""
     siblings_error: Exception | None = None
@@ -65,6 +71,7 @@ class TrialObserver(Observer):
         self._test = cache(lambda key, *found: evaluator.any_of(found, ops.op(key), accelerator))
         self.device = torch.device(accelerator.device.name, index % self.host.device_count())
         self.host.set_device(self.device.index)
+        self.unaided = native.unaided(accelerator.device.dispatch_key)
         installation = Installation(manifest.without_routes(), accelerator, observer=self)
         installation.install()
         self._installation, self.routes = installation, installation.table.all_routes
@@ -122,7 +129,9 @@ class TrialObserver(Observer):
             if (isinstance(rule, ExclusionRule) and not is_repair) or (
                 candidates and self._test(key, *candidates)(args, kwargs)
             ):
+                seen.left |= self.unaided.get(key) == "cpu"
                 return reference
+            seen.left |= not (is_kernel or is_repair)
             if is_tested or seen.mode == "together":
                 seen.ran.update([key] * is_kernel)
                 seen.repairs += is_tested and is_repair
@@ -152,13 +161,32 @@ class TrialObserver(Observer):
         reference = self._reference(target)
 
         def declined(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
-            if (seen := self._current) and seen.key == target.op.key:
+            if seen := self._current:
+                seen.left |= self.unaided.get(target.op.key) == "cpu"
+            if seen and seen.key == target.op.key:
                 seen.repairs -= 1
                 if seen.is_enlarged:
                     raise Diverted
             return reference(keyset, args, kwargs)
 
         return declined
+
+    def repaired(self, target: Target, remedy: Remedy) -> None:
+        if (seen := self._current) and seen.key == target.op.key:
+            seen.vendored |= remedy.name == "kernel"
+
+    def place(self, seen: Observation) -> Place | None:
+        """Where a call ran. That of a composite op is unknown if no rule saw any of its parts."""
+        if seen.left:
+            return "cpu"
+        if seen.repairs > 0:
+            return "vendored" if seen.vendored else "repaired"
+        if seen.key in seen.ran:
+            return "flaggems"
+        unaided = self.unaided.get(seen.key, "composite")
+        if unaided != "composite":
+            return unaided
+        return "repaired" if seen.inner or seen.mode == "together" else None
 
     def _reference(self, target: Target) -> Step:
         """The previous kernel, or the CPU for a repaired op that the device has no true one for."""

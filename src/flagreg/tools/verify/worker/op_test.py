@@ -165,6 +165,7 @@ class OpTest:
             return []
         together = self.runner.trial(sample, "together")
         if together.verdict != "failed":
+            self._trials[alone.id] = alone.model_copy(update={"ran_on": together.ran_on})
             return []
         distinct = {str(call): call for call in self.runner.inner_calls(sample)}
         for number, call in enumerate(distinct.values() if nesting < _MOST_NESTING else ()):

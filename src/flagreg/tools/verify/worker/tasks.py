@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError, cause_of
-from flagreg.review.results.verify import OpResult, Platform
+from flagreg.review.results.verify import OpResult, Platform, Unaided
 from flagreg.rules.check import check
 from flagreg.sim import accelerator_for
 from flagreg.testing import pool
@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 
 _SECONDS_TO_RECORD = 300
 _installed: dict[Settings, "TrialObserver"] = {}
+
+
+class Survey(NamedTuple):
+    platform: Platform
+    keys: list[str]
+    """The ops that can be tested."""
+    aten: dict[str, Unaided | Literal["routed"]]
+    warning: str | None
 
 
 def _observer(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
@@ -58,15 +66,17 @@ def _start(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
         raise ActivationError(f"cannot verify {manifest.name}: {cause_of(error)}") from None
 
 
-def survey(worker: pool.WorkerInfo, settings: Settings) -> tuple[Platform, list[str], str | None]:
-    """Starts a worker. Returns its platform, the ops that it could test, and any warning."""
+def survey(worker: pool.WorkerInfo, settings: Settings) -> Survey:
+    """Starts a worker."""
     observer = _observer(worker, settings)
     from flagreg.testing.device import platform
 
     keys = [key for key in observer.routes if observer.can_test(key)]
     # Outright exclusions hang or kill a worker most often, and would be the run's long tail.
     keys.sort(key=lambda key: observer.routes[key].status != "excluded")
-    return platform(observer.accelerator), keys, observer.warning
+    aten: dict[str, Unaided | Literal["routed"]] = {**observer.unaided}
+    aten |= {key: "routed" for key, r in observer.routes.items() if r.routed or r.is_repaired}
+    return Survey(platform(observer.accelerator), keys, aten, observer.warning)
 
 
 def test_op(

@@ -101,7 +101,8 @@ class TrialRunner:
                 scanning = scan and self._settings.simulate
                 asks_for = stack.enter_context(_scanning()) if scanning else set()
                 seen = Observation(sample.call.key, mode, is_enlarged=bool(sample.enlargement))
-                found = self._run(sample, trial, seen) | {"repaired": seen.repairs > 0}
+                found = self._run(sample, trial, seen)
+                found |= {"repaired": seen.repairs > 0, "ran_on": self.observer.place(seen)}
             self.journal.add(
                 trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
             )

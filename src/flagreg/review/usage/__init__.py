@@ -1,0 +1,1 @@
+"""Where a program's calls ran, and what would keep more of them on the device."""

@@ -1,0 +1,98 @@
+"""Names the entry that sent a call off the device, and says what would bring it back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from flagreg.aten.names import family
+from flagreg.manifest.models import Entry
+from flagreg.manifest.patches import ActionPatch
+from flagreg.manifest.repairs import DECOMPOSE, NORMALISE, Remedy
+from flagreg.review.results.usage import Calls
+from flagreg.rules import precautions, repairs
+from flagreg.rules.conditions import ALWAYS, Condition
+from flagreg.rules.table import RuleTable
+
+_OWN_KERNEL = "give it a kernel of your own, with [aten-kernel.NAME]"
+
+
+@dataclass(frozen=True)
+class Cause:
+    entry: str
+    """Its id and its place, or what stands in for one."""
+    advice: str
+
+
+class Causes:
+    def __init__(self, table: RuleTable) -> None:
+        self._table, self._provider = table, table.manifest.provider
+        manifest = table.manifest
+        entries = (*manifest.patches, *manifest.exclusions, *manifest.supplies)
+        self._entries = {entry.label: entry for entry in entries}
+
+    @cached_property
+    def _remedies(self) -> repairs.Remedies:
+        inventory = self._table.inventory
+        kernels = repairs.overloads(self._table.manifest.aten_kernels, inventory)
+        return repairs.Remedies(inventory, inventory.table(self._provider.backend), kernels)
+
+    def of(self, calls: Calls) -> Cause:
+        key, label = calls.op, self._label(calls)
+        if label == precautions.UNREVIEWED:
+            return Cause(label, "review its kernel, with `flagreg verify --unreviewed --accept`")
+        if label == precautions.LEFT_OUT:
+            return Cause(label, f"let the program's own call to {self._provider.title} enable it")
+        if entry := self._entries.get(label or ""):
+            return Cause(f"{entry.label} ({entry.origin})", self._advice(entry, key))
+        if label:
+            return Cause(label, "this manifest no longer has the entry; run the program again")
+        if (route := self._table.routes.get(key)) and route.routed:
+            return Cause("its kernel raised", f"find out why, with `flagreg verify --ops {key}`")
+        remedy = self._remedy(key, ALWAYS)
+        supply = (
+            remedy and f'add a [[supply]] with ops = ["{family(key)}"] and instead = [{remedy}]'
+        )
+        return Cause(f"{self._provider.title} has no kernel", self._if_repairing(supply))
+
+    def _label(self, calls: Calls) -> str | None:
+        """The last reason, unless that only explains the call which this one is a part of."""
+        if not calls.why or not (entry := self._entries.get(label := calls.why[-1])):
+            return next(reversed(calls.why), None)
+        route = self._table.all_routes.get(calls.op)
+        rules = (*route.diversions, *route.repairs) if route else ()
+        is_own = isinstance(entry.spec, ActionPatch) or any(rule.entry is entry for rule in rules)
+        return label if is_own else None
+
+    def _advice(self, entry: Entry[Any], key: str) -> str:
+        spec = entry.spec
+        if isinstance(spec, ActionPatch):
+            return f"avoid calls where {Condition.of(spec.condition.items())}, or drop the patch"
+        if getattr(spec, "instead", ()):
+            return self._if_repairing(f"its repairs decline this call, so {_OWN_KERNEL}")
+        remedy = self._remedy(key, Condition.of(getattr(spec, "when", None)))
+        return self._if_repairing(remedy and f"try an exclusion with instead = [{remedy}]")
+
+    def _remedy(self, key: str, condition: Condition) -> str | None:
+        """The cheapest remedy that can serve an op, as TOML."""
+        if key not in self._table.inventory.aten or _is_declined(condition):
+            return None
+        # With no condition, a normalised call would reach the very kernel that is excluded.
+        candidates = [NORMALISE] * bool(condition or key not in self._table.routes)
+        candidates += [
+            Remedy("kernel", name) for name, keys in self._remedies.kernels.items() if keys
+        ]
+        for remedy in (*candidates, DECOMPOSE):
+            if self._remedies.repair(remedy, condition, key):
+                return f'{{ kernel = "{remedy.kernel}" }}' if remedy.kernel else f'"{remedy.name}"'
+        return None
+
+    def _if_repairing(self, advice: str | None) -> str:
+        if not self._provider.is_repairing(self._table.manifest.device):
+            return f'repairs are off, since provider.repairs is "{self._provider.repairs}"'
+        return advice or _OWN_KERNEL
+
+
+def _is_declined(condition: Condition) -> bool:
+    """Whether a condition is about dtypes that no bundled remedy computes in."""
+    dtypes = [clause.value for clause in condition if clause.key in ("dtypes", "all-dtypes")]
+    return any(all(name.startswith(("complex", "float8")) for name in each) for each in dtypes)
