@@ -3,6 +3,7 @@
 import json
 
 from flagreg.review.results.verify import (
+    Coverage,
     ExclusionResult,
     Finding,
     OpResult,
@@ -58,3 +59,37 @@ def write_results(tmp_path):
     )
     (tmp_path / "results.json").write_text(found.model_dump_json())
     return tmp_path / "results.json"
+
+
+def covered(**places):
+    """An op's result, from each dtype's state in the matrix."""
+
+    def coverage(state):
+        if state in ("failing", "untested"):
+            return Coverage(passed=1, failed=state == "failing", thin="slow", ran_on="flaggems")
+        is_ours = state not in ("cpu", "native")
+        return Coverage(passed=is_ours, diverted=not is_ours, ran_on=state)
+
+    status = "failed" if "failing" in places.values() else "passed"
+    return OpResult(status=status, dtypes={name: coverage(at) for name, at in places.items()})
+
+
+def write_run(path, ops, *, simulated=True, **more):
+    aten = {"mode.default": "cpu", "view.default": "native", "add.Scalar": "composite"}
+    aten |= dict.fromkeys(("abs.default", "add.Tensor", "erf.default", "neg.default"), "routed")
+    platform = Platform(device="a chip", simulated=simulated, versions={})
+    fields = {"manifest": "my", "fingerprint": "0", "seed": 0, "depth": 1, "with_exclusions": True}
+    found = Results(platform=platform, ops=ops, **fields | {"aten": aten} | more)
+    path.write_text(found.model_dump_json())
+    return path
+
+
+def calls(op, count=1, *why, where="host", source="model.py:7", seconds=0.001):
+    via = "cpu" if where == "host" else "provider"
+    site = {"op": op, "where": where, "via": via, "why": why, "source": source}
+    return site | {"count": count, "bytes": 4000 * count, "seconds": seconds}
+
+
+def write_usage(path, *rows):
+    path.write_text(json.dumps({"format": 1, "calls": rows}))
+    return path

@@ -32,7 +32,7 @@ def simulate(*command, manifest="gfx950", options=(), **more):
 
 
 def calls(result):
-    """The calls to `abs` that each process reported."""
+    """The calls to `abs` in each table of the report."""
     assert result.returncode == 0, result.stderr
     return sorted(map(int, re.findall(r"^abs\.default +(\d+) +FlagGems", result.stderr, re.M)))
 
@@ -49,7 +49,7 @@ def test_a_program_may_reach_torch_through_flagreg(script):
     assert calls(simulate(sys.executable, program)) == [1]
 
 
-def test_workers_report_for_themselves(script):
+def test_workers_make_one_report(script):
     source = """
         import multiprocessing
         if __name__ == "__main__":
@@ -61,14 +61,16 @@ def test_workers_report_for_themselves(script):
             with multiprocessing.get_context("spawn").Pool(1) as pool:  # it ends by SIGTERM
                 pool.apply(work, (4,))
     """
-    assert calls(simulate(sys.executable, script(source))) == [1, 2, 3, 4]
+    result = simulate(sys.executable, script(source))
+    assert calls(result) == [10]
+    assert sorted(re.findall(r"^process \d+: (\d+) on FlagGems", result.stderr, re.M)) == [*"1234"]
 
 
 def test_torchrun(script):
     launcher = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
     options = ("--master-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
     result = simulate(*launcher, *options, script("import os; work(int(os.environ['RANK']) + 1)"))
-    assert calls(result) == [1, 2]
+    assert calls(result) == [3]
     assert sorted(re.findall(r"process \d+( \(rank \d\))?", result.stderr)) == [
         " (rank 0)",
         " (rank 1)",
@@ -113,10 +115,16 @@ def test_an_invalid_manifest_stops_the_command(overlay):
     assert (result.returncode, result.stdout) == (1, "")
 
 
-def test_a_process_that_dies_is_not_given_a_clean_report(script):
-    result = simulate(sys.executable, script("import os; os.abort()"))
-    assert result.returncode == 128 + signal.SIGABRT
+def test_a_process_that_dies_gets_no_clean_report_and_passes_no_gate(script):
+    program = script("import os; os._exit(0)")
+    result = simulate(sys.executable, program, options=["--max-host-calls", 9])
+    assert result.returncode == 1
     assert "ended before it could report" in result.stderr
+
+
+def test_a_program_that_never_reaches_the_device_passes_no_gate():
+    result = flagreg("run", "gcu300", "--max-host-calls", 9, "--", "true")
+    assert (result.returncode, "were not counted" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -1,9 +1,11 @@
 """Repairs and the portable kernels, compiled for a real Hopper GPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import isolated, write_overlay
+from support import isolated
 
 import flagreg
 
@@ -23,7 +25,8 @@ def test_repaired_calls_give_natives_results_and_are_counted(tmp_path):
     x = torch.randn(64, 64, device="cuda", requires_grad=True)
     index = torch.randint(64, (16, 64), device="cuda")
     right = steps(x, index)
-    path = write_overlay(tmp_path, '[provider]\nrepairs = "always"', "sm90")
+    path = Path(tmp_path, "always.toml")
+    path.write_text('schema = 1\nextends = "sm90"\n[provider]\nrepairs = "always"')
     with flagreg.activate(path, record=True, strict=True) as act:
         ours = steps(x, index)
     torch.testing.assert_close(ours, right)

@@ -1,12 +1,14 @@
 """`Activation.usage`, and `flagreg run --usage`."""
 
 import json
+import re
 import sys
 
 import pytest
 import torch
 from support import exclude, flagreg, places
 
+from flagreg.dispatch import accounting
 from flagreg.sim import backend
 
 DEVICE = "flagos"
@@ -45,23 +47,31 @@ def test_counts_stop_at_close_and_need_record(repair):
         repair(record=False).usage()
 
 
-def test_run_adds_up_its_processes(tmp_path):
-    program = "import os, torch; x = torch.ones(2).to('flagos'); os.fork() and os.wait(); x.relu()"
-    options = (
-        "--simulate",
-        "--usage",
-        tmp_path / "usage.json",
-        "--",
-        sys.executable,
-        "-c",
-        program,
+def test_recording_is_bounded_for_a_program_that_generates_code(repair, monkeypatch):
+    monkeypatch.setattr(accounting, "_MOST_SITES", 5)
+    act, x = repair(), torch.ones(2).to(DEVICE)
+    for number in range(30):
+        eval(compile("x.mode()", f"/generated/{number}.py", "eval"), {"x": x})
+    assert sorted(call["count"] for call in act.usage()["calls"]) == [1, 1, 1, 1, 1, 25]
+
+
+def test_run_adds_up_its_processes_and_gates_on_the_sum(tmp_path):
+    (program := tmp_path / "model.py").write_text(
+        "import os, torch; x = torch.ones(2).to('flagos'); os.fork() and os.wait()\nx.relu().mode()"
     )
-    result = flagreg("run", "gcu300", *options)
-    assert (result.returncode, "ran on" in result.stderr) == (0, False)
+
+    def run(most):
+        options = "--simulate", "--usage", tmp_path / "usage.json", "--max-host-calls", most
+        return flagreg("run", "gcu300", *options, "--", sys.executable, program)
+
+    passed, failed = run(2), run(1)
+    assert (passed.returncode, passed.stderr, failed.returncode) == (0, "", 1)
+    assert re.search(r" 2 +mode.default +model.py:2 +FlagGems has no kernel", failed.stderr)
     usage = json.loads((tmp_path / "usage.json").read_text())
     assert usage["format"] == 1
     assert [(c["op"], c["where"], c["count"]) for c in usage["calls"]] == [
-        ("relu.default", "device", 2)
+        ("mode.default", "host", 2),
+        ("relu.default", "device", 2),
     ]
 
 

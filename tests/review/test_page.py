@@ -2,7 +2,7 @@
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from reported import BODY, LINK, REASON
+from reported import BODY, LINK, REASON, calls, write_usage
 
 pytestmark = pytest.mark.slow
 
@@ -15,10 +15,14 @@ def browser(program):
 
 
 @pytest.fixture
-def visit(browser, cli, manifest, results, tmp_path):
+def visit(browser, cli, manifest, results, tmp_path, request):
     """Opens a report. The page must request nothing else, and log nothing."""
+    size = getattr(request, "param", 1)
+    rows = [calls("abs.default", source=f"a.py:{n}", where="device") for n in range(size)]
+    rows.append(calls("mode.default", size, source="<img src=x>.py:1", seconds=0.003 * size))
+    usage = write_usage(tmp_path / "usage.json", *rows)
     command = ("report", "base.toml", manifest(BODY), "sm90", "--results", results)
-    assert cli(*command, "-o", "report.html").status == 0
+    assert cli(*command, "--usage", usage, "-o", "report.html").status == 0
     address, complaints, pages = (tmp_path / "report.html").as_uri(), [], []
 
     def visit(fragment="", **options):
@@ -64,6 +68,33 @@ def test_search_and_filters(visit):
     expect(shown.first).to_have_text("sum.IntList_out")  # ahead of cumsum
 
 
+def test_the_matrix_has_every_op_and_filters_by_cell(visit):
+    page = visit("#view=matrix")
+    shown = page.locator("#matrix .item:not([hidden]) code")
+    assert shown.count() > 1000
+    page.select_option("[name=core]", "Core ATen")
+    expect(shown).to_have_count(193)
+    page.select_option("[name=state]", "failing")
+    expect(shown).to_have_text(["erf.default"])
+    expect(page.locator("#matrix .item:not([hidden])")).to_contain_text("is off by <b>1</b>")
+    page.select_option("[name=dtype]", "float32")
+    expect(shown).to_have_count(0)
+    page.select_option("[name=dtype]", "float64")
+    expect(shown).to_have_count(1)
+
+
+@pytest.mark.parametrize("visit", [2500], indirect=True)
+def test_usage_is_drawn_to_scale(visit):
+    page = visit("#view=usage")
+    expect(page.locator("#usage h3").first).to_have_text("2,500 of 5,000 calls left the device")
+    for bar, share in zip(page.locator(".tall svg").all(), (0.5, 0.75, 0.5), strict=True):
+        drawn = bar.locator(".cpu").bounding_box()["width"] / bar.bounding_box()["width"]
+        assert drawn == pytest.approx(share, abs=0.01)
+    expect(page.locator("#usage")).to_contain_text("501 more rows")
+    page.select_option("[name=place]", "cpu")
+    expect(page.locator("#usage .item:not([hidden])")).to_contain_text(["<img src=x>.py:1"])
+
+
 def test_reasons_are_shown_literally(visit):
     page = visit("#q=wobbles")
     page.click(".views >> text=Exclusions and patches")
@@ -102,7 +133,8 @@ CONTRAST = """() => {
 def test_it_is_legible_and_fits(visit, scheme, width):
     page = visit("#q=abs", color_scheme=scheme, viewport={"width": width, "height": 800})
     page.click("#ops .item:not([hidden]) .op")
-    for fragment in ("q=abs", "view=entries&manifest=my", "view=kernels"):
+    views = "view=matrix&state=failing", "view=usage&place=cpu", "view=kernels"
+    for fragment in ("q=abs", "view=entries&manifest=my", *views):
         page.evaluate("fragment => { location.hash = fragment; recall(); }", fragment)
         background, contrast = page.evaluate(CONTRAST)
         assert (background < 0.2) == (scheme == "dark")

@@ -100,7 +100,7 @@ def _is_skipped(row: Row) -> bool:
 
 
 def _moves(was: Row, now: Row, new: Results) -> Iterator[Move]:
-    if _is_skipped(now):
+    if _is_skipped(now) or (was.is_inferred and now.is_inferred):
         return
     groups = defaultdict[tuple[Kind, str, str], list[str]](list)
     for dtype, state in now.cells.items():

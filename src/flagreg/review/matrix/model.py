@@ -41,6 +41,7 @@ class Row:
     """By dtype. One that PyTorch refuses for the op is left out, if samples have shown that."""
     note: str = ""
     was_run: bool = False
+    is_inferred: bool = False
 
 
 class Matrix:
@@ -74,7 +75,7 @@ class Matrix:
                 dtype: _state(coverage) or row.cells.get(dtype, "untested")
                 for dtype, coverage in result.dtypes.items()
             }
-            row = replace(row, cells=cells, note=result.note or "")
+            row = replace(row, cells=cells, note=result.note or "", is_inferred=False)
         elif result and result.status == "passed":
             shown: dict[str, State] = {result.ordinary: "flaggems"} if result.ordinary else {}
             note = "it passed, in a run that did not record each dtype"
@@ -100,7 +101,8 @@ class Matrix:
         rows = [self._row(part, (*inside, key)) for part in known]
         cells = {dtype: _worst(row.cells.get(dtype) for row in rows) for dtype in self.dtypes}
         note = f"inferred from its parts: {', '.join(known or parts)}"
-        return Row(key, is_core, {dtype: state for dtype, state in cells.items() if state}, note)
+        shown = {dtype: state for dtype, state in cells.items() if state}
+        return Row(key, is_core, shown, note, is_inferred=True)
 
 
 def _state(coverage: Coverage) -> State | None:

@@ -53,7 +53,8 @@ function show() {
   for (const part of document.querySelectorAll("#ops [data-manifest], #matrix > div")) {
     part.hidden = Boolean(manifest) && part.dataset.manifest !== manifest;
   }
-  for (const { element, items } of sections) {
+  for (const section of sections) {
+    const { element, items } = section;
     element.hidden = element.id !== view;
     if (element.hidden) continue;
     for (const item of items) {
@@ -67,7 +68,11 @@ function show() {
     const rank = ({ name }) =>
       -words.some((word) => name.startsWith(word)) - words.some((word) => name.includes(word));
     const ranked = items.filter((item) => !item.element.hidden).sort((a, b) => rank(a) - rank(b));
-    for (const { element } of ranked) element.parentNode.append(element);
+    const isRanked = words.length > 0;
+    if (isRanked || section.wasRanked) {
+      for (const { element } of isRanked ? ranked : items) element.parentNode.append(element);
+    }
+    section.wasRanked = isRanked;
     form.querySelector("output").value = `${ranked.length} of ${items.length} ${element.dataset.noun}`;
   }
   // The pictures are of everything, and would push the first matches off the screen.

@@ -1,0 +1,28 @@
+"""What `verify` records for the matrix is where a program's calls really run."""
+
+import torch
+from support import flagreg
+
+from flagreg import activate
+from flagreg.review.matrix.model import DTYPES, Matrix
+from flagreg.review.results.verify import load
+from flagreg.testing.samples import generator
+
+
+def test_the_matrix_has_a_column_for_each_dtype_that_is_tested():
+    assert sorted(DTYPES) == sorted(generator.DTYPES)
+
+
+def test_the_matrix_agrees_with_usage(simulator, tmp_path):
+    options = "--simulate", "--workers", 1, "--ops", "tanh.default,tanh.out", "-o", tmp_path
+    assert flagreg("verify", "gcu300", *options).returncode == 0
+    rows = Matrix(load(tmp_path)).rows
+    expected = {"float32": "flaggems", "float64": "vendored", "int64": "cpu", "complex64": "cpu"}
+    for dtype, state in expected.items():
+        with activate("gcu300", simulate=True, record=True, strict=True) as act:
+            torch.ones(3, dtype=getattr(torch, dtype)).to(act.device).tanh()
+        ways = {call["via"].replace("provider", "flaggems") for call in act.usage()["calls"]}
+        assert ways == {rows["tanh.default"].cells[dtype]} == {state}
+    assert rows["tanh.out"].cells["float32"] == "repaired"
+    states = [rows[op].cells["float32"] for op in ("mode.default", "view.default", "abs.default")]
+    assert states == ["cpu", "native", "untested"]
