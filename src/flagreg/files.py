@@ -4,13 +4,23 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 M = TypeVar("M", bound=BaseModel)
+
+_DESCRIPTORS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+"""The folders of names such as /dev/stdout, which lead to a file that is open already."""
+
+
+class WriteError(OSError):
+    """An output could not be written. The command prints this, and exits with 2."""
+
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}"
 
 
 class NewerFormat(ValueError):
@@ -39,19 +49,43 @@ def read_json(path: Path, model: type[M], expected: str) -> M:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields a file beside `path`, which replaces it if the block succeeds. It follows links."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+def _writing(path: Path) -> Iterator[None]:
     try:
-        yield draft
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror or str(error), path) from None
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a file beside `path`, which replaces it if the block succeeds. It follows links.
+
+    Raises `WriteError`.
+    """
+    with _writing(path):
+        target = Path(os.path.realpath(path))
+        # The name is cut, so that the draft's is never too long where the file's is not.
+        draft = target.with_name(f".{target.name[:48]}.{os.getpid()}.tmp")
+        try:
+            yield draft
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def replace(path: Path, content: bytes) -> None:
-    with staged(path) as draft:
-        draft.write_bytes(content)
+    """Writes a file whole, or else leaves it as it was and raises `WriteError`."""
+    with _writing(path), nullcontext(path) if _stays_in_place(path) else staged(path) as file:
+        file.write_bytes(content)
+
+
+def _stays_in_place(path: Path) -> bool:
+    """Whether a rename must not or cannot replace a path: a device, a pipe, or a protected file."""
+    if not path.exists():
+        return False
+    is_stream = not path.is_file() or path.parent in _DESCRIPTORS
+    return is_stream or not all(os.access(p, os.W_OK) for p in (path, path.resolve().parent))

@@ -18,12 +18,13 @@ from flagreg.cli import (
     report,
     review,
     run,
+    streams,
     tune,
     vendor,
     verify,
 )
 from flagreg.errors import ActivationError, ManifestError
-from flagreg.text import printable
+from flagreg.text import inert, one_line, say
 
 app = typer.Typer(
     help="Register FlagGems kernels with PyTorch, as a TOML manifest declares.",
@@ -44,14 +45,18 @@ app.add_typer(vendor.app, name="vendor")
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a reason may be in any script
+    installed = streams.install()
     try:
         app(prog_name="flagreg")
     except (ManifestError, ActivationError) as error:
-        print(printable(str(error)), file=sys.stderr)
+        print(inert(str(error)), file=sys.stderr)
         sys.exit(1)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+    except OSError as error:
+        say(one_line(str(error)))
+        sys.exit(2)
+    except SystemExit as stopped:
+        sys.stdout.flush()
+        if failed := next((stream.error for stream in installed if stream.error), None):
+            say(str(failed))
+            sys.exit(stopped.code or 2)
+        raise

@@ -119,10 +119,8 @@ def diagnose(
         except KeyboardInterrupt:
             say("interrupted")
         text = diagnosis.model_dump_json(indent=1)
-        try:
-            print(text if as_json else summary.text(diagnosis, folder), flush=True)
-        finally:
-            files.replace(folder / "diagnosis.json", f"{text}\n".encode())
-            if propose and (diagnosis.culprits or diagnosis.clean):
-                tools.propose(propose, checked, diagnoser.proposals())
+        print(text if as_json else summary.text(diagnosis, folder), flush=True)
+        files.replace(folder / "diagnosis.json", f"{text}\n".encode())
+        if propose and (diagnosis.culprits or diagnosis.clean):
+            tools.propose(propose, checked, diagnoser.proposals())
     raise typer.Exit(not diagnosis.clean if diagnosis.complete else INTERRUPTED)

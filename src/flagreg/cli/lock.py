@@ -48,8 +48,5 @@ def lock(
     if not (keys := build.unreviewed(usable if wanted is None else usable & wanted, policy)):
         print("the lock holds these kernels already")
         return
-    try:
-        path = acceptance.accept(policy, build, keys, note)
-    except OSError as error:
-        fail(f"cannot write {policy.name}'s lock: {error.strerror}", 2)
+    path = acceptance.accept(policy, build, keys, note)
     print(inert(f"added {count(len(keys), 'kernel')} to {path}"))

@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from flagreg import files
 from flagreg.manifest.loading import bundled, draft
 from flagreg.rules import installed
 from flagreg.rules import inventory as inventories
@@ -128,8 +129,5 @@ def emit(text: str, output: Path | None) -> None:
         sys.stdout.flush()
         sys.stdout.buffer.write(text.encode())
         sys.stdout.buffer.flush()
-        return
-    try:
-        output.write_text(text, encoding="utf-8")
-    except OSError as error:
-        fail(f"cannot write {output}: {error.strerror}", 2)
+    else:
+        files.replace(output, text.encode())

@@ -41,8 +41,4 @@ def record(
                 recording.run(target)
         finally:
             if recording.lines:
-                try:
-                    summary = recording.save(output, per_op)
-                except OSError as error:
-                    fail(f"cannot write {output}: {error.strerror}", 2)
-                print(summary, flush=True)
+                print(recording.save(output, per_op), flush=True)

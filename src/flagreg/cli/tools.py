@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from flagreg import files
 from flagreg.cli.options import fail
 from flagreg.errors import ManifestError
 from flagreg.rules import composites
@@ -75,7 +76,7 @@ def default_folder(name: str, scope: str) -> Path:
     """The output folder under .flagreg. Runs of the same scope share one."""
     try:
         _STATE.mkdir(exist_ok=True)
-        (_STATE / ".gitignore").write_text("*\n")
+        files.replace(_STATE / ".gitignore", b"*\n")
     except OSError as error:
         fail(f"cannot write to {_STATE}: {error.strerror}; give an --output", 2)
     return _STATE / f"{name}-{hashlib.sha256(scope.encode()).hexdigest()[:8]}"

@@ -58,8 +58,8 @@ def tune(
         finally:
             if result.ops:
                 text = result.model_dump_json(indent=1)
-                files.replace(folder / "tuning.json", f"{text}\n".encode())
                 print(text if as_json else summary.text(result), flush=True)
+                files.replace(folder / "tuning.json", f"{text}\n".encode())
         if propose and result.trial and result.trial.faster:
             tools.propose(propose, checked, proposals)
         elif propose:

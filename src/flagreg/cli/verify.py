@@ -220,7 +220,5 @@ def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:
         if folder:
             output.write(results, folder)
             say(f"results and reproducers are in {folder}")
-    except OSError as error:
-        fail(f"cannot write to {folder}: {error.strerror}", 2)
     finally:
         print(results.model_dump_json(indent=1) if as_json else summary.text(results), flush=True)

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from flagreg import providers
+from flagreg import files, providers
 from flagreg.compat.changes import Changes
 from flagreg.manifest.models import Provider
 from flagreg.testing import pool
@@ -28,14 +28,15 @@ def write(found: Sequence[Finding], folder: Path, again: Sequence[str]) -> None:
         if failure and failure.reproducer:
             culprit.reproducer, text = f"{stem}.py", failure.reproducer
             if failure.values:
-                shutil.copyfile(failure.values, folder / f"{stem}.pt")
+                with files.staged(folder / f"{stem}.pt") as draft:
+                    shutil.copyfile(failure.values, draft)
                 culprit.values_saved = True
         else:
             ops = ",".join([culprit.op, *culprit.together_with])
             command = shlex.join([*again[:2], "--method", "bisect", "--ops", ops, *again[2:]])
             culprit.reproducer = f"{stem}.sh"
             text = f"cd {shlex.quote(str(Path.cwd()))} || exit\n{command}\n"
-        (folder / culprit.reproducer).write_text(text, "utf-8", "surrogateescape")
+        files.replace(folder / culprit.reproducer, text.encode(errors="surrogateescape"))
 
 
 def _execute(worker: pool.WorkerInfo, script: Path, timeout: float, provider: Provider) -> None:

@@ -12,12 +12,13 @@ from flagreg.tools.verify.summary import circumstances
 
 def write(results: Results, folder: Path) -> None:
     (folder / reproducer_files.FOLDER).mkdir(parents=True, exist_ok=True)
+    # The results go first: if the disk is full, the earlier ones then keep their reproducers.
+    files.replace(folder / "results.json", (results.model_dump_json(indent=1) + "\n").encode())
+    files.replace(folder / "junit.xml", junit(results))
     reproducer_files.clear(folder, ".py")
     stems = reproducer_files.stems(finding.op for finding in results.findings)
     for stem, finding in zip(stems, results.findings, strict=True):
-        (folder / f"{stem}.py").write_text(finding.reproducer, "utf-8")
-    files.replace(folder / "results.json", (results.model_dump_json(indent=1) + "\n").encode())
-    files.replace(folder / "junit.xml", junit(results))
+        files.replace(folder / f"{stem}.py", finding.reproducer.encode())
 
 
 def junit(results: Results) -> bytes:
