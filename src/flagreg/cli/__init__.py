@@ -1,7 +1,5 @@
 """The `flagreg` command."""
 
-import io
-import os
 import sys
 from collections.abc import Callable
 

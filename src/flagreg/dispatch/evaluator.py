@@ -22,7 +22,8 @@ from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch import refusals, signature
 from flagreg.dispatch.bound_call import BoundCall
 from flagreg.dispatch.operands import finder, has_aligned_strides, is_dense, is_expanded, span
-from flagreg.manifest.conditions import Range, expand_dtypes
+from flagreg.manifest.conditions import Range
+from flagreg.manifest.dtypes import expand_dtypes
 from flagreg.rules import envelope
 from flagreg.rules.conditions import Absent, Clause, Condition, DTypes, Flag, InRange, OneOf
 from flagreg.rules.envelope import Alignment, Bound, ForwardOnly, Layouts, Limit, Within

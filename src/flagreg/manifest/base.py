@@ -1,6 +1,6 @@
 """What all manifest models share."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -29,12 +29,14 @@ def invalid(message: str, suggestion: str) -> PydanticCustomError:
     )
 
 
-def one_of(noun: str, choices: Collection[str]) -> tuple[AfterValidator, WithJsonSchema]:
+def one_of(
+    noun: str, choices: Collection[str], suggest: Callable[[str, list[str]], str] = choose_from
+) -> tuple[AfterValidator, WithJsonSchema]:
     """Annotations for a string that must be among `choices`."""
 
     def validate(value: str) -> str:
         if value not in choices:
-            raise invalid(f"unknown {noun} `{value}`", choose_from(value, list(choices)))
+            raise invalid(f"unknown {noun} `{value}`", suggest(value, list(choices)))
         return value
 
     return AfterValidator(validate), WithJsonSchema({"enum": list(choices)})

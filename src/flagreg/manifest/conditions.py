@@ -16,25 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from flagreg.manifest.base import Model, Name, invalid, one_of
+from flagreg.manifest.base import Model, Name, invalid
+from flagreg.manifest.dtypes import DTYPE_GROUPS, DTYPES, dtype_among
 
-FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-DTYPE_GROUPS = {
-    "floating": ("float16", "bfloat16", "float32", "float64", *FLOAT8),
-    "integer": ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    "complex": ("complex32", "complex64", "complex128"),
-}
-DTYPES = ("bool", *(name for group in DTYPE_GROUPS.values() for name in group))
-
-_known_dtype, _dtype_schema = one_of("dtype", (*DTYPES, *DTYPE_GROUPS))
+_known_dtype, _dtype_schema = dtype_among((*DTYPES, *DTYPE_GROUPS))
 DTypes = Annotated[
     tuple[Annotated[StrictStr, _known_dtype, _dtype_schema], ...], Field(min_length=1)
 ]
-
-
-def expand_dtypes(names: tuple[str, ...]) -> frozenset[str]:
-    """The dtypes that these dtype and group names stand for."""
-    return frozenset(dtype for name in names for dtype in DTYPE_GROUPS.get(name, (name,)))
 
 
 def or_integer(schema: dict[str, Any]) -> None:

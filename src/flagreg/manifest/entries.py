@@ -1,12 +1,12 @@
 """The models of exclusions, supplies and drops, and the rationale that patches share with them."""
 
-import datetime
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, model_validator
+from pydantic import AfterValidator, Field, StrictStr, model_validator
 
 from flagreg.manifest.base import Id, Model, NonEmpty, Reason, Versions, invalid
 from flagreg.manifest.conditions import When
+from flagreg.manifest.dates import DayOrNumber
 from flagreg.manifest.repairs import Remedies
 
 Symptom = Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"]
@@ -19,13 +19,6 @@ def _link(value: str) -> str:
     return value
 
 
-def _day(value: object) -> datetime.date:
-    try:
-        return datetime.date.fromisoformat(str(value))
-    except ValueError:
-        raise invalid(f"`{value}` is not a date", "write it like 2026-03-31") from None
-
-
 class Evidence(Model):
     """How a defect is known."""
 
@@ -35,9 +28,7 @@ class Evidence(Model):
     url: Annotated[StrictStr, AfterValidator(_link)] | None = None
     where: NonEmpty | None = Field(None, description="The hardware and versions it was seen on.")
     probe: Probe | None = Field(None, description="The samples that `verify` retests it with.")
-    date: Annotated[datetime.date, BeforeValidator(_day)] | None = Field(
-        None, description="The day that it was last seen."
-    )
+    date: DayOrNumber | None = Field(None, description="The day that it was last seen.")
 
     @model_validator(mode="after")
     def _reproduced_somewhere(self) -> "Evidence":

@@ -15,8 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from flagreg.manifest.base import Id, Model, Name, Reason, invalid, one_of, optional_in_overlays
+from flagreg.manifest.base import Id, Model, Name, Reason, invalid, optional_in_overlays
 from flagreg.manifest.conditions import Conditions, DTypes, Range, When, bare_integer, or_integer
+from flagreg.manifest.dtypes import dtype_among
 
 BUILT_IN = "torch"
 """The backend that is PyTorch's own."""
@@ -34,7 +35,7 @@ ITEM_BYTES = {
 }
 
 
-_known_dtype, _dtype_schema = one_of("dtype", list(ITEM_BYTES))
+_known_dtype, _dtype_schema = dtype_among(list(ITEM_BYTES))
 
 
 def _term(value: object) -> int | str:

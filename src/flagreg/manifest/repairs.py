@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, PlainValidator, StrictBool, StrictStr, WithJsonSchema
 
 from flagreg.manifest.base import Model, Reason, invalid, is_id, optional_in_overlays
-from flagreg.manifest.conditions import DTYPE_GROUPS, DTYPES, When
+from flagreg.manifest.conditions import When
+from flagreg.manifest.dtypes import DTYPE_GROUPS, DTYPES, suggest_dtype
 from flagreg.manifest.kernels import EntryPoint
-from flagreg.text import choose_from, closest, one_line
+from flagreg.text import closest, one_line
 
 _FORMS = 'write "normalise", "decompose", { kernel = "NAME" } or { cast = { float64 = "float32" } }'
 
@@ -38,7 +39,7 @@ def _casts(table: dict[str, object]) -> tuple[tuple[str, str], ...]:
     casts = tuple((source, str(target)) for source, target in table.items())
     for source, target in casts:
         for name in {source, target}.difference(DTYPES):
-            raise invalid(f"unknown dtype `{one_line(name, 60)}`", choose_from(name, DTYPES))
+            raise invalid(f"unknown dtype `{one_line(name, 60)}`", suggest_dtype(name, DTYPES))
         if not any({source, target} <= set(group) for group in DTYPE_GROUPS.values()):
             message = f"{source} and {target} are different kinds of number"
             raise invalid(message, "cast a float to a float, or an integer to an integer")

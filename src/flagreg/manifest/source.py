@@ -21,6 +21,8 @@ MAX_DEPTH = 16
 
 _STRING_OR_COMMENT = re.compile(rf"#.*|{STRING}")
 _STRUCTURE = re.compile(rf"#.*|{STRING}|[\[\]{{}}.,=\n]")
+_WORD = re.compile(r"[A-Za-z_][\w.-]*")
+_BOOLEANS = {"true": "true", "yes": "true", "false": "false", "no": "false"}
 
 # What editors, chat tools and web pages do to TOML: a pattern, the cause, and the fix.
 _ACCIDENTS = (
@@ -145,18 +147,33 @@ def _limit_depth(path: Path, text: str) -> None:
             raise refusal(path, message, "look for an unclosed bracket", text, line)
 
 
+def _bare_word(word: str) -> tuple[str, str]:
+    """The message and the suggestion for a word that stands where a value should."""
+    message = f"invalid TOML: `{_excerpt(word)}` is not a value"
+    if meant := _BOOLEANS.get(word.lower()):
+        return message, f"write `{meant}`, in lower case and with no quotes"
+    if word.lower() in ("none", "null", "nil"):
+        absent = 'to match an argument that is None, write absent = ["NAME"] in `when`'
+        return message, f"TOML has no None, so leave the key or the item out; {absent}"
+    return message, 'put text in straight quotes ("), and write true and false in lower case'
+
+
 def _syntax_error(path: Path, text: str, error: tomli.TOMLDecodeError) -> ManifestError:
     lines = text.split("\n")
     number = min(error.lineno, len(lines))
     line = lines[number - 1]
     bare = _STRING_OR_COMMENT.sub("", line)
     message, suggestion = f"invalid TOML: {error.msg}", "correct this line, or the one before it"
-    if table := re.match(r"\s*\[\[?\s*(exclude|patch|drop)\s*\]", line):
+    if table := re.match(r"\s*\[\[?\s*(exclude|supply|patch|drop)\s*\]", line):
         if re.search(rf"^[ \t]*\[[ \t]*{table[1]}[ \t]*\]", text, re.MULTILINE):
             message = f"[{table[1]}] is a single table, and a manifest has a list of them"
             suggestion = f"write [[{table[1]}]] for each entry"
-    elif re.match(r"\s*[\w-]+\s*=\s*\[?\s*[A-Za-z_]", line):
-        suggestion = 'put text in straight quotes ("), and write true and false in lower case'
+    elif error.msg == "Invalid value" and (word := _WORD.match(text, error.pos)):
+        message, suggestion = _bare_word(word[0])
+    elif re.search(r"\b(date|review-by)\s*=\s*\d+[-/.]", bare) and "overwrite" not in error.msg:
+        suggestion = (
+            "write a day that exists, like 2026-03-31, and look for other slips on the line"
+        )
     elif "overwrite" in error.msg:
         suggestion = "a key appears twice in one table: is an [[exclude]] line missing?"
     elif "\\" in line:

@@ -3,7 +3,8 @@
 import math
 
 from flagreg.aten.schema import Argument, Arguments
-from flagreg.manifest.conditions import DTYPE_GROUPS, DTYPES, Range, Value, show_value
+from flagreg.manifest.conditions import Range, Value, show_value
+from flagreg.manifest.dtypes import DTYPE_GROUPS, DTYPES, suggest_dtype
 from flagreg.rules.conditions import Absent, Condition, InRange, OneOf
 from flagreg.text import closest
 
@@ -92,9 +93,20 @@ def _named_arguments(condition: Condition, arguments: dict[str, Argument]) -> st
             return f"never has None for `{name}`"
         if isinstance(clause, OneOf) and not any(_fits(c, argument) for c in clause.written):
             kind, first = argument.type + "[]" * argument.is_list, show_value(clause.written[0])
-            hint = " (a list of choices is [[1, 1], [2, 2]])" if argument.is_list else ""
-            return f"takes {kind} for `{name}`, which is never {first}{hint}"
+            hint = _value_hint(clause.written[0], argument)
+            return f"takes {kind} for `{name}`, which is never {first}" + f" ({hint})" * bool(hint)
     return None
+
+
+def _value_hint(value: Value, argument: Argument) -> str:
+    word = value.lower() if isinstance(value, str) else ""
+    if word in ("none", "null") and argument.is_optional:
+        return f'for None, write absent = ["{argument.name}"]'
+    if argument.is_list:
+        return "a list of choices is [[1, 1], [2, 2]]"
+    if word and argument.type == "ScalarType":
+        return suggest_dtype(word, (*DTYPES, *DTYPE_GROUPS))
+    return f"write {word}, with no quotes" if word in ("true", "false") else ""
 
 
 def _fits(value: Value, argument: Argument) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 
 import tomli
 
-from flagreg.manifest.conditions import FLAGS, Range, Value, When, expand_dtypes, show_value
+from flagreg.manifest.conditions import FLAGS, Range, Value, When, show_value
+from flagreg.manifest.dtypes import expand_dtypes
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from flagreg.manifest.conditions import DTYPE_GROUPS
+from flagreg.manifest.dtypes import DTYPE_GROUPS
 from flagreg.manifest.entries import Exclusion, Supply
 from flagreg.manifest.models import Declaration, Entry
 from flagreg.manifest.repairs import AtenKernel, Remedy

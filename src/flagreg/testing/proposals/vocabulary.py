@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
-from flagreg.manifest.conditions import FLOAT8, Range
+from flagreg.manifest.conditions import Range
+from flagreg.manifest.dtypes import FLOAT8
 from flagreg.rules.conditions import Absent, Clause, Condition, Flag, InRange, dtypes, one_of
 
 INCIDENTAL = 3.0

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from flagreg.manifest.conditions import expand_dtypes
+from flagreg.manifest.dtypes import expand_dtypes
 from flagreg.rules.conditions import ALWAYS, Clause, Condition, DTypes
 from flagreg.testing.proposals.vocabulary import COSTS, cost
 from flagreg.testing.trial import Trial
