@@ -9,7 +9,7 @@ from support import REASON, drop, exclude, write_overlay
 
 from flagreg import ManifestError
 from flagreg.aten import names
-from flagreg.manifest.base import Versions
+from flagreg.manifest.versions import Versions
 from flagreg.rules import inventory
 from flagreg.rules.check import check
 from flagreg.rules.table import build_table

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flagreg.cli import render_kernels, render_repairs
+from flagreg.cli import render_kernels, render_repairs, render_upkeep
 from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry
 from flagreg.manifest.patches import PatchEntry
@@ -22,6 +22,7 @@ def _rationale(entry: Entry[Justified]) -> dict[str, Any]:
         "origin": entry.origin,
         "reason": spec.reason,
         "evidence": spec.evidence and spec.evidence.model_dump(mode="json"),
+        **render_upkeep.fields(spec),
     }
 
 
@@ -61,6 +62,7 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
         "repairs": plan.manifest.provider.repairs,
         "lock": lock and list(dict.fromkeys(release.version for release in lock.releases)),
         "supplied": {k: render_repairs.data(r) for k, r in plan.other_routes.items() if r.repairs},
+        **render_upkeep.data(plan),
     }
 
 
@@ -84,10 +86,7 @@ def plan_text(plan: RuleTable) -> str:
     rows = [(key, route.status, _detail(route)) for key, route in plan.routes.items()]
     lines = [table([("op", "status", "kernel, or why not"), *rows]), ""]
     notes = [f"patch {e.label} ({e.spec.phase}): {e.spec.reason}" for e in plan.patches]
-    notes += [f"lapsed {entry.label}: {why}" for entry, why in plan.lapsed.items()]
-    notes += [
-        f"dropped {entry.label}: {drop.spec.reason}" for entry, drop in manifest.dropped.items()
-    ]
+    notes += render_upkeep.summary(plan)
     notes += render_kernels.summary(manifest)
     notes += render_repairs.summary(plan)
     if plan.dormant:
@@ -107,7 +106,7 @@ def plan_text(plan: RuleTable) -> str:
     return inert("\n".join([*lines, *map(one_line, notes)]))
 
 
-def _exclusion(rule: ExclusionRule, verb: str) -> Iterator[str]:
+def _exclusion(plan: RuleTable, rule: ExclusionRule, verb: str) -> Iterator[str]:
     entry, spec = rule.entry, rule.entry.spec
     name = f"`{spec.id}` at {entry.origin}" if spec.id else entry.origin
     yield f"{verb} {name}" + (f" when {rule.condition}" if rule.condition else "")
@@ -116,8 +115,7 @@ def _exclusion(rule: ExclusionRule, verb: str) -> Iterator[str]:
         yield f"  instead: {', '.join(map(str, spec.instead))}"
     if spec.symptom:
         yield f"  symptom: {spec.symptom}"
-    if ranges := spec.versions.ranges():
-        yield f"  versions: {', '.join(f'{name} {wanted}' for name, wanted in ranges.items())}"
+    yield from render_upkeep.details(plan, entry)
     yield f"  evidence: {spec.evidence or 'none'}"
 
 
@@ -139,19 +137,14 @@ def _route(plan: RuleTable, route: Route) -> Iterator[str]:
         if rule in plan.implied:
             continue
         if isinstance(rule, ExclusionRule) and rule in route.exclusions:
-            yield from _exclusion(rule, "diverted by" if route.routed else "excluded by")
+            yield from _exclusion(plan, rule, "diverted by" if route.routed else "excluded by")
             if rule in route.precautions:
                 yield "  it is about the generic kernel, and holds until the vendor's is reviewed"
         elif isinstance(rule.entry, Entry) and isinstance(rule.entry.spec, PatchEntry):
-            yield from [rule.why] * (route.routed or route.is_repaired)
+            lines = [rule.why, *render_upkeep.details(plan, rule.entry)]
+            yield from lines * (route.routed or route.is_repaired)
     yield from render_repairs.explanation(plan, route)
-    for rule in plan.exclusions:
-        if (why := plan.lapsed.get(rule.entry)) and route.key in rule.keys:
-            yield f"`{rule.entry.label}` does not apply: it {why}"
-    for rule in plan.dropped:
-        if route.key in rule.keys:
-            drop = plan.manifest.dropped[rule.entry]
-            yield f"`{rule.entry.label}` is dropped at {drop.origin}: {drop.spec.reason}"
+    yield from render_upkeep.not_applied(plan, [route.key])
     yield from _leaks(route)
 
 
@@ -180,14 +173,17 @@ def explanation(plan: RuleTable, name: str, keys: list[str]) -> str:
             groups.setdefault((route.status, *_route(plan, route)), []).append(key)
         elif (route := plan.other_routes.get(key)) and route.is_repaired:
             body = ["no FlagGems kernel", *render_repairs.explanation(plan, route)]
+            body += render_upkeep.not_applied(plan, [key])
             groups.setdefault(tuple(body), []).append(key)
     explained = {key for alike in groups.values() for key in alike}
     if rest := [key for key in keys if key not in explained]:
         body = ["no FlagGems kernel", "keeps the kernel that it has, which may call other ops"]
         body += _parts(plan, rest, "")
         for rule in () if groups else plan.exclusions:
-            if not set(rule.keys).isdisjoint(keys):
-                body += _exclusion(rule, "dormant: a future kernel would be excluded by")
+            if rule.entry not in plan.lapsed and not set(rule.keys).isdisjoint(keys):
+                body += _exclusion(plan, rule, "dormant: a future kernel would be excluded by")
+        is_said = any(key in plan.routes for key in explained)
+        body += () if is_said else render_upkeep.not_applied(plan, rest)
         others = set(plan.inventory.implemented_by(name, plan.manifest.provider.backend))
         if others := others.difference(keys):
             body.append(f"FlagGems' function `{name}` serves {', '.join(sorted(others))}")

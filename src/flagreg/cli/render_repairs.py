@@ -4,25 +4,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from flagreg.aten.names import family
+from flagreg.cli import render_upkeep
 from flagreg.manifest.models import Entry
 from flagreg.rules.rule import ExclusionRule, Rule, SupplyRule
 from flagreg.rules.table import Route, RuleTable
 from flagreg.text import count
 
 
-def _name(rule: Rule) -> str:
+def _entry(rule: Rule) -> Entry[Any]:
     assert isinstance(rule.entry, Entry)
-    return rule.entry.label
+    return rule.entry
 
 
 def data(route: Route) -> list[dict[str, Any]]:
     return [
         {
-            "entry": _name(rule),
+            "entry": _entry(rule).label,
             "when": str(rule.condition) or None,
             "on_error": rule not in route.diversions,
             "instead": [repair.remedy.data() for repair in repairs],
             "through": [repair.key for repair in repairs],
+            **render_upkeep.fields(_entry(rule).spec),
         }
         for rule, repairs in route.repairs.items()
     ]
@@ -63,9 +65,11 @@ def explanation(plan: RuleTable, route: Route) -> Iterator[str]:
         yield f"`instead` is not used: {_why_unused(plan)}"
     for rule, repairs in route.repairs.items():
         steps = (f"{r.remedy}" + f" as {r.key}" * (r.key != route.key) for r in repairs)
-        lead = f"under `{_name(rule)}`, it tries"
+        lead = f"under `{_entry(rule).label}`, it tries"
         if isinstance(rule, SupplyRule) and rule not in route.diversions:
             if not (route.routed and plan.manifest.provider.on_error == "fall-back"):
                 continue
-            lead = f"if its kernel raises, `{_name(rule)}` tries"
+            lead = f"if its kernel raises, `{_entry(rule).label}` tries"
         yield f"{lead} {', then '.join(steps)}"
+        if rule not in route.exclusions:  # which are shown in full above
+            yield from render_upkeep.details(plan, _entry(rule))

@@ -1,5 +1,6 @@
 """The commands that read a manifest. None of them needs torch."""
 
+import datetime
 import json
 import shlex
 from collections.abc import Sequence
@@ -52,7 +53,7 @@ def check(
 
     def problems_of(reference: str) -> Sequence[Problem]:
         try:
-            valid[reference] = checking.check(reference, inventory)
+            valid[reference] = checking.check(reference, inventory, today=datetime.date.today())
         except ManifestError as error:
             return error.problems
         return valid[reference].problems

@@ -65,8 +65,8 @@ class Installation:
             return (
                 (manifest.name, manifest.device, manifest.provider, manifest.guards_capture),
                 [
-                    (e.spec, e.origin, e.generic_only)
-                    for e in (*manifest.exclusions, *manifest.supplies, *manifest.patches)
+                    (e.spec, e.origin, e.generic_only, [drop.spec for drop in e.drops])
+                    for e in manifest.entries
                 ],
                 [(kernel.path, kernel.spec, locate(kernel)) for kernel in manifest.kernels],
                 [(kernel.path, kernel.spec, locate(kernel)) for kernel in manifest.aten_kernels],

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictStr, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
@@ -65,66 +63,15 @@ def _dotted(value: str) -> str:
     return value
 
 
-def _specifier(value: str) -> str:
-    try:
-        if SpecifierSet(value):
-            return value
-    except InvalidSpecifier:
-        pass
-    raise invalid(f"`{value}` is not a version range", 'write it like "<5.4" or ">=3.3,<3.7"')
-
-
 Name = Annotated[StrictStr, _word("a plain name", "flagos")]
 Id = Annotated[StrictStr, _word("a valid id", "float-modulo", extra="-.")]
 Dotted = Annotated[StrictStr, AfterValidator(_dotted)]
 NonEmpty = Annotated[StrictStr, Field(min_length=1)]
-VersionRange = Annotated[StrictStr, AfterValidator(_specifier)]
 Reason = Annotated[
     StrictStr,
     WithJsonSchema({"type": "string", "minLength": 1}),
     Field(description="Why this entry exists, for the reviewer who has to decide on it."),
 ]
-
-
-class Versions(Model):
-    """The package versions that an entry applies to. A package left out may have any version."""
-
-    flag_gems: VersionRange | None = Field(None, alias="flag_gems")
-    torch: VersionRange | None = None
-    triton: VersionRange | None = None
-
-    def ranges(self) -> dict[str, str]:
-        return {package: wanted for package, wanted in self if wanted is not None}
-
-    def mismatch(self, installed: dict[str, str]) -> str | None:
-        """Why the entry does not apply to these versions, or None if it does.
-
-        Vendor builds and pre-releases count as their base version. A version that cannot be
-        read counts as a match, because applying an exclusion is the safe mistake.
-        """
-        for package, wanted in self.ranges().items():
-            try:
-                version = Version(installed.get(package, "")).base_version
-            except InvalidVersion:
-                continue
-            if not SpecifierSet(wanted).contains(version):
-                return f"needs {package} {wanted}, and this is {installed[package]}"
-        return None
-
-
-def satisfiable(wanted: str) -> bool:
-    """Whether any release lies in a range. It tries each bound and the release just above it."""
-    specifiers = SpecifierSet(wanted)
-    candidates = ["0"]
-    for specifier in specifiers:
-        try:
-            release = Version(specifier.version.removesuffix(".*")).release
-        except InvalidVersion:
-            continue
-        bound = ".".join(map(str, release))
-        following = ".".join(map(str, (*release[:-1], release[-1] + 1)))
-        candidates += [bound, f"{bound}.0.0.0.1", following]
-    return any(map(specifiers.contains, candidates))
 
 
 def optional_in_overlays(schema: dict[str, Any]) -> None:

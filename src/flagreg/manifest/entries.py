@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, StrictStr, model_validator
 
-from flagreg.manifest.base import Id, Model, NonEmpty, Reason, Versions, invalid
+from flagreg.manifest.base import Id, Model, NonEmpty, Reason, invalid
 from flagreg.manifest.conditions import When
-from flagreg.manifest.dates import DayOrNumber
+from flagreg.manifest.dates import Day, DayOrNumber
 from flagreg.manifest.repairs import Remedies
+from flagreg.manifest.versions import Versions
 
 Symptom = Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"]
 Probe = Literal["exact-multiples", "int64-fill"]
@@ -50,7 +51,19 @@ class Evidence(Model):
         return ", ".join(filter(None, parts))
 
 
-class Justified(Model):
+class Owned(Model):
+    """An entry that someone may answer for."""
+
+    owner: NonEmpty | None = Field(None, description="Who to ask: a person, a team or an address.")
+    review_by: Day | None = Field(None, description="After this day, `flagreg check` warns.")
+
+    def upkeep(self) -> dict[str, str]:
+        """Those of `owner` and `review-by` that are set, as text."""
+        keys = {"owner": self.owner, "review-by": self.review_by}
+        return {key: str(value) for key, value in keys.items() if value}
+
+
+class Justified(Owned):
     """An entry with a rationale."""
 
     id: Id | None = Field(None, description="Names the entry in reports, and for [[drop]].")
@@ -86,8 +99,11 @@ class Supply(Justified):
     instead: Remedies = Field(min_length=1, description="Remedies to try in order.")
 
 
-class Drop(Model):
-    """Removes an exclusion, a supply or a patch that was inherited through `extends`."""
+class Drop(Owned):
+    """Removes an inherited exclusion, supply or patch, or some of its ops."""
 
     id: Id
+    ops: tuple[StrictStr, ...] = Field(
+        (), min_length=1, description="aten names. Leave this out to drop the whole entry."
+    )
     reason: Reason

@@ -248,14 +248,23 @@ def _is_bundled(source: Source) -> bool:
 
 def _apply_drops(result: Draft) -> None:
     by_handle: dict[str, Entry[Justified]] = {}
+    gone: dict[str, Entry[Drop]] = {}
     for entry in result.entries:  # within each file, drops come first
         if isinstance(entry.spec, Drop):
-            if target := by_handle.pop(entry.spec.id, None):
-                result.dropped[target] = entry
+            if target := by_handle.get(entry.spec.id):
+                if entry.source.get((*entry.location, "ops")) is None:
+                    result.dropped[by_handle.pop(entry.spec.id)] = gone[entry.spec.id] = entry
+                elif isinstance(target.spec, PatchEntry):
+                    message = f"`{target.label}` is a patch, which has no ops to drop"
+                    result.problems.append(entry.problem(("ops",), message, "delete `ops`"))
+                else:
+                    target.drops.append(entry)
                 continue
             message = f"no inherited exclusion or patch has the id `{entry.spec.id}`"
             suggestion = "delete this entry"
-            if 0 < len(by_handle) < 500:
+            if earlier := gone.get(entry.spec.id):
+                suggestion += f", since {earlier.origin} has dropped that one"
+            elif 0 < len(by_handle) < 500:
                 suggestion = choose_from(entry.spec.id, list(by_handle))
         elif (handle := entry.spec.handle) and by_handle.setdefault(handle, entry) is not entry:
             if _is_bundled(by_handle[handle].source) and not _is_bundled(entry.source):

@@ -1,6 +1,6 @@
 """One manifest file as a model, and the manifest that results from a chain of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -177,6 +177,8 @@ class Entry(Generic[Spec]):
     spec: Spec
     source: Source
     location: Location
+    drops: "list[Entry[Drop]]" = field(default_factory=list)
+    """Those that take back some of its ops. Only an inventory can tell which overloads remain."""
 
     @property
     def origin(self) -> str:
@@ -260,6 +262,16 @@ class Manifest:
     @property
     def name(self) -> str:
         return self.path.stem
+
+    @property
+    def entries(self) -> tuple[Entry[Justified], ...]:
+        """The patches, exclusions and supplies that are not dropped whole."""
+        return (*self.patches, *self.exclusions, *self.supplies)
+
+    @property
+    def drops(self) -> list[tuple[Entry[Justified], Entry[Drop]]]:
+        """Each drop that has an effect, after the entry that it is of."""
+        return [*self.dropped.items(), *((e, drop) for e in self.entries for drop in e.drops)]
 
     def without_routes(self) -> "Manifest":
         """A copy that sends no aten call to a vendored kernel."""

@@ -171,9 +171,7 @@ def _syntax_error(path: Path, text: str, error: tomli.TOMLDecodeError) -> Manife
     elif error.msg == "Invalid value" and (word := _WORD.match(text, error.pos)):
         message, suggestion = _bare_word(word[0])
     elif re.search(r"\b(date|review-by)\s*=\s*\d+[-/.]", bare) and "overwrite" not in error.msg:
-        suggestion = (
-            "write a day that exists, like 2026-03-31, and look for other slips on the line"
-        )
+        suggestion = "write a day that exists, like 2026-03-31, and read the rest of the line"
     elif "overwrite" in error.msg:
         suggestion = "a key appears twice in one table: is an [[exclude]] line missing?"
     elif "\\" in line:

@@ -1,15 +1,19 @@
-"""Tells which build of a provider is installed, without importing it."""
+"""Tells which builds and versions are installed, without importing anything."""
 
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from flagreg.manifest.entries import Justified
 from flagreg.manifest.lock import DIGEST_LENGTH
+from flagreg.manifest.models import Entry
+from flagreg.manifest.versions import INVENTORIED
 
 _VERSION = re.compile(rb"""^__version__ = (?:version = )?["']([\w.+!-]+)["']""", re.MULTILINE)
 _VERSION_FILE = "_version.py"
@@ -38,6 +42,17 @@ def version(root: Path) -> str | None:
                 return found[1].decode().partition("+")[0]
     beside = importlib.metadata.distributions(name=root.stem, path=[str(root.parent)])
     return next((each.version.partition("+")[0] for each in beside), None)
+
+
+def versions_for(entries: Iterable[Entry[Justified]], known: dict[str, str]) -> dict[str, str]:
+    """Adds to an inventory's versions those of the other distributions that entries name."""
+    names = {name for entry in entries for name in entry.spec.versions.ranges()}
+    found = {}
+    for name in sorted(names.difference(INVENTORIED, known)):
+        # A distribution that is missing, or whose metadata is broken, has no version.
+        with suppress(importlib.metadata.PackageNotFoundError, OSError, ValueError, KeyError):
+            found[name] = importlib.metadata.version(name)
+    return known | {name: version for name, version in found.items() if version}
 
 
 @cache

@@ -1,11 +1,11 @@
 """A rule: a condition, an action, and the manifest entry that they came from."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flagreg.aten.names import family
-from flagreg.manifest.entries import Exclusion, Supply
+from flagreg.manifest.entries import Drop, Exclusion, Supply
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Entry
 from flagreg.manifest.patches import ActionPatch
@@ -42,6 +42,14 @@ class ExclusionRule(Rule):
     """For each of its names, the overloads that it stands for. An unknown name has none."""
     matched: tuple[list[str], ...]
     """For each of its names, the overloads that have calls which can meet the condition."""
+    dropped: Mapping[str, Entry[Drop]] = field(default_factory=dict)
+    """The overloads that a drop has taken out of `named` and `matched`."""
+    _whole: "ExclusionRule | None" = None
+
+    @property
+    def as_written(self) -> "ExclusionRule":
+        """The rule before any of its ops were dropped."""
+        return self._whole or self
 
     @property
     def keys(self) -> list[str]:
@@ -58,16 +66,30 @@ class SupplyRule(Rule):
 
     entry: Entry[Supply]
     keys: list[str]
+    dropped: Mapping[str, Entry[Drop]]
+    """The overloads that a drop has taken out of `keys`."""
+
+
+def _dropped(
+    entry: Entry[Any], keys: Collection[str], inventory: Inventory
+) -> dict[str, Entry[Drop]]:
+    """Those of an entry's keys that are taken back, each with the first drop that names it."""
+    found: dict[str, Entry[Drop]] = {}
+    for drop in entry.drops:
+        for key in (key for name in drop.spec.ops for key in inventory.resolve(name)):
+            if key in keys:
+                found.setdefault(key, drop)
+    return found
 
 
 def for_supply(entry: Entry[Supply], inventory: Inventory, kernels: AtenKernels) -> SupplyRule:
     names = entry.spec.ops or [
         family(key) for remedy in entry.spec.instead for key in kernels.get(remedy.kernel, ())
     ]
-    keys = list(dict.fromkeys(key for name in names for key in inventory.resolve(name)))
-    return SupplyRule(
-        ALWAYS, PREVIOUS_KERNEL, entry=entry, why=f"supplied ({entry.label})", keys=keys
-    )
+    named = dict.fromkeys(key for name in names for key in inventory.resolve(name))
+    dropped, why = _dropped(entry, named, inventory), f"supplied ({entry.label})"
+    keys = [key for key in named if key not in dropped]
+    return SupplyRule(ALWAYS, PREVIOUS_KERNEL, entry=entry, why=why, keys=keys, dropped=dropped)
 
 
 def for_exclusion(entry: Entry[Exclusion], inventory: Inventory) -> ExclusionRule:
@@ -78,7 +100,7 @@ def for_exclusion(entry: Entry[Exclusion], inventory: Inventory) -> ExclusionRul
     def can_match(key: str) -> bool:
         return not (condition and obstacle(condition, inventory.arguments_of(key)))
 
-    return ExclusionRule(
+    whole = ExclusionRule(
         condition,
         PREVIOUS_KERNEL,
         entry=entry,
@@ -86,6 +108,14 @@ def for_exclusion(entry: Entry[Exclusion], inventory: Inventory) -> ExclusionRul
         named=named,
         matched=tuple(list(filter(can_match, keys)) for keys in named),
     )
+    if not entry.drops:
+        return whole
+    dropped = _dropped(entry, {key for keys in named for key in keys}, inventory)
+    named, matched = (
+        tuple([key for key in keys if key not in dropped] for keys in each)
+        for each in (whole.named, whole.matched)
+    )
+    return replace(whole, named=named, matched=matched, dropped=dropped, _whole=whole)
 
 
 def for_patch(entry: Entry[ActionPatch]) -> Rule:

@@ -13,7 +13,7 @@ from flagreg.manifest.entries import Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import ActionPatch, Patch, RebindSubOps
-from flagreg.rules import precautions
+from flagreg.rules import installed, precautions
 from flagreg.rules import repairs as repairing
 from flagreg.rules import rule as rules
 from flagreg.rules.conditions import ALWAYS
@@ -119,6 +119,8 @@ class RuleTable:
     patches: tuple[Entry[Patch], ...]
     lapsed: dict[Entry[Justified], str]
     """Entries whose `versions` rule them out, and how."""
+    versions: dict[str, str]
+    """The inventory's, and those that were found of the other distributions that entries name."""
     unreviewed: tuple[str, ...] = ()
     """The keys whose kernel would get calls, and is not in the manifest's lock."""
     implied: tuple[ExclusionRule, ...] = ()
@@ -138,19 +140,27 @@ class RuleTable:
         names = {
             name
             for rule in self.exclusions
-            for name, keys in zip(rule.entry.spec.ops, rule.matched, strict=True)
+            for name, keys in zip(rule.entry.spec.ops, rule.as_written.matched, strict=True)
             if rule.entry not in self.lapsed and self.routes.keys().isdisjoint(keys)
+            if not (keys and all(key in rule.dropped for key in keys))
         }
         return sorted(names)
 
+    def doubts(self, entry: Entry[Justified]) -> list[str]:
+        """Why an entry is in force though some of its `versions` could not be tested."""
+        return list(entry.spec.versions.doubts(self.versions).values())
+
     @cached_property
-    def dropped(self) -> list[ExclusionRule]:
-        """The exclusions that an overlay has removed."""
-        return [
-            rules.for_exclusion(entry, self.inventory)
-            for entry in self.manifest.dropped
-            if isinstance(entry.spec, Exclusion)
-        ]
+    def written(self) -> dict[Entry[Any], ExclusionRule | SupplyRule]:
+        """The rule of each exclusion and supply, those that are dropped whole too."""
+        kernels = repairing.overloads(self.manifest.aten_kernels, self.inventory)
+        found: dict[Entry[Any], ExclusionRule | SupplyRule] = {r.entry: r for r in self.exclusions}
+        for entry in (*self.manifest.supplies, *self.manifest.dropped):
+            if isinstance(entry.spec, Exclusion):
+                found[entry] = rules.for_exclusion(entry, self.inventory)
+            elif isinstance(entry.spec, Supply):
+                found[entry] = rules.for_supply(entry, self.inventory, kernels)
+        return found
 
     def counts(self) -> dict[str, int]:
         """Counts routes by status. `registered` includes `conditional`, and is split by origin."""
@@ -168,7 +178,8 @@ class RuleTable:
 
 
 def applicable_patches(manifest: Manifest, versions: dict[str, str]) -> tuple[Entry[Patch], ...]:
-    return tuple(entry for entry in manifest.patches if not entry.spec.versions.mismatch(versions))
+    found = installed.versions_for(manifest.patches, versions)
+    return tuple(entry for entry in manifest.patches if not entry.spec.versions.mismatch(found))
 
 
 def build_table(
@@ -178,6 +189,7 @@ def build_table(
     exclusions: Sequence[ExclusionRule] | None = None,
     on_device: Callable[[str], bool] | None = None,
     left_out: Collection[str] = (),
+    versions: dict[str, str] | None = None,
 ) -> RuleTable:
     """Builds a manifest's table.
 
@@ -187,10 +199,13 @@ def build_table(
         on_device: whether an op stays on the device unaided. By default none does. It is not
             asked about a device that PyTorch has built in, which has every op.
         left_out: the keys that the program does not want on the provider's kernels.
+        versions: what entries' ranges are tested with, in place of what is installed.
     """
+    if versions is None:
+        versions = installed.versions_for(manifest.entries, inventory.versions)
     if exclusions is None:
         exclusions = [rules.for_exclusion(entry, inventory) for entry in manifest.exclusions]
-    build = partial(_build, manifest, inventory, host_kernels, exclusions, on_device)
+    build = partial(_build, manifest, inventory, host_kernels, exclusions, on_device, versions)
     table, lock, version = build(), manifest.lock, inventory.versions.get(manifest.provider.name)
     reached = {key: route.row for key, route in table.routes.items() if route.reaches_kernel}
     unreviewed = tuple(
@@ -212,16 +227,12 @@ def _build(
     host_kernels: Collection[str],
     exclusions: Sequence[ExclusionRule],
     on_device: Callable[[str], bool] | None,
+    versions: dict[str, str],
     unreviewed: tuple[str, ...] = (),
     implied: tuple[ExclusionRule, ...] = (),
 ) -> RuleTable:
-    entries: tuple[Entry[Justified], ...] = (
-        *manifest.patches,
-        *manifest.exclusions,
-        *manifest.supplies,
-    )
-    lapsed = {e: why for e in entries if (why := e.spec.versions.mismatch(inventory.versions))}
-    patches = applicable_patches(manifest, inventory.versions)
+    lapsed = {e: why for e in manifest.entries if (why := e.spec.versions.mismatch(versions))}
+    patches = tuple(entry for entry in manifest.patches if entry not in lapsed)
     rows = inventory.table(manifest.provider.backend)
 
     excluding: dict[str, list[ExclusionRule]] = {key: [] for key in rows}
@@ -282,6 +293,7 @@ def _build(
         exclusions=tuple(exclusions),
         patches=patches,
         lapsed=lapsed,
+        versions=versions,
         unreviewed=unreviewed,
         implied=implied,
     )
@@ -320,13 +332,16 @@ def _supplies(entries: Iterable[Entry[Supply]], remedies: Remedies) -> defaultdi
 def _repaired(
     route: Route,
     patches: Sequence[Rule],
-    supplies: Sequence[Rule],
+    supplies: Collection[Rule],
     implied: Sequence[Rule],
     remedies: Remedies,
     manifest: Manifest,
 ) -> Route:
     """Adds to a route the repairs that can serve its op."""
-    written = [r for r in (*route.all_exclusions, *route.precautions) if r not in implied]
+    written = dict.fromkeys(
+        r for r in (*route.all_exclusions, *route.precautions) if r not in implied
+    )
+    supplies = dict.fromkeys(supplies)
     ordered = repairing.in_precedence((*written, *patches, *supplies), manifest.sources)
     outright = (n for n, r in enumerate(ordered, 1) if r in written and not r.condition)
     reached = ordered[: next(outright, None)]

@@ -25,10 +25,8 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
     """Lists the names to exclude: Torch-FL's overloads if `by_key`, or FlagGems' functions."""
     exact = checked.table
     # A list cannot tell which versions it is read with. With none known, no entry lapses.
-    unversioned = checked.inventory.model_copy(update={"versions": {}})
-    plan = build_table(
-        replace(checked.manifest, lock=None), unversioned, exclusions=checked.exclusions
-    )
+    unlocked = replace(checked.manifest, lock=None)
+    plan = build_table(unlocked, checked.inventory, exclusions=checked.exclusions, versions={})
     asked = [(key, rule) for key, route in plan.routes.items() for rule in route.all_exclusions]
     asked += [(key, rule) for key, route in exact.routes.items() for rule in route.precautions]
     if by_key:  # Torch-FL brings its own FlagGems, which may have kernels that this one lacks

@@ -168,6 +168,11 @@ class Report:
                 rationale.manifests.append(column.name)
                 if why := lapsed.get(entry):
                     rationale.notes.append(f"It does not apply to {column.name}: it {why}.")
+                for doubt in column.plan.doubts(entry):
+                    rationale.notes.append(f"It stays in force for {column.name}: {doubt}.")
+                for drop in entry.drops:
+                    ops = ", ".join(drop.spec.ops)
+                    rationale.notes.append(f"{column.name} drops {ops}: {drop.spec.reason}")
                 if column.results and (retests := column.results.exclusions.get(entry.label)):
                     rationale.notes.append(f"Retest on {column.name}: {retests.status}.")
 

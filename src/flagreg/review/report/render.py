@@ -103,6 +103,7 @@ def _rationale(rationale: Rationale) -> list[str]:
         evidence.insert(1, str(rationale.age or "age unknown"))
     reason = [f"**{exclusion.symptom}**"] if exclusion and exclusion.symptom else []
     reason.append(md.text(entry.spec.reason))
+    reason += [md.text(f"{key}: {value}") for key, value in entry.spec.upkeep().items()]
     name = [md.code(text) for text in dict.fromkeys([entry.label, entry.origin])]
     return ["<br>".join(filter(None, cell)) for cell in (name, scope, reason, evidence)]
 

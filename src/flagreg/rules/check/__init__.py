@@ -1,5 +1,6 @@
 """Checks a manifest against the op inventory, and reports all of its problems at once."""
 
+import datetime
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from typing import Any
 
 from flagreg.errors import ManifestError, Problem
 from flagreg.manifest import loading
-from flagreg.manifest.base import satisfiable
 from flagreg.manifest.entries import Exclusion, Justified
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import DeviceName, FlushBuffer, PatchEntry, UnpinDevice
+from flagreg.manifest.versions import satisfiable
+from flagreg.rules import installed
 from flagreg.rules import inventory as inventories
-from flagreg.rules.check import exclusions, ineffective, kernels, repairs
+from flagreg.rules.check import drops, exclusions, ineffective, kernels, repairs, upkeep
 from flagreg.rules.inventory import Inventory
 from flagreg.rules.rule import ExclusionRule, for_exclusion
 from flagreg.rules.table import RuleTable, build_table
@@ -42,8 +44,16 @@ class Checked:
         return build_table(self.manifest, self.inventory, exclusions=self.exclusions)
 
 
-def check(reference: loading.Reference, inventory_path: Path | None = None) -> Checked:
-    """Load and check a manifest. If it has errors, `ManifestError` lists every problem."""
+def check(
+    reference: loading.Reference,
+    inventory_path: Path | None = None,
+    *,
+    today: datetime.date | None = None,
+) -> Checked:
+    """Load and check a manifest. If it has errors, `ManifestError` lists every problem.
+
+    With `today` it adds the warnings that are for its maintainers, and not for running programs.
+    """
     draft = loading.draft(reference)
     problems = [*draft.problems, *draft.differences()]
     provider = draft.provider
@@ -54,18 +64,24 @@ def check(reference: loading.Reference, inventory_path: Path | None = None) -> C
     backend = provider.backend if provider else next(iter(inventory.tables))
 
     excluded = tuple(for_exclusion(entry, inventory) for entry in draft.kept(Exclusion))
+    # An overlay that drops some ops cannot make its parent's entry invalid.
+    written = [rule.as_written for rule in excluded]
+    versions = installed.versions_for(draft.kept(Justified), inventory.versions)
     problems += _rationale(draft)
-    problems += exclusions.names(excluded, inventory, backend)
+    problems += exclusions.names(written, inventory, backend)
+    problems += drops.problems(draft, inventory, backend)
     barring = draft.lock if provider and provider.unreviewed != "register" else None
-    problems += ineffective.problems(excluded, inventory, backend, barring)
+    in_force = [rule for rule in excluded if not rule.entry.spec.versions.mismatch(versions)]
+    problems += ineffective.problems(in_force, inventory, backend, barring)
     problems += exclusions.near_misses(excluded, inventory, backend)
     problems += exclusions.out_forms(excluded, inventory, backend)
     whole = [rule for rule in excluded if rule.entry not in draft.partial]
     are_repaired = bool(provider and draft.device and provider.is_repairing(draft.device))
     problems += exclusions.shadows(whole, are_repaired=are_repaired)
-    problems += repairs.problems(draft, excluded, inventory, backend)
+    problems += repairs.problems(draft, written, inventory, backend)
     problems += _sections(draft, inventory)
     problems += kernels.problems(draft)
+    problems += upkeep.problems(draft, versions, today) if today else ()
 
     order = {source.path: number for number, source in enumerate(draft.sources)}
     problems.sort(key=lambda problem: (order.get(problem.path, -1), problem.line or 0))
@@ -97,9 +113,12 @@ def _rationale(draft: loading.Draft) -> Iterator[Problem]:
         yield from _reason(entry.spec.reason, entry)
         ranges = entry.spec.versions.ranges() if isinstance(entry.spec, Justified) else {}
         for package, wanted in ranges.items():
-            if not satisfiable(wanted):
+            if not satisfiable(package, wanted):
                 message = f"this range can never hold: no version of {package} is {wanted}"
-                yield entry.problem(("versions", package), message, "a comma means `and`")
+                suggestion = (
+                    "leave out the part after +" if "+" in wanted else "a comma means `and`"
+                )
+                yield entry.problem(("versions", package), message, suggestion)
     for entry in draft.kept(Exclusion):
         if entry.spec.reason.startswith(NO_REASON):
             message = f"no reason was recorded for {one_line(', '.join(entry.spec.ops), 80)}"

@@ -102,7 +102,7 @@ def _each_name(rules: Sequence[ExclusionRule]) -> Iterator[_Name]:
     depths: dict[Path, int] = {}
     for rule in rules:
         entry = rule.entry
-        further = [Clause(*version) for version in entry.spec.versions.ranges().items()]
+        further = [Clause(f"versions.{n}", r) for n, r in entry.spec.versions.specifiers().items()]
         if entry.generic_only:  # a vendor's own entry for the same op has its own reason to stand
             further.append(Clause("kernels", "generic"))
         scope = Condition(*rule.condition, *further)

@@ -4,10 +4,13 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import islice
+from typing import Any
 
 from flagreg.aten.names import family
 from flagreg.errors import Problem
 from flagreg.manifest.lock import Lock
+from flagreg.manifest.models import Entry
+from flagreg.manifest.source import Location
 from flagreg.rules import composites
 from flagreg.rules.applicability import obstacle
 from flagreg.rules.conditions import Condition
@@ -25,7 +28,6 @@ def problems(
 
     `lock` is one that keeps unreviewed kernels off.
     """
-    rules = [rule for rule in rules if not rule.entry.spec.versions.mismatch(inventory.versions)]
     is_routed = _routing_test(rules, inventory, backend)
     rows, version = inventory.table(backend), inventory.versions.get("flag_gems")
     parts_of = cache(partial(composites.of_name, inventory=inventory, backend=backend))
@@ -38,10 +40,16 @@ def problems(
             if routed or parts.is_unknown:
                 left[name] = routed
         if left:
-            at = ("ops", rule.entry.spec.ops.index(next(iter(left))))
+            at: Location = ("ops", rule.entry.spec.ops.index(next(iter(left))))
             message = "; ".join(_message(name, keys) for name, keys in left.items())
             suggestion = _suggestion(rule, left, inventory)
-            yield rule.entry.problem(at, message, suggestion, "ineffective")
+            blamed: Entry[Any] = rule.entry
+            if drops := [
+                rule.dropped[k] for keys in left.values() for k in keys if k in rule.dropped
+            ]:
+                blamed, at = drops[0], ("ops",)
+                suggestion = f"drop {', '.join(f'`{name}`' for name in left)} from the entry too"
+            yield blamed.problem(at, message, suggestion, "ineffective")
 
 
 def _routing_test(

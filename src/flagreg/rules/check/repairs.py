@@ -1,6 +1,7 @@
 """Finds remedies that cannot apply, and what is wrong with supplies and aten kernels."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flagreg.errors import Problem
@@ -24,7 +25,7 @@ def problems(
 ) -> Iterator[Problem]:
     kernels = repairs.overloads(draft.aten_kernels, inventory)
     remedies = Remedies(inventory, inventory.table(backend), kernels)
-    supplies = [for_supply(entry, inventory, kernels) for entry in draft.kept(Supply)]
+    supplies = [for_supply(replace(e, drops=[]), inventory, kernels) for e in draft.kept(Supply)]
     owners: list[Entry[Any] | Declaration[Any]] = [*draft.kept(Supply), *draft.aten_kernels]
     for owner in owners:
         for index, name in enumerate(owner.spec.ops):

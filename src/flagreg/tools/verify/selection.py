@@ -62,7 +62,8 @@ def changed(revision: str, manifest: Manifest, inventory: Inventory) -> set[str]
 
 def _setup(manifest: Manifest) -> object:
     """The parts of a manifest that affect every op."""
-    patches = [e.spec.model_dump(exclude={"id", "reason", "evidence"}) for e in manifest.patches]
+    remarks = {"id", "reason", "evidence", "owner", "review_by"}
+    patches = [entry.spec.model_dump(exclude=remarks) for entry in manifest.patches]
     kernels = [(k.name, k.spec.entry, k.spec.envelope) for k in manifest.aten_kernels]
     return manifest.device, manifest.provider, bool(manifest.lock), patches, kernels
 
