@@ -1,5 +1,6 @@
 """The result of `flagreg diff`. Users keep its JSON, so it carries a version."""
 
+import datetime
 from typing import Literal
 
 from pydantic import BaseModel
@@ -86,6 +87,8 @@ class Rationale(BaseModel):
     evidence: Evidence | None
     fate: str | None = None
     """Why an entry no longer applies."""
+    owner: str | None = None
+    review_by: datetime.date | None = None
 
     @classmethod
     def of(
@@ -103,6 +106,8 @@ class Rationale(BaseModel):
             reason=spec.reason,
             evidence=spec.evidence,
             fate=fate,
+            owner=spec.owner,
+            review_by=spec.review_by,
         )
 
 

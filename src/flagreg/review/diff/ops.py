@@ -1,11 +1,13 @@
 """Compares where two rule tables send each aten op's calls, and the exclusions behind that."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from typing import get_args
 
 from flagreg.aten.names import family
 from flagreg.review.diff import entries
+from flagreg.review.diff.coverage import Coverage
 from flagreg.review.diff.model import Callout, Change, Fact, OpKind
 from flagreg.rules.conditions import Condition
 from flagreg.rules.rule import ExclusionRule
@@ -30,6 +32,8 @@ _TITLES: dict[OpKind, str] = {
     "rationale-changed": "The rationale for excluding {ops} changes",
 }
 _SIDE_EFFECTS: tuple[OpKind, ...] = ("kernel-changed", "leak")
+_MAX_REMARKS = 20
+"""How many of an op's other exclusions a change lists. Each of them may be a change too."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +49,16 @@ class _Cause:
 def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
     groups: dict[_Cause, list[str]] = {}
     moved = set()
+    before, after = _declared(old), _declared(new)
     for key in sorted(old.routes.keys() | new.routes.keys()):
-        effects = list(_effects(key, old, new))
-        moved.update([key] if effects else [])
+        if effects := list(_effects(key, old, new)):
+            moved.add(key)
+            if not any("exclusion dropped" in cause.callouts for cause in effects):
+                effects += _narrowed_elsewhere(before.get(key, ()), after.get(key, ()))
         effects += [_Cause(kind) for kind in _SIDE_EFFECTS if any(_notes(kind, key, old, new))]
         for cause in effects:
             groups.setdefault(cause, []).append(key)
 
-    before, after = _declared(old), _declared(new)
     families = set(map(family, moved))
     both = old.inventory.aten.keys() & new.inventory.aten.keys()
     for key in sorted(((before.keys() | after.keys()) & both) - moved):
@@ -61,6 +67,7 @@ def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
         if not is_implied and (edit := _without_effect(before.get(key, ()), after.get(key, ()))):
             groups.setdefault(edit, []).append(key)
 
+    fates = entries.Fates(old, new)
     for cause, keys in sorted(groups.items(), key=lambda g: get_args(OpKind).index(g[0].kind)):
         names = _shown(keys, old, new)
         one = len(names) == 1
@@ -72,7 +79,7 @@ def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
             callouts=list(cause.callouts),
             ops=names,
             after=_remarks(cause, keys, old, new),
-            removed=entries.removed([rule.entry for rule in cause.removed], old, new),
+            removed=fates.removed([rule.entry for rule in cause.removed], keys),
             added=entries.added([rule.entry for rule in cause.added], new),
         )
 
@@ -109,23 +116,25 @@ def _rerouting(was: _Rules, now: _Rules, route: Route) -> Iterator[_Cause]:
     parts = [(removed, added)]
     if not (removed and added):
         parts = [((rule,), ()) for rule in lost] + [((), (rule,)) for rule in gained]
+    unproven = {rule for rule in gained if rule.entry.spec.evidence is None}
     for removed, added in parts:
         callouts: list[Callout] = ["exclusion dropped"] if lost else []
-        if any(rule in gained and rule.entry.spec.evidence is None for rule in added):
+        if not unproven.isdisjoint(added):
             callouts.append("new exclusion with no evidence")
         yield _Cause(kind, removed, added, tuple(callouts))
 
 
 def _remarks(cause: _Cause, keys: list[str], old: RuleTable, new: RuleTable) -> list[Fact]:
     remarks: dict[str, list[str]] = {}
+    shown = set(cause.added)
     for key in keys:
-        for note in _notes(cause.kind, key, old, new, cause.added):
+        for note in _notes(cause.kind, key, old, new, shown):
             remarks.setdefault(note, []).append(key)
     return [Fact(text=f"{', '.join(listed)}: {note}") for note, listed in remarks.items()]
 
 
 def _notes(
-    kind: OpKind, key: str, old: RuleTable, new: RuleTable, shown: _Rules = ()
+    kind: OpKind, key: str, old: RuleTable, new: RuleTable, shown: Collection[ExclusionRule] = ()
 ) -> Iterator[str]:
     """Remarks on one op that is now on FlagGems, for a change of this kind."""
     before, after = old.routes.get(key), new.routes.get(key)
@@ -149,9 +158,11 @@ def _notes(
     elif kind in ("rejoins", "some-calls-rejoin", "newly-registered"):
         if before and after.row.vendor and not before.row.vendor:
             yield "the vendor now has its own kernel"
-        for rule in after.exclusions:
-            if rule not in shown:
-                yield f"still diverted by {rule.entry.label} when {rule.condition}"
+        others = (rule for rule in after.exclusions if rule not in shown)
+        for rule in islice(others, _MAX_REMARKS):
+            yield f"still diverted by {rule.entry.label} when {rule.condition}"
+        if next(others, None):
+            yield "still diverted by further entries, which `flagreg explain` lists"
 
 
 def _other_conditions(these: _Rules, those: _Rules) -> _Rules:
@@ -159,23 +170,18 @@ def _other_conditions(these: _Rules, those: _Rules) -> _Rules:
     return tuple(rule for rule in these if rule.condition not in known)
 
 
-def _uncovered(these: _Rules, those: _Rules) -> _Rules:
-    """The rules that may divert a call which none of `those` does."""
-    wide = [rule.condition for rule in those]
-    return tuple(r for r in _other_conditions(these, those) if not _is_covered(r.condition, wide))
+def _uncovered(these: _Rules, those: _Rules, *, anywhere: bool = False) -> _Rules:
+    """The rules that may divert a call which none of `those` does.
 
+    With `anywhere`, that call may be on a machine with other distributions installed.
+    """
 
-def _is_covered(narrow: Condition, wide: list[Condition]) -> bool:
-    if any(condition.covers(narrow) for condition in wide):
-        return True
-    # A list of choices may be covered one choice at a time. `all-dtypes` is not such a list.
-    for clause in narrow:
-        choices = clause.value
-        if isinstance(choices, frozenset) and len(choices) > 1 and clause.key != "all-dtypes":
-            others = narrow.clauses - {clause}
-            singles = (replace(clause, value=frozenset([one])) for one in choices)
-            return all(_is_covered(Condition(*others, single), wide) for single in singles)
-    return False
+    def reach(rule: ExclusionRule) -> Condition:
+        further = anywhere and entries.machines(rule.entry.spec)
+        return Condition(*rule.condition, *further) if further else rule.condition
+
+    wide = Coverage(map(reach, those))
+    return tuple(rule for rule in these if not wide.covers(reach(rule)))
 
 
 def _declared(plan: RuleTable) -> dict[str, _Rules]:
@@ -200,8 +206,8 @@ def _without_effect(was: _Rules, now: _Rules) -> _Cause | None:
     added = tuple(rule for content, rule in new.items() if content not in old)
     if not (removed or added):
         return None
-    callouts: list[Callout] = ["exclusion dropped"] if _uncovered(was, now) else []
-    if any(rule.entry.spec.evidence is None for rule in _uncovered(now, was)):
+    callouts: list[Callout] = ["exclusion dropped"] if _uncovered(was, now, anywhere=True) else []
+    if any(rule.entry.spec.evidence is None for rule in _uncovered(now, was, anywhere=True)):
         callouts.append("new exclusion with no evidence")
     elif any(r.entry.spec.evidence for r in removed) and not all(
         r.entry.spec.evidence for r in added
@@ -211,9 +217,18 @@ def _without_effect(was: _Rules, now: _Rules) -> _Cause | None:
     return _Cause("rationale-changed" if same else "no-effect", removed, added, tuple(callouts))
 
 
+def _narrowed_elsewhere(was: _Rules, now: _Rules) -> Iterator[_Cause]:
+    """Finds the exclusions that still apply here, and may no longer with other distributions."""
+    if ranged := [rule for rule in now if entries.machines(rule.entry.spec)]:
+        conditions = {rule.condition for rule in _uncovered(was, now, anywhere=True)}
+        if removed := tuple(rule for rule in was if rule.condition in conditions):
+            added = tuple(rule for rule in ranged if rule.condition in conditions)
+            yield _Cause("no-effect", removed, added, ("exclusion dropped",))
+
+
 def _shown(keys: list[str], old: RuleTable, new: RuleTable) -> list[str]:
     """The names to print: each key that FlagGems has, and a family's name where it has none."""
     rows = [key for key in keys if key in old.routes or key in new.routes]
-    rest = {family(key): key for key in keys if family(key) not in map(family, rows)}
+    rest = set(map(family, keys)) - set(map(family, rows))
     whole = {name for name in rest if set(new.inventory.resolve(name)) <= set(keys)}
-    return sorted({*rows, *whole, *(key for key in keys if family(key) in rest.keys() - whole)})
+    return sorted({*rows, *whole, *(key for key in keys if family(key) in rest - whole)})

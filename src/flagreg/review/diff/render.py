@@ -62,6 +62,8 @@ def _details(entry: Rationale) -> Iterator[tuple[str, str]]:
         "versions": ranges,
         "symptom": entry.symptom,
         "reason": entry.reason,
+        "owner": entry.owner,
+        "review-by": entry.review_by.isoformat() if entry.review_by else None,
     }
     return ((name, value) for name, value in details.items() if value)
 

@@ -55,9 +55,14 @@ def _entries(plan: RuleTable) -> dict[str, _Repairing]:
 def _lines(entry: _Repairing | None) -> list[str]:
     if entry is None:
         return []
-    # The ops of an exclusion are compared with its conditions.
-    ops = sorted(entry.spec.ops) if isinstance(entry.spec, Supply) else []
-    return [f"instead: {', '.join(map(str, entry.spec.instead))}", *(f"op {name}" for name in ops)]
+    # An exclusion's ops, versions and owner are compared with its conditions.
+    lines = [f"instead: {', '.join(map(str, entry.spec.instead))}"]
+    if isinstance(spec := entry.spec, Supply):
+        lines += [f"op {name}" for name in sorted(spec.ops)]
+        lines += [f"versions: {name} {r}" for name, r in sorted(spec.versions.specifiers().items())]
+        lines += [f"{key}: {value}" for key, value in spec.upkeep().items()]
+        lines += sorted({f"dropped: {name}" for drop in entry.drops for name in drop.spec.ops})
+    return lines
 
 
 def _kernels(manifest: Manifest) -> dict[str, list[str]]:

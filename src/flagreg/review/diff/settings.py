@@ -1,7 +1,8 @@
 """Compares two rule tables' versions, [device], [provider], patches and workspaces."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 from flagreg.manifest.base import Model
@@ -86,28 +87,28 @@ def _parameters(entry: Entry[PatchEntry] | None) -> Values:
 
 
 def _patches(old: RuleTable, new: RuleTable) -> Iterator[Change]:
-    def content(entry: Entry[PatchEntry], plan: RuleTable) -> object:
-        spec, applies = entry.spec, entry in plan.patches
-        return (
-            spec.name,
-            _parameters(entry),
-            applies,
-            entries.versions(spec),
-            entries.rationale(spec),
-        )
+    def content(entry: Entry[PatchEntry], plan: RuleTable) -> Hashable:
+        spec, applies = entry.spec, entry not in plan.lapsed
+        parameters = frozenset(_parameters(entry).items())
+        return spec.name, parameters, applies, entries.versions(spec), entries.rationale(spec)
 
     def unmatched(this: RuleTable, that: RuleTable) -> list[Entry[PatchEntry]]:
-        known = [content(entry, that) for entry in that.manifest.patches]
+        known = {content(entry, that) for entry in that.manifest.patches}
         return [entry for entry in this.manifest.patches if content(entry, this) not in known]
 
     gone, come = unmatched(old, new), unmatched(new, old)
-    for before in gone:
-        alike = [entry for entry in come if entry.spec.name == before.spec.name]
-        after = min(alike, key=lambda entry: entry.label != before.label, default=None)
-        if after:
-            come.remove(after)
-        yield _patch(before, after, old, new)
-    yield from (_patch(None, after, old, new) for after in come)
+    # A patch is paired with one of the same label, or else with any other of its name.
+    labelled = {(entry.spec.name, entry.label): entry for entry in come}
+    pairs = {before: labelled.pop((before.spec.name, before.label), None) for before in gone}
+    spare, paired = defaultdict[str, list[Entry[PatchEntry]]](list), set(pairs.values())
+    for entry in (entry for entry in reversed(come) if entry not in paired):
+        spare[entry.spec.name].append(entry)
+    fates = entries.Fates(old, new)
+    for before, after in pairs.items():
+        if after is None and (alike := spare[before.spec.name]):
+            paired.add(after := alike.pop())
+        yield _patch(before, after, old, new, fates)
+    yield from (_patch(None, after, old, new, fates) for after in come if after not in paired)
 
 
 def _patch(
@@ -115,13 +116,18 @@ def _patch(
     after: Entry[PatchEntry] | None,
     old: RuleTable,
     new: RuleTable,
+    fates: entries.Fates,
 ) -> Change:
     earlier, later = _parameters(before), _parameters(after)
     callouts: list[Callout] = []
     what = verb(before, after)
-    if before in old.patches and after not in new.patches:
+    if before and before not in old.lapsed and (not after or after in new.lapsed):
         callouts.append("patch dropped")
         what = "no longer applies" if after else what
+    elif (
+        before and after and not entries.machines(after.spec).covers(entries.machines(before.spec))
+    ):
+        callouts.append("patch dropped")
     elif before and after and before.spec.evidence and not after.spec.evidence:
         callouts.append("evidence removed")
     return Change(
@@ -130,6 +136,6 @@ def _patch(
         callouts=callouts,
         before=facts(earlier, later, old.manifest, None),
         after=facts(later, earlier, new.manifest, None),
-        removed=entries.removed(filter(None, [before]), old, new),
+        removed=fates.removed(filter(None, [before])),
         added=entries.added(filter(None, [after]), new),
     )
