@@ -298,6 +298,45 @@ def test_a_file_that_is_included_many_times_is_read_once(imported, tmp_path):
     assert set(imported("include 1.conf", "0.conf").reasons) == {"abs.default"}
 
 
+WHITELISTS = {
+    "alone.yaml": "flagos_whitelist: [abs, rms_norm]",
+    "beside.yaml": "flagos_blacklist: [abs, neg]\nflagos_whitelist: [abs]",
+    "merged.yaml": "x: &x {flagos_whitelist: [abs]}\ny: {<<: *x, flagos_blacklist: [abs]}",
+    "two.yaml": "a: {flagos_whitelist: [abs, neg]}\nb: {flagos_whitelist: [abs, mm]}",
+    "env.sh": "export VLLM_FL_FLAGOS_WHITELIST=abs\nVLLM_FL_FLAGOS_BLACKLIST_APPEND=abs",
+}
+
+
+@pytest.mark.parametrize("name", WHITELISTS)
+def test_a_whitelist_keeps_only_its_ops(imported, name):
+    excluded = imported(WHITELISTS[name], name).reasons
+    assert {"abs.default", "neg.default", "mm.default"} - excluded.keys() == {"abs.default"}
+
+
+def test_an_overruled_blacklist_is_named_and_keeps_its_reasons(imported):
+    result = imported("flagos_whitelist: [abs]\nflagos_blacklist:\n- abs\n- neg  # Hangs.")
+    assert result.reasons["neg.default"] == "Hangs."
+    assert "`flagos_blacklist` (line 2) is passed over" in result.audit
+    assert "as the whitelist has them: - abs (line 3)" in result.audit
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("a.yaml", "flagos_whitelist: []\nflagos_blacklist: [abs]", "counts as not set"),
+        ("a.yaml", "flagos_blacklist: [abs]\nflagos_white_list: [mm]", "be `flagos_whitelist`?"),
+        ("a.yaml", "flagos_blacklist: [abs]\nstrict: true", "layers: `strict` (line 2)"),
+        ("a.yaml", "model: {flag_gems_unused: [abs], x: {y: 1}}", "ops: `x` (line 1)."),
+        ("a.yaml", "exclude: [abs]\nx: {include: [mm]}", "top of a file: `include`"),
+        ("a.yaml", "exclude: [{name: abs, dtypes: [half]}]", "in entries: `dtypes`"),
+        ("a.sh", "USE_FLAGGEMS=1\nVLLM_FL_FLAGOS_BLACKLIST=abs", "aten ops: USE_FLAGGEMS."),
+    ],
+)
+def test_what_is_passed_over_is_named(imported, name, text, said):
+    result = imported(text, name)
+    assert (list(result.reasons), said in result.audit) == (["abs.default"], True)
+
+
 BOMB = "a0: &a0 [x, x, x]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(40)
 )
@@ -322,7 +361,8 @@ REFUSED = {
     "pair.yaml": ("exclude:\n  - mm: hangs", "pair.yaml:2: error: this entry is not an op's name"),
     "self.conf": ("abs = gcu\ninclude ./self.conf", "cycle: self.conf -> self.conf"),
     "prose.txt": ("mm and bmm", "separate names with commas"),
-    "allowed.sh": ("VLLM_FL_FLAGOS_WHITELIST=mm", "not a list of aten ops to exclude"),
+    "layers.sh": ("VLLM_FL_OOT_WHITELIST=mm", "not a list of aten ops to exclude"),
+    "both.sh": ("SGLANG_FL_FLAGOS_WHITELIST=mm SGLANG_FL_FLAGOS_BLACKLIST=abs", "both set"),
     "manifest.toml": ("schema = 1", "this is TOML"),
     "huge.txt": ("mm," * 400_000, "too large"),
 }

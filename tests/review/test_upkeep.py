@@ -155,7 +155,8 @@ def test_a_drop_takes_back_some_ops(cli, child):
     statuses |= {"sort.stable": "conditional"}
     for table in (checked.table, build_table(checked.manifest, checked.inventory)):
         assert {key: table.routes[key].status for key in statuses} == statuses
-        assert {"hypot.default", "frac.default"} & table.other_routes.keys() == {"hypot.default"}
+        supplied = {key for key, route in table.all_routes.items() if route.supplies}
+        assert {"hypot.default", "frac.default"} & supplied == {"hypot.default"}
     assert (checked.problems, "linalg_svd" in checked.table.dormant) == ((), False)
     assert "dropped sort, linalg_svd from bad" in cli("plan", path).out
     assert cli("explain", path, "gelu").out.count("`bad` is dropped for gelu_.default at") == 1

@@ -17,6 +17,7 @@ def text(translation: Translation, overlay: Overlay) -> str:
     sections = {
         "Entries that excluded nothing": _idle(translation),
         "Entries that enabled nothing, so their ops are excluded": _not_enabled(translation),
+        "Blacklisted ops that stay on FlagGems, as the whitelist has them": _overruled(translation),
         "Entries that PyTorch turns into other ops, so they apply only to a later FlagGems": (
             _composites(overlay)
         ),
@@ -97,6 +98,11 @@ def _not_enabled(translation: Translation) -> Iterator[str]:
             yield f"{entry.item}: " + (
                 f"FlagGems knows it as {known}." if known else "no such function."
             )
+
+
+def _overruled(translation: Translation) -> Iterator[str]:
+    names = {item.name for item in translation.listing.included}
+    return (str(item) for item in translation.listing.overruled if item.name in names)
 
 
 def _siblings(translation: Translation, overlay: Overlay) -> Iterator[str]:

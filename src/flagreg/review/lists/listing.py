@@ -27,11 +27,17 @@ class Item:
 class Listing:
     source: str
     excluded: list[Item] = field(default_factory=list)
-    included: list[Item] = field(default_factory=list)
-    """If there are any, all other ops are excluded."""
+    whitelists: list[list[Item]] = field(default_factory=list)
+    """An op that any of these lacks is excluded. None is empty."""
+    overruled: list[Item] = field(default_factory=list)
+    """The entries of a blacklist that its runtime does not read, because of a whitelist."""
     by_key: bool = False
     """Whether its runtime takes the names for aten overloads, and not for FlagGems' functions."""
     comments: list[str] = field(default_factory=list)
     """Those that speak of the list, and of no entry in particular."""
     notes: list[str] = field(default_factory=list)
     """What its author should know about the way that it was read."""
+
+    @property
+    def included(self) -> list[Item]:
+        return [item for items in self.whitelists for item in items]

@@ -54,7 +54,9 @@ def arrange(translation: Translation) -> Overlay:
         best = inventory.names_for(keys, translation.backend)
         claims += [(best.get(name, name), reason, e.item) for e in entries for name in e.names]
     reason = f"{NO_REASON} {listing.source} lists the ops to enable, and these are not among them."
-    rest = inventory.names_for(translation.not_included, translation.backend)
+    listed = {key for entry in translation.excluded for key in entry.matched}
+    unlisted = [key for key in translation.not_included if key not in listed]
+    rest = inventory.names_for(unlisted, translation.backend)
     claims += [(name, reason, None) for name in rest.values()]
 
     groups = {reason: Group(reason) for _, reason, _ in claims}

@@ -30,6 +30,11 @@ class Translation:
             self._functions.setdefault(row.function, []).append(key)
         self.excluded = list(map(self._translate, listing.excluded))
         self.included = list(map(self._translate, listing.included))
+        # Where the whitelist leaves an op out too, the blacklist still says why.
+        left_out = set(self.not_included)
+        for entry in map(self._translate, listing.overruled):
+            if entry.item.reason and entry.matched and left_out.issuperset(entry.matched):
+                self.excluded.append(entry)
 
     def _translate(self, item: Item) -> Translated:
         name = item.name
@@ -51,8 +56,9 @@ class Translation:
 
     @cached_property
     def not_included(self) -> list[str]:
-        kept = {key for entry in self.included for key in entry.matched}
-        return [key for key in self.table if key not in kept] if self.included else []
+        matched = {entry.item: entry.matched for entry in self.included}
+        lists = [{key for i in items for key in matched[i]} for items in self.listing.whitelists]
+        return [key for key in self.table if not all(key in kept for kept in lists)]
 
     @cached_property
     def inherited(self) -> dict[str, str]:

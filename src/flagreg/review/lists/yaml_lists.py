@@ -15,16 +15,15 @@ from ruamel.yaml.tokens import ScalarToken
 
 from flagreg.errors import ManifestError
 from flagreg.manifest.source import refusal
+from flagreg.review.lists import yaml_keys
 from flagreg.review.lists.comments import Commented
 from flagreg.review.lists.listing import Item, Listing
-from flagreg.text import closest, one_line
+from flagreg.review.lists.yaml_keys import BLACKLIST, LISTS, WHITELIST, Keys, Pair
+from flagreg.text import one_line
 
 MAX_NODES = 200_000
 """How far aliases may expand a file."""
 
-_AT_THE_TOP = ("include", "exclude")
-_ANYWHERE = ("unsupported_operators", "flagos_blacklist", "flag_gems_unused")
-_OTHER_LAYERS = ("op_backends", "oot_blacklist")
 _PLAIN = re.compile(r"tag:yaml\.org,2002:[a-z]+")
 
 
@@ -39,6 +38,10 @@ class _Reader:
     def __init__(self, path: Path, text: str) -> None:
         self._path, self._text = path, text
         self._sizes: dict[int, int | None] = {}
+        self._listing = Listing(path.name)
+        self._lists: dict[int, list[Item]] = {}
+        self._uses: set[tuple[int, str, bool]] = set()
+        self._unread: list[ScalarNode] = []
         try:
             self._roots: list[Node] = list(YAML(typ="safe", pure=True).compose_all(text))
             self._comments = _comments(text)
@@ -54,7 +57,7 @@ class _Reader:
             self._measure(root)
 
     def _refuse(self, node: Node, message: str, suggestion: str) -> ManifestError:
-        return refusal(self._path, message, suggestion, self._text, _line(node))
+        return refusal(self._path, message, suggestion, self._text, yaml_keys.line(node))
 
     def _measure(self, node: Node) -> int:
         """How many nodes this would be with its aliases expanded."""
@@ -62,7 +65,7 @@ class _Reader:
             if not _PLAIN.fullmatch(str(node.tag)):
                 raise self._refuse(node, f"the tag {node.tag} is not plain data", "delete it")
             self._sizes[id(node)] = None
-            self._sizes[id(node)] = 1 + sum(map(self._measure, _children(node)))
+            self._sizes[id(node)] = 1 + sum(map(self._measure, yaml_keys.children(node)))
         size = self._sizes[id(node)]
         if size is None or size > MAX_NODES:
             message = f"with its aliases expanded, this has more than {MAX_NODES:,} values"
@@ -70,52 +73,83 @@ class _Reader:
         return size
 
     def listing(self) -> Listing:
-        listing = Listing(self._path.name)
-        pairs = [(key, value, top) for root in self._roots for key, value, top in _pairs(root)]
-        found = [(k, v) for k, v, top in pairs if k.value in _ANYWHERE + _AT_THE_TOP * top]
-        for key, value in {id(value): (key, value) for key, value in found}.values():
-            self._add(listing, key.value, value, _line(key))
-        bare = [] if found else [root for root in self._roots if isinstance(root, SequenceNode)]
+        listing, keys = self._listing, Keys(self._roots)
+        found = [key for section in keys.sections for key in self._add_section(section)]
+        bare = [] if keys.sections else [r for r in self._roots if isinstance(r, SequenceNode)]
         for root in bare:
-            self._add(listing, "the file", root, 0)
-        if not (found or bare):
-            self._expect_no_list([key.value for key, _, _ in pairs])
+            listing.excluded += self._items("the file", root, 0)
+        if not (keys.sections or bare):
+            self._expect_no_list(keys)
             listing.notes.append("The file has no `flagos_blacklist`, so it excludes nothing.")
 
-        keys = [key.value for key, _ in found]
+        names = [key.value for key in found]
         if len(found) > 1:
-            places = ", ".join(f"`{key.value}` on line {_line(key)}" for key, _ in found)
+            places = ", ".join(f"`{key.value}` on line {yaml_keys.line(key)}" for key in found)
             listing.notes.append(
                 f"The file has several lists: {places}. A runtime reads only one. The overlay "
                 "excludes what any of them would."
             )
-        if "unsupported_operators" in keys:
+        if "unsupported_operators" in names:
             listing.notes.append(
                 "No code in FlagGems 5.0.2 reads `unsupported_operators`. The audit takes its "
                 "names as `flag_gems.enable(unused=...)` would."
             )
-        if others := [f"`{k.value}`" for k, _, top in pairs if top and k.value in _OTHER_LAYERS]:
+        if WHITELIST in names:
             listing.notes.append(
-                f"Not imported, as it concerns the plugin's own layers: {', '.join(others)}."
+                f"Only some builds of the plugins read `{WHITELIST}` from a file. The others take "
+                "a whitelist from their FLAGOS_WHITELIST variable alone, and ignore this key."
             )
+        listing.notes += () if bare else keys.notes()
+        if self._unread:
+            listing.notes.append(f"Passed over, in entries: {yaml_keys.named(self._unread)}.")
         return listing
 
-    def _expect_no_list(self, keys: list[str]) -> None:
-        """Raises unless a file with no list is a plugin's settings, with no misspelt key."""
-        known, message = (*_AT_THE_TOP, *_ANYWHERE), "this file has no list of ops"
-        for key in keys[:200]:
-            if key not in (*known, *_OTHER_LAYERS) and (match := closest(key, known)):
-                suggestion = f"is `{key}` meant to be `{match}`? If so, its runtime ignores it too"
-                raise refusal(self._path, message, suggestion)
-        if {"prefer", *_OTHER_LAYERS}.isdisjoint(keys):
-            raise refusal(self._path, message, f"it needs one of these keys: {', '.join(known)}")
+    def _add_section(self, section: list[Pair]) -> Iterator[ScalarNode]:
+        """Adds one mapping's lists, and yields the keys of those that count."""
+        listing = self._listing
+        # An alias repeats a list, which is read once.
+        new = [(key, value) for key, value in section if id(value) not in self._lists]
+        for key, value in new:
+            self._lists[id(value)] = self._items(key.value, value, yaml_keys.line(key))
+        has_whitelist = any(k.value == WHITELIST and self._lists[id(v)] for k, v in section)
+        for key, value in section:
+            items, is_overruled = self._lists[id(value)], key.value == BLACKLIST and has_whitelist
+            if (use := (id(value), key.value, is_overruled)) in self._uses:
+                continue
+            self._uses.add(use)
+            if is_overruled:
+                listing.overruled += items
+                listing.notes.append(
+                    f"{yaml_keys.named([key])} is passed over, since in the plugins a whitelist "
+                    f"overrides any blacklist. The overlay follows `{WHITELIST}`."
+                )
+            elif key.value == WHITELIST and not items:
+                listing.notes.append(f"{yaml_keys.named([key])} is empty, so it counts as not set.")
+            elif key.value in ("include", WHITELIST):
+                listing.whitelists += [items] * bool(items)
+                yield key
+            else:
+                listing.excluded += items
+                yield key
 
-    def _add(self, listing: Listing, key: str, value: Node, line: int) -> None:
+    def _expect_no_list(self, keys: Keys) -> None:
+        """Raises unless a file with no list is a plugin's settings, with no misspelt key."""
+        message = "this file has no list of ops"
+        for key, match in keys.slips():
+            suggestion = f"is `{key.value}` meant to be `{match}`? Its runtime ignores it too"
+            raise refusal(self._path, message, suggestion)
+        if {"prefer", "op_backends", "oot_blacklist"}.isdisjoint(k.value for k in keys.others):
+            raise refusal(self._path, message, f"it needs one of these keys: {', '.join(LISTS)}")
+
+    def _items(self, key: str, value: Node, line: int) -> list[Item]:
+        listing = self._listing
         if isinstance(value, SequenceNode):
             items = [self._item(node) for node in value.value if not _is_null(node)]
         elif isinstance(value, ScalarNode):
             names = [] if _is_null(value) else value.value.replace(",", " ").split()
-            items = [Item(name, listing.source, _line(value)) for name in names if name != "-"]
+            items = [
+                Item(name, listing.source, yaml_keys.line(value)) for name in names if name != "-"
+            ]
             if items:
                 listing.notes.append(
                     f"`{key}` is a string, where its runtime expects a list. It was split up."
@@ -123,49 +157,30 @@ class _Reader:
         else:
             raise self._refuse(value, f"`{key}` must be a list", "start each entry with `- `")
         # An alias leads to a list that is written elsewhere, with its comments.
-        start = line if _line(value) >= line else _line(value)
+        start = line if yaml_keys.line(value) >= line else yaml_keys.line(value)
         items, comments = Commented(self._text, self._comments).attach(items, start)
-        (listing.included if key == "include" else listing.excluded).extend(items)
         listing.comments += comments
+        return items
 
     def _item(self, node: Node) -> Item:
         fields = {"name": node}
         if isinstance(node, MappingNode):
-            fields = {key.value: value for key, value, top in _pairs(node) if top}
+            fields = {key.value: value for key, value in yaml_keys.pairs(node)}
+            self._unread += (
+                k for k, _ in yaml_keys.pairs(node) if k.value not in ("name", "reason")
+            )
         name, reason = fields.get("name"), fields.get("reason")
         if not isinstance(name, ScalarNode) or isinstance(reason, MappingNode | SequenceNode):
             suggestion = "write `- mul`, or `- name: mul` with a line of text as its `reason`"
             raise self._refuse(node, "this entry is not an op's name", suggestion)
         text = "" if reason is None or _is_null(reason) else reason.value
-        if reason is not None and _line(reason) != _line(name):
-            text = f"{text.strip()} {self._comments.get(_line(reason), '').strip()}"
-        return Item(name.value, self._path.name, _line(name), text)
-
-
-def _line(node: Node) -> int:
-    return int(node.start_mark.line) + 1
+        if reason is not None and yaml_keys.line(reason) != yaml_keys.line(name):
+            text = f"{text.strip()} {self._comments.get(yaml_keys.line(reason), '').strip()}"
+        return Item(name.value, self._path.name, yaml_keys.line(name), text)
 
 
 def _is_null(node: Node) -> bool:
     return str(node.tag).endswith(":null")
-
-
-def _children(node: Node) -> list[Node]:
-    if isinstance(node, MappingNode):
-        return [part for pair in node.value for part in pair]
-    return list(node.value) if isinstance(node, SequenceNode) else []
-
-
-def _pairs(node: Node, top: bool = True) -> Iterator[tuple[ScalarNode, Node, bool]]:
-    """Every key and its value, and whether it belongs to `node` itself."""
-    if isinstance(node, MappingNode):
-        for key, value in node.value:
-            if isinstance(key, ScalarNode):
-                yield key, value, top
-                yield from _pairs(value, top and key.value == "<<")
-    else:
-        for child in _children(node):
-            yield from _pairs(child, top=False)
 
 
 def _comments(text: str) -> dict[int, str]:
