@@ -28,7 +28,12 @@ def inert(lines: str) -> str:
 
 def inert_json(value: object, *, indent: int | None = None, only_ascii: bool = True) -> str:
     """Writes JSON that a CI log does not obey. Without `only_ascii`, it suits TOML and YAML."""
-    return json.dumps(value, indent=indent, ensure_ascii=only_ascii).replace("##[", "##\\u005b")
+    return inert_dump(json.dumps(value, indent=indent, ensure_ascii=only_ascii))
+
+
+def inert_dump(dumped: str) -> str:
+    """Escapes JSON text for a CI log, and keeps its value."""
+    return dumped.replace("##[", "##\\u005b")
 
 
 def say(message: str) -> None:

@@ -136,7 +136,17 @@ def test_in_problems_and_annotations(cli, manifest):
         "::error file=%3A%3Ac.toml,line=3",
         "\\::c.toml: 1 problem",
     ]
-    assert "\x1b" not in lines[0]
+    assert_inert(lines[0].removeprefix("::"))
+
+
+def test_annotations_past_githubs_limit_are_counted_and_kept_as_text(cli, manifest):
+    ops = json.dumps([f"##[error]{number}" for number in range(13)])
+    path = manifest(f'[[exclude]]\nops = {ops}\nreason = "Hangs."')
+    *lines, notice = cli("check", path, "--format", "github").out.splitlines()
+    assert sum(line.startswith("::error ") for line in lines) == 10
+    assert re.fullmatch(r"::notice .*::.* has 3 more errors\.", notice)
+    assert sum("unknown op" in line for line in lines) == 13
+    assert "##[" not in "".join(lines)
 
 
 PIECES = [*"\\`*_[]()<>|~&#!@$:-=+.1a \n", "www.a.b", "http://a.b", "a@b.c", "&lt;", "<!--", "é"]

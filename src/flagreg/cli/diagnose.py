@@ -21,7 +21,7 @@ from flagreg.cli.options import (
     load,
 )
 from flagreg.cli.tools import INTERRUPTED, CommandArgument, OpsOption, ProposeOption, TimeoutOption
-from flagreg.text import say
+from flagreg.text import inert_dump, say
 
 
 class Method(str, Enum):
@@ -119,7 +119,7 @@ def diagnose(
         except KeyboardInterrupt:
             say("interrupted")
         text = diagnosis.model_dump_json(indent=1)
-        print(text if as_json else summary.text(diagnosis, folder), flush=True)
+        print(inert_dump(text) if as_json else summary.text(diagnosis, folder), flush=True)
         files.replace(folder / "diagnosis.json", f"{text}\n".encode())
         if propose and (diagnosis.culprits or diagnosis.clean):
             tools.propose(propose, checked, diagnoser.proposals())

@@ -15,7 +15,7 @@ from flagreg.errors import ActivationError, cause_of
 from flagreg.manifest import loading
 from flagreg.rules import inventory as inventories
 from flagreg.rules.inventory import Inventory
-from flagreg.text import one_line
+from flagreg.text import inert, one_line
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def _take(reference: str) -> str:
         from flagreg.providers import snapshot
 
         where = accelerator.describe()
-        print(f"reading {one_line(manifest.name)}'s table on {where}", file=sys.stderr)
+        print(inert(f"reading {one_line(manifest.name)}'s table on {where}"), file=sys.stderr)
         Installation(manifest, accelerator).load_provider()
         return snapshot.complete(accelerator.provider).dumps()
     except Exception as error:
@@ -117,6 +117,8 @@ def _compare(stored: Inventory, live: Inventory, path: Path, *, whole: bool) -> 
         live = live.model_copy(update={"decompositions": {}})
     old, new = (each.dumps().splitlines(keepends=True) for each in (stored, live))
     if old != new:
-        sys.stdout.writelines(difflib.unified_diff(old, new, str(path), "installed", n=0))
+        sys.stdout.writelines(
+            map(inert, difflib.unified_diff(old, new, str(path), "installed", n=0))
+        )
         fail(f"{path} has drifted from what is installed", 1)
     print("the inventory matches what is installed")

@@ -28,7 +28,7 @@ from flagreg.errors import ManifestError, Problem
 from flagreg.manifest.loading import shipped
 from flagreg.manifest.models import json_schema
 from flagreg.provenance import audit, location
-from flagreg.review.annotations import annotation
+from flagreg.review.annotations import Annotations
 from flagreg.rules import check as checking
 from flagreg.rules import precautions
 from flagreg.text import count, inert, inert_json, one_line, say
@@ -71,18 +71,17 @@ def check(
         elif unreviewed := checked.table.unreviewed:
             say(f"warning: {precautions.notice(checked.manifest, len(unreviewed))}")
     failed = False
-    annotated: set[str] = set()  # manifests that share a parent share its problems
+    annotations = Annotations()
     for reference, problems in results:
         findings = sum(problem.severity != "warning" for problem in problems)
         verdict = count(findings, "problem") if findings else "ok"
         if warnings := len(problems) - findings:
             verdict += f", {count(warnings, 'warning')}"
-        lines = list(map(str, problems))
-        if form is Format.github:
-            lines = [line for line in map(annotation, problems) if line not in annotated]
-            annotated.update(lines)
+        lines = annotations.lines(problems) if form is Format.github else map(str, problems)
         print(*lines, inert(f"{one_line(reference)}: {verdict}"), sep="\n")
         failed = failed or findings > 0
+    if rest := annotations.rest():
+        print(rest)
     raise typer.Exit(failed)
 
 

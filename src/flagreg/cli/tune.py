@@ -12,7 +12,7 @@ from flagreg.cli.options import JsonOption, ManifestArgument, fail, load
 from flagreg.cli.tools import CommandArgument, ProposeOption
 from flagreg.manifest import loading, source
 from flagreg.rules.table import build_table
-from flagreg.text import say
+from flagreg.text import inert_dump, say
 
 
 def tune(
@@ -58,7 +58,7 @@ def tune(
         finally:
             if result.ops:
                 text = result.model_dump_json(indent=1)
-                print(text if as_json else summary.text(result), flush=True)
+                print(inert_dump(text) if as_json else summary.text(result), flush=True)
                 files.replace(folder / "tuning.json", f"{text}\n".encode())
         if propose and result.trial and result.trial.faster:
             tools.propose(propose, checked, proposals)

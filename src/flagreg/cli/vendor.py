@@ -12,7 +12,7 @@ from flagreg.cli.options import fail
 from flagreg.provenance import record as records
 from flagreg.provenance.git import VendorError
 from flagreg.provenance.record import Origin
-from flagreg.text import count, one_line
+from flagreg.text import count, inert, one_line
 
 app = typer.Typer(
     help="Keep kernels under vendor/, with a record of where they came from.",
@@ -38,7 +38,11 @@ def _folder(name: str, root: Path) -> Iterator[Path]:
     except (VendorError, OSError) as error:
         fail(str(error), 1)
     recorded, _ = records.read(folder)
-    print(one_line(f"{folder}: {count(len(recorded.files), 'file')} recorded; {recorded.origin}"))
+    print(
+        inert(
+            one_line(f"{folder}: {count(len(recorded.files), 'file')} recorded; {recorded.origin}")
+        )
+    )
 
 
 def _full(commit: str) -> str:
@@ -104,7 +108,7 @@ def update(
 
     with _folder(name, root) as folder:
         for patch in vendoring.update(folder, _full(commit), drop or ()):
-            print(one_line(f"{patch} is upstream now, and has been removed"))
+            print(inert(one_line(f"{patch} is upstream now, and has been removed")))
 
 
 @app.command()
@@ -131,4 +135,4 @@ def record(
         elif origin or licence:
             fail(f"{folder / records.NAME} exists; edit its origin and licence there", 2)
         elif patch := vendoring.record(folder, reason and reason.strip()):
-            print(one_line(f"wrote {folder / patch}"))
+            print(inert(one_line(f"wrote {folder / patch}")))

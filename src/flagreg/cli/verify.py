@@ -23,7 +23,7 @@ from flagreg.cli.tools import INTERRUPTED, OpsOption, ProposeOption, TimeoutOpti
 from flagreg.errors import ManifestError
 from flagreg.manifest import lock as locks
 from flagreg.sim import COMPILE, can_compile
-from flagreg.text import count, say
+from flagreg.text import count, inert_dump, say
 
 if TYPE_CHECKING:
     from flagreg.review.results.verify import Results
@@ -221,4 +221,5 @@ def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:
             output.write(results, folder)
             say(f"results and reproducers are in {folder}")
     finally:
-        print(results.model_dump_json(indent=1) if as_json else summary.text(results), flush=True)
+        text = inert_dump(results.model_dump_json(indent=1))
+        print(text if as_json else summary.text(results), flush=True)

@@ -9,7 +9,7 @@ from flagreg.device.accelerator import Accelerator
 from flagreg.errors import ActivationError, FlagregWarning, UnreviewedError, cause_of
 from flagreg.manifest.models import Manifest
 from flagreg.review.results import usage
-from flagreg.text import one_line
+from flagreg.text import inert, one_line
 
 if TYPE_CHECKING:
     import torch
@@ -80,8 +80,8 @@ class Activation:
     def report(self) -> str:
         """Which ops ran where, and why, as text."""
         if self._installation is None:
-            return f"{one_line(self._name)} is inactive: {self._reason}"
-        return self._installation.usage.report(self._installation.table, *self._counts())
+            return inert(f"{one_line(self._name)} is inactive: {self._reason}")
+        return inert(self._installation.usage.report(self._installation.table, *self._counts()))
 
     def audit(self) -> list[str]:
         """Each way in which the dispatcher differs from the plan now. Empty when they agree."""
@@ -147,7 +147,7 @@ def _start(manifest: Manifest, accelerator: Accelerator, *, record: bool) -> Act
         _switch(installation)
         if installation is not before:
             for message in filter(None, (installation.warning, installation.unreviewed_notice())):
-                warnings.warn(message, FlagregWarning, stacklevel=4)
+                warnings.warn(inert(message), FlagregWarning, stacklevel=4)
     except BaseException:
         _switch(before)
         raise
@@ -163,7 +163,7 @@ def start(
             activation = _start(manifest, accelerator, record=record)
         except Exception as error:
             reason = one_line(cause_of(error))
-            message = f"cannot activate {manifest.name}: {reason}"
+            message = inert(f"cannot activate {manifest.name}: {reason}")
             if strict or isinstance(error, UnreviewedError):
                 raise ActivationError(message) from error
             warnings.warn(message, FlagregWarning, stacklevel=3)

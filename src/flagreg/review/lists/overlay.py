@@ -15,7 +15,7 @@ from flagreg.review.lists.listing import Item
 from flagreg.review.lists.translation import Translated, Translation
 from flagreg.rules import composites
 from flagreg.rules.check import NO_REASON, is_placeholder
-from flagreg.text import inert_json, one_line, printable, unused, wrap
+from flagreg.text import inert, inert_json, one_line, printable, unused, wrap
 
 _LINK = re.compile(r"https?://[^\s<>\"'()]*[\w/]")
 _LATER = "# PyTorch turns these into other ops, which stay on FlagGems. See `flagreg explain`.\n"
@@ -178,7 +178,8 @@ def _table(handle: str, group: Group) -> str:
         # An entry is named again only where it was spelt otherwise.
         own = {name, name.removesuffix(".default")}
         origins = (item.place if item.name in own else str(item) for item in items)
-        ops.add_line(name, indent="  ", comment=one_line(", ".join(filter(None, origins))) or None)
+        comment = inert(one_line(", ".join(filter(None, origins))))
+        ops.add_line(name, indent="  ", comment=comment or None)
     ops.add_line(indent="")
     table = tomlkit.table()
     table.update(id=handle, ops=ops, reason=tomlkit.value(_string(group.reason)))
