@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Annotated, Any
 
 from packaging.specifiers import InvalidSpecifier, Specifier, SpecifierSet
@@ -159,6 +160,7 @@ def satisfiable(name: str, wanted: str) -> bool:
     return any(_contains(bounds, v) for v in samples if not (v.local and name in INVENTORIED))
 
 
+@lru_cache(maxsize=1024)
 def is_within(narrow: SpecifierSet, wide: SpecifierSet) -> bool:
     """Whether every version in one range is in another."""
-    return all(_contains(wide, v) for v in _samples(narrow, wide) if _contains(narrow, v))
+    return all(_contains(wide, v) for v in set(_samples(narrow, wide)) if _contains(narrow, v))

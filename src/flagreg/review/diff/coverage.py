@@ -87,6 +87,6 @@ def _joined(clause: Clause, other: Any) -> Clause | None:
         return replace(clause, value=clause.value | other)
     if isinstance(other, Range):
         lows, highs = zip(clause.value.bounds, other.bounds, strict=True)
-        low, high = (None if abs(b) == math.inf else b for b in (min(lows), max(highs)))
+        low, high = (None if abs(b) == math.inf else int(b) for b in (min(lows), max(highs)))
         return replace(clause, value=Range.model_construct(min=low, max=high))
     return clause if clause.value == other else None

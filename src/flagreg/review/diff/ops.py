@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import get_args
 
@@ -60,11 +61,12 @@ def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
             groups.setdefault(cause, []).append(key)
 
     families = set(map(family, moved))
+    without_effect = cache(_without_effect)  # a family's overloads have the same rules
     both = old.inventory.aten.keys() & new.inventory.aten.keys()
     for key in sorted(((before.keys() | after.keys()) & both) - moved):
         # An excluded family's overloads that have no kernel go without saying.
         is_implied = family(key) in families and not _offered(key, new)
-        if not is_implied and (edit := _without_effect(before.get(key, ()), after.get(key, ()))):
+        if not is_implied and (edit := without_effect(before.get(key, ()), after.get(key, ()))):
             groups.setdefault(edit, []).append(key)
 
     fates = entries.Fates(old, new)
