@@ -49,7 +49,8 @@ def read_json(path: Path, model: type[M], expected: str) -> M:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turns an error of the block into a `WriteError` that names `path`."""
     try:
         yield
     except WriteError:
@@ -64,7 +65,7 @@ def staged(path: Path) -> Iterator[Path]:
 
     Raises `WriteError`.
     """
-    with _writing(path):
+    with writing(path):
         target = Path(os.path.realpath(path))
         # The name is cut, so that the draft's is never too long where the file's is not.
         draft = target.with_name(f".{target.name[:48]}.{os.getpid()}.tmp")
@@ -79,7 +80,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 def replace(path: Path, content: bytes) -> None:
     """Writes a file whole, or else leaves it as it was and raises `WriteError`."""
-    with _writing(path), nullcontext(path) if _stays_in_place(path) else staged(path) as file:
+    with writing(path), nullcontext(path) if _stays_in_place(path) else staged(path) as file:
         file.write_bytes(content)
 
 

@@ -180,7 +180,7 @@ def explanation(plan: RuleTable, name: str, keys: list[str]) -> str:
         body = ["no FlagGems kernel", "keeps the kernel that it has, which may call other ops"]
         body += _parts(plan, rest, "")
         for rule in () if groups else plan.exclusions:
-            if rule.entry not in plan.lapsed and not set(rule.keys).isdisjoint(keys):
+            if not set(rule.keys).isdisjoint(keys):
                 body += _exclusion(plan, rule, "dormant: a future kernel would be excluded by")
         is_said = any(key in plan.routes for key in explained)
         body += () if is_said else render_upkeep.not_applied(plan, rest)

@@ -12,6 +12,8 @@ from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from flagreg import files
+
 Record = TypeVar("Record", bound=BaseModel)
 Status = TypeVar("Status", bound=BaseModel)
 
@@ -56,5 +58,6 @@ def _line(model: BaseModel) -> bytes:
 
 def _write(path: Path, flags: int, content: bytes) -> None:
     """Writes without truncating, so that a reader never finds the file empty."""
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600), "wb") as file:
+    flags |= os.O_WRONLY | os.O_CREAT
+    with files.writing(path), os.fdopen(os.open(path, flags, 0o600), "wb") as file:
         file.write(content)

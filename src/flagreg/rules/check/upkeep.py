@@ -14,7 +14,9 @@ from flagreg.text import count, one_line
 def problems(draft: Draft, versions: dict[str, str], today: datetime.date) -> Iterator[Problem]:
     for entry in (entry for entry in draft.entries if entry not in draft.dropped):
         spec = entry.spec
-        name = f"`{entry.label}`" if isinstance(spec, Justified) else f"the drop of `{spec.id}`"
+        name = f"the drop of `{spec.id}`"
+        if isinstance(spec, Justified):
+            name = f"`{spec.handle}`" if spec.handle else "this entry"
         if spec.review_by and spec.review_by < today:
             late = count((today - spec.review_by).days, "day")
             message = f"{name} is overdue: its review was due by {spec.review_by}, {late} ago"
