@@ -15,6 +15,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 FLAGREG = [sys.executable, "-m", "flagreg"]
+HEAD = """schema = 1
+device = { name = "cuda", dispatch-key = "CUDA" }
+provider = { vendor = "amd" }"""
 
 
 def measure(label: str, runs: int, *arguments: str | Path) -> None:
@@ -33,7 +36,7 @@ def measure(label: str, runs: int, *arguments: str | Path) -> None:
 
 def write(path: Path, ops: list[str], sizes: Sequence[int], when: str, reason: str) -> Path:
     """Writes an entry for each size. `when` may name the size as `n`, and the next one as `m`."""
-    lines = ['schema = 1\nextends = "gfx950"']
+    lines = [HEAD]
     for size in sizes:
         condition = when.format(n=2 * size, m=2 * size + 1)
         lines.append(f'[[exclude]]\nops = ["{ops[size % len(ops)]}"]\nwhen.numel = {condition}')
@@ -50,10 +53,10 @@ def main() -> None:
     measure("check, the bundled manifests", options.runs, "check")
     plan = json.loads(subprocess.check_output([*FLAGREG, "plan", "gfx950", "--json"]))
     many = [key for key in plan["routes"] if key.endswith(".Tensor") and "shift" not in key]
-    many = [key for key in many if plan["routes"][key]["status"] == "registered"]
+    many = [key for key in many if plan["routes"][key]["status"] != "skipped"]
     with tempfile.TemporaryDirectory() as folder:
         for ops, entries in itertools.product((many, many[:1]), options.entries):
-            sizes, scale = range(entries), f"{entries} entries on {len(ops)} ops"
+            sizes, scale = range(entries), f"{entries} entries on {len(ops)} op(s)"
             old = write(Path(folder, "old.toml"), ops, sizes, "{n}", "Wrong")
             measure(f"check, {scale}", options.runs, "check", old)
             edits = {
