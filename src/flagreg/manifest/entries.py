@@ -1,13 +1,14 @@
 """The models of exclusions, supplies and drops, and the rationale that patches share with them."""
 
-import datetime
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, model_validator
+from pydantic import AfterValidator, Field, StrictStr, model_validator
 
-from flagreg.manifest.base import Id, Model, NonEmpty, Reason, Versions, invalid
+from flagreg.manifest.base import Id, Model, NonEmpty, Reason, invalid
 from flagreg.manifest.conditions import When
+from flagreg.manifest.dates import Day, DayOrNumber
 from flagreg.manifest.repairs import Remedies
+from flagreg.manifest.versions import Versions
 
 Symptom = Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"]
 Probe = Literal["exact-multiples", "int64-fill"]
@@ -19,13 +20,6 @@ def _link(value: str) -> str:
     return value
 
 
-def _day(value: object) -> datetime.date:
-    try:
-        return datetime.date.fromisoformat(str(value))
-    except ValueError:
-        raise invalid(f"`{value}` is not a date", "write it like 2026-03-31") from None
-
-
 class Evidence(Model):
     """How a defect is known."""
 
@@ -35,9 +29,7 @@ class Evidence(Model):
     url: Annotated[StrictStr, AfterValidator(_link)] | None = None
     where: NonEmpty | None = Field(None, description="The hardware and versions it was seen on.")
     probe: Probe | None = Field(None, description="The samples that `verify` retests it with.")
-    date: Annotated[datetime.date, BeforeValidator(_day)] | None = Field(
-        None, description="The day that it was last seen."
-    )
+    date: DayOrNumber | None = Field(None, description="The day that it was last seen.")
 
     @model_validator(mode="after")
     def _reproduced_somewhere(self) -> "Evidence":
@@ -59,7 +51,19 @@ class Evidence(Model):
         return ", ".join(filter(None, parts))
 
 
-class Justified(Model):
+class Owned(Model):
+    """An entry that someone may answer for."""
+
+    owner: NonEmpty | None = Field(None, description="Who to ask: a person, a team or an address.")
+    review_by: Day | None = Field(None, description="After this day, `flagreg check` warns.")
+
+    def upkeep(self) -> dict[str, str]:
+        """Those of `owner` and `review-by` that are set, as text."""
+        keys = {"owner": self.owner, "review-by": self.review_by}
+        return {key: str(value) for key, value in keys.items() if value}
+
+
+class Justified(Owned):
     """An entry with a rationale."""
 
     id: Id | None = Field(None, description="Names the entry in reports, and for [[drop]].")
@@ -95,8 +99,11 @@ class Supply(Justified):
     instead: Remedies = Field(min_length=1, description="Remedies to try in order.")
 
 
-class Drop(Model):
-    """Removes an exclusion, a supply or a patch that was inherited through `extends`."""
+class Drop(Owned):
+    """Removes an inherited exclusion, supply or patch, or some of its ops."""
 
     id: Id
+    ops: tuple[StrictStr, ...] = Field(
+        (), min_length=1, description="aten names. Leave this out to drop the whole entry."
+    )
     reason: Reason
