@@ -49,7 +49,7 @@ def test_capturing(tmp_path):
 
 
 @isolated
-def test_an_in_place_op_falls_back_only_before_its_launch():
+def test_an_in_place_op_falls_back_only_before_its_launch(tmp_path):
     os.environ["GEMS_VENDOR"] = "nvidia"
     import flag_gems
 
@@ -62,7 +62,7 @@ def test_an_in_place_op_falls_back_only_before_its_launch():
 
     flag_gems._FULL_CONFIG = (("abs_", early), ("neg_", late))
     x = torch.tensor([-2.0], device="cuda")
-    with flagreg.activate("sm90", strict=True):
+    with flagreg.activate(write_overlay(tmp_path, "", "sm90"), strict=True):
         with pytest.warns(flagreg.FlagregWarning, match="early"):
             assert x.abs_().item() == 2
         with pytest.raises(ValueError, match="late"):

@@ -6,11 +6,13 @@ import flagreg
 
 
 @pytest.fixture
-def repair(simulator, tmp_path):
+def repair(request, simulator, tmp_path):
     """Activates an overlay on the whole of gcu300, with its repairs, until the test ends."""
     opened = []
 
     def activate(body="", **options):
+        if "plant" in request.fixturenames:  # no lock holds a planted kernel
+            body += '\n[provider]\nunreviewed = "register"'
         (path := tmp_path / "overlay.toml").write_text(f'schema = 1\nextends = "gcu300"\n{body}')
         options = {"simulate": True, "record": True, "strict": True} | options
         opened.append(flagreg.activate(path, **options))

@@ -32,7 +32,8 @@ FAULTS = {
 
 def test_each_kind_is_found_unaided(tmp_path):
     ops = ",".join({op for op, _, _ in FAULTS.values()})
-    options = "--simulate", "--no-exclusions", "--workers", 2, "--json", "-o", tmp_path
+    options = "--simulate", "--no-compile", "--no-exclusions", "--workers", 2
+    options += "--json", "-o", tmp_path
     results = json.loads(flagreg("verify", "sm90", "--ops", ops, *options, timeout=600).stdout)
 
     def finding(op, kind, text):

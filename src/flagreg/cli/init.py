@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import tomlkit
 import typer
 
 from flagreg import providers
@@ -61,6 +60,8 @@ def init(
     ] = None,
 ) -> None:
     """Write a starting manifest for one of FlagGems' vendors, with an inventory beside it."""
+    import tomlkit
+
     from flagreg.providers.flag_gems import vendors
 
     known = vendors.installed(providers.create(Provider(vendor="any")).root)
@@ -87,6 +88,8 @@ def init(
 
 def _template(vendor: "Vendor") -> tuple[str, str]:
     """The manifest up to the end of its [provider], and the rest."""
+    import tomlkit
+
     if vendor.name == "enflame":
         return _FOR_ENFLAME, ""
     if not (name := vendor.descriptor.get("device_name")):

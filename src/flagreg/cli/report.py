@@ -64,7 +64,7 @@ def report(
         for name, (reference, plan) in zip(names, plans.items(), strict=True)
     ]
     try:
-        program = usage and ProgramUsage(usage.name, load_usage(usage), columns[0].plan)
+        program = ProgramUsage(usage.name, load_usage(usage), columns[0].plan) if usage else None
     except ValueError as error:
         fail(str(error), 2)
     page = Report(columns, datetime.datetime.now(datetime.timezone.utc).date(), program)

@@ -45,7 +45,7 @@ class Column:
 
     @cached_property
     def matrix(self) -> Matrix | None:
-        return self.results and Matrix(self.results)
+        return Matrix(self.results) if self.results else None
 
     @property
     def verdict(self) -> str | None:
