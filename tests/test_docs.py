@@ -21,29 +21,32 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-@pytest.mark.long
-def test_adding_a_vendor_takes_toml_alone(tmp_path):
+def test_the_guide_takes_a_vendor_from_init_to_a_model_on_the_device(tmp_path):
     page = "docs/adding-a-vendor.md"
-    (tmp_path / "acme.toml").write_text(blocks(page, "toml")[0])
+    (tmp_path / "train.py").write_text(*blocks(page, "python"))
     setup = f'set -e; flagreg() {{ "{sys.executable}" -m flagreg "$@"; }}\n'
     env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
-    look, run, find, again = (
-        execute("bash", "-c", setup + block, cwd=tmp_path, env=env)
-        for block in (*blocks(page, "sh"), blocks(page, "sh")[-1])
-    )
-    assert [step.returncode for step in (look, run, find, again)] == [0, 0, 1, 0], run.stderr
-    assert "flag_gems.ops.erf:erf" in run.stderr
-    entries = [entry.spec for entry in check(tmp_path / "acme.toml").manifest.exclusions]
-    assert {op for entry in entries for op in entry.ops} == {"erf.default", "copy_.default"}
-    assert [str(Condition.of(entry.when)) for entry in entries if "erf.default" in entry.ops] == [
-        "an operand is integer or bool",
-        "an operand is float64",
+    steps = [
+        execute("bash", "-c", setup + block, cwd=tmp_path, env=env, timeout=600)
+        for block in blocks(page, "sh")
     ]
+    assert [step.returncode for step in steps] == [0, 0, 0, 0, 1, 0], [s.stderr for s in steps]
+    _, look, run, gate, find, _ = steps
+    assert blocks(page, "toml")[0] in (tmp_path / "chip.toml").read_text()
+    assert "nan-dropped" in look.stdout.partition("relu.default\n")[2]
+    assert without_figures(blocks(page, "text")[0]) in without_figures(run.stderr)
+    assert "It trains" in gate.stdout
+    assert "memory around `self` changed" in find.stdout
+    assert "\nzero_.default,,flaggems," in (tmp_path / "matrix.csv").read_text()
+
+
+def without_figures(text):
+    return re.sub(r"[\d.]+ m?s\b|\d+|\s", "", text)
 
 
 @pytest.mark.parametrize("page", ["docs/activation.md", "docs/kernels.md"])
 def test_the_python_example_prints_what_it_says(page):
-    (source,) = blocks(page, "python")
+    source = blocks(page, "python")[0]
     assert python(source).stdout == source.rpartition("  # ")[2]
 
 
@@ -58,7 +61,7 @@ def test_the_first_overlay_is_valid(tmp_path, page):
 def test_the_kernel_and_workspace_examples_are_valid(tmp_path):
     (folder := tmp_path / "vendor" / "my_kernels").mkdir(parents=True)
     (folder / "attention.py").write_text("def forward(): ...")
-    text = blocks("docs/kernels.md", "toml")[1] + blocks("docs/workspaces.md", "toml")[0]
+    text = "".join(blocks("docs/kernels.md", "toml")[1:3])
     (tmp_path / "my.toml").write_text(text)
     assert [problem.severity for problem in check(tmp_path / "my.toml").problems] == ["unrecorded"]
 

@@ -212,6 +212,7 @@ def test_the_hosts_own_kernel_is_kept_unless_the_manifest_says_twice(repair, pro
         with repair(f"[provider]\n{provider}") as act:
             torch.zeros(2).to(DEVICE).asin()
     assert [place[:2] for place in places(act)] == [("asin.default", via)]
+    assert ("1 on the device's own kernels" in act.report()) == (via == "native")
 
 
 def test_the_bare_host_has_no_convolution(repair):

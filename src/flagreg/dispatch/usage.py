@@ -19,7 +19,7 @@ _OUTCOMES = {PROVIDER_KERNEL: "kernel", VENDORED_KERNEL: "vendored"}
 class Place(NamedTuple):
     key: str
     outcome: str
-    """`kernel`, `vendored`, `diverted`, `fallback`, `repaired` or `host`."""
+    """`kernel`, `vendored`, `diverted`, `fallback`, `repaired`, `native` or `host`."""
     why: str = ""
 
 
@@ -95,13 +95,17 @@ class Usage(Observer):
 
 
 def _beyond_the_provider(rules: RuleTable, sites: Totals) -> Counts:
-    """The calls that left the device, and those that an aten kernel from vendor/ kept on it."""
+    """The calls that left the device, and those that vendor/ or its own kernels kept on it."""
     counts: Counts = Counter()
     for (site, measure), calls in sites.items():
         if measure == "count" and site.where == "host":
             counts[Place(site.op, "host", _why_on_host(rules, site.op, site.why))] += calls
         elif measure == "count" and site.via == "vendored" and site.why:
             counts[Place(site.op, "repaired", ", ".join(site.why))] += calls
+        elif measure == "count" and site.via == "native":
+            route = rules.routes.get(site.op)
+            if not (route and route.routed):  # or else it has been counted as diverted
+                counts[Place(site.op, "native", ", ".join(site.why))] += calls
     return counts
 
 

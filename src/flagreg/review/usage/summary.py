@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from flagreg.text import count, one_line, table
 
-_ORDER = {"kernel": 0, "vendored": 0, "diverted": 1, "fallback": 2, "repaired": 3, "host": 4}
+_ORDER = ("kernel", "vendored", "diverted", "fallback", "repaired", "native", "host")
 
 
 class Summary(BaseModel):
@@ -36,13 +36,15 @@ class Summary(BaseModel):
             fell_back,
             *[f"{totals['vendored']} ran on vendored kernels"] * bool(totals["vendored"]),
             *[f"{totals['repaired']} ran in repairs"] * bool(totals["repaired"]),
+            *[f"{totals['native']} on the device's own kernels"] * bool(totals["native"]),
             f"{totals['host']} left the device",
         ]
         return ", ".join(parts)
 
     def __str__(self) -> str:
         groups: dict[tuple[str, str], Counter[str]] = {}
-        for key, outcome, why, calls in sorted(self.rows, key=lambda row: (_ORDER[row[1]], row)):
+        in_order = sorted(self.rows, key=lambda row: (_ORDER.index(row[1]), row))
+        for key, outcome, why, calls in in_order:
             groups.setdefault((key, outcome), Counter())[why] += calls
         rows = [
             (key, whys.total(), self.provider if outcome == "kernel" else outcome, "; ".join(whys))
