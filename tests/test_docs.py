@@ -12,7 +12,6 @@ from support import ROOT, execute, flagreg, python
 from flagreg import activate
 from flagreg.rules import envelope
 from flagreg.rules.check import check
-from flagreg.rules.conditions import Condition
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,6 +20,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
+@pytest.mark.long
 def test_the_guide_takes_a_vendor_from_init_to_a_model_on_the_device(tmp_path):
     page = "docs/adding-a-vendor.md"
     (tmp_path / "train.py").write_text(*blocks(page, "python"))

@@ -42,6 +42,7 @@ def blamed(diagnosis):
     return [(each["op"], each["symptom"], *each["when"]) for each in diagnosis["culprits"]]
 
 
+@pytest.mark.long
 def test_one_command_lists_a_wrong_an_aborting_and_a_hanging_op(diagnose, tmp_path):
     source = """
         x.neg(), x.abs(), x.long().bitwise_not()
@@ -141,6 +142,7 @@ def test_a_fault_of_values_is_reproduced_from_saved_ones(diagnose, tmp_path):
     assert culprit["reproduces"]
 
 
+@pytest.mark.long
 def test_a_right_program_is_clean(diagnose):
     result, found = diagnose("x.sin().sum()", "--json")
     assert (result.returncode, json.loads(result.stdout)) == (0, found)
@@ -155,6 +157,7 @@ exit(pathlib.Path("runs").stat().st_size % 2 == 0)
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("head", "source", "options", "message"),
     [
@@ -185,6 +188,7 @@ def test_a_missing_command_and_a_missing_device(tmp_path):
     assert "plugin is not installed" in " ".join(result.stdout.split())
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_no_process_and_keeps_what_was_found(command, tmp_path):
     source = """
         import signal, subprocess

@@ -261,11 +261,11 @@ def test_version_ranges_are_held_against_what_is_installed(activate, monkeypatch
 def test_any_distribution_and_a_partial_drop_reach_the_router(activate):
     lapsed = exclude("gelu", more='versions = { PyTest = "<1" }')
     kept = exclude("erf", more='versions = { not-installed = "<1" }')
-    act = activate(lapsed + kept + drop("factories") + 'ops = ["eye"]')
+    act = activate(lapsed + kept + drop("factories") + 'ops = ["ones"]')
     gelu()
-    torch.eye(2, device=act.device).erf()
+    torch.ones(2, device=act.device).erf()
     ran = {key for key, counts in act.stats().items() if counts["kernel"]}
-    assert ran & {"gelu.default", "eye.default", "erf.default"} == {"gelu.default", "eye.default"}
+    assert ran & {"gelu.default", "ones.default", "erf.default"} == {"gelu.default", "ones.default"}
 
 
 def test_an_invalid_manifest_raises_even_when_not_strict(overlay):

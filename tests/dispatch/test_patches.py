@@ -74,6 +74,7 @@ def work(path, name):
         NEEDS[name][0]()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [entry.label for entry in check("gcu300").manifest.patches])
 def test_each_patch_is_needed(overlay, name):
     without = error_in_fork(work, path=overlay(RAISE + drop(name)), name=name)
@@ -182,6 +183,7 @@ def test_the_driver_is_renamed_under_both_of_its_names(activate, monkeypatch):
     assert driver.get_device_interface() is torch.gcu is torch.flagos
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "device", ['name = "gcu"', 'plugins = ["triton_gcu.triton"]', 'name = "acme"']
 )

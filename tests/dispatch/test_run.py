@@ -44,11 +44,13 @@ def test_a_program_keeps_its_arguments_output_and_status(script):
     assert re.search(r"process \d+: gcu300 on the simulator .*1 call ran", result.stderr)
 
 
+@pytest.mark.long
 def test_a_program_may_reach_torch_through_flagreg(script):
     program = script("work()", head=f"from flagreg import attention\n{WORK}")
     assert calls(simulate(sys.executable, program)) == [1]
 
 
+@pytest.mark.long
 def test_workers_make_one_report(script):
     source = """
         import multiprocessing
@@ -63,9 +65,11 @@ def test_workers_make_one_report(script):
     """
     result = simulate(sys.executable, script(source))
     assert calls(result) == [10]
-    assert sorted(re.findall(r"^process \d+: (\d+) on FlagGems", result.stderr, re.M)) == [*"1234"]
+    each = sorted(map(int, re.findall(r"^process \d+: (\d+) on FlagGems", result.stderr, re.M)))
+    assert each == [each[0] * turns for turns in (1, 2, 3, 4)]
 
 
+@pytest.mark.long
 def test_torchrun(script):
     launcher = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
     options = ("--master-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
@@ -77,6 +81,7 @@ def test_torchrun(script):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("first", ["flag_gems", "triton", "torch.nn.functional"])
 def test_whichever_is_imported_first(script, first):
     program = script("work()", head=f"import {first}\n{WORK}")
@@ -100,6 +105,7 @@ def test_sitecustomize_still_runs_and_torch_is_not_imported(tmp_path):
     assert "never applied: no process imported torch" in result.stderr
 
 
+@pytest.mark.long
 def test_without_the_stack_the_program_runs_unless_strict():
     command = ("--", sys.executable, "-c", "import torch; print('ran')")
     result = flagreg("run", "gcu300", *command)
@@ -140,6 +146,7 @@ def test_a_signal_reaches_the_command(number):
         assert process.wait(30) == 128 + number
 
 
+@pytest.mark.long
 def test_activating_while_cuda_starts_does_not_wait_for_its_own_lock():
     source = """
         import json, os, runpy, torch

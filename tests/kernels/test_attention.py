@@ -137,6 +137,7 @@ def test_values(target, sizes, causal, dtype):
         assert is_right(gluon(*target.put(*tensors), causal=causal), *tensors, causal=causal)
 
 
+@pytest.mark.long
 @on(*BOTH)
 @pytest.mark.parametrize("width", [64, 128, 256])
 def test_every_configuration_is_right(target, width):
@@ -241,6 +242,7 @@ def test_extra_memory_is_the_result_alone(target):
 # Compiled only
 
 
+@pytest.mark.long
 @on(SIMULATED)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_gfx950_configuration_compiles_with_no_spills(target, dtype):
@@ -504,6 +506,7 @@ def test_sm90s_kernel_is_not_simulated(activate):
         gluon(*(tensor.to("flagos") for tensor in operands()), causal=True)
 
 
+@pytest.mark.long
 def test_the_benchmarks_gate_runs_on_the_emulator():
     result = execute(sys.executable, ROOT / "benchmarks/attention.py", "gfx950", "--simulate")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "gluon: 4 of 4 rows pass")
@@ -512,6 +515,7 @@ def test_the_benchmarks_gate_runs_on_the_emulator():
 # The custom op
 
 
+@pytest.mark.long
 @on(*BOTH)
 def test_opcheck(target):
     q, k, v = target.put(*operands())
@@ -522,6 +526,7 @@ def test_opcheck(target):
             assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.long
 @on(*BOTH)
 @pytest.mark.parametrize("backend", ["gluon", None])
 def test_one_graph_compiles_for_all_sizes(target, backend):

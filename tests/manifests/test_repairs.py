@@ -81,6 +81,7 @@ def test_the_enflame_ports_exclusions_never_lead_back_to_flag_gems():
             assert "normalise" not in map(str, rule.entry.spec.instead), key
 
 
+@pytest.mark.long
 def test_every_command_shows_the_remedies(over, tmp_path):
     path = over(entry("erf", '[{ cast.float64 = "float32" }, "decompose"]'))
     shown = "cast float64 to float32, decompose"

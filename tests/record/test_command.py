@@ -27,6 +27,7 @@ time.sleep(60)
 """
 
 
+@pytest.mark.long
 def test_every_process_is_recorded_despite_a_bad_kernel_a_crash_and_an_interruption(bare, tmp_path):
     bare.write_text(
         bare.read_text() + exclude("tanh") + exclude("abs", when='dtypes = ["float64"]')

@@ -76,6 +76,7 @@ def test_half_precision(activate, dtype):
     assert act.stats()["mm.default"]["kernel"] == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "mm"), [("sm90", "hopper"), ("gfx950", "flag_gems")])
 @forked
 def test_other_vendors_kernels_run_and_leave_no_cache(tmp_path, name, mm):

@@ -45,6 +45,7 @@ def blamed(results):
     return {(f["op"], f["symptom"], *f["kinds"]) for f in results["findings"]}
 
 
+@pytest.mark.long
 def test_each_planted_fault_is_blamed_on_its_own_op(bare, tmp_path):
     plants = {
         "neg.default": "wrong_when_strided",
@@ -86,6 +87,7 @@ def test_each_planted_fault_is_blamed_on_its_own_op(bare, tmp_path):
     assert (cured.returncode, cured.stdout) == (0, "The kernel agrees with the reference.\n")
 
 
+@pytest.mark.long
 def test_a_death_that_does_not_recur_blames_no_op_and_is_not_clean(bare, tmp_path):
     env = planting(tmp_path, {"neg.default": "aborts_once"})
     result, results = verify(bare, tmp_path, "--ops", "neg.default", env=env)
@@ -93,6 +95,7 @@ def test_a_death_that_does_not_recur_blames_no_op_and_is_not_clean(bare, tmp_pat
     assert "but not when it ran again" in results["incidents"][0]
 
 
+@pytest.mark.long
 def test_a_proposal_is_narrow_and_cures_the_findings(bare, tmp_path):
     env = planting(tmp_path, {"neg.default": "wrong_when_strided"})
     proposal = tmp_path / "proposed.toml"
@@ -111,6 +114,7 @@ def test_a_proposal_is_narrow_and_cures_the_findings(bare, tmp_path):
     assert list(standings(results).values()) == ["still fails"]
 
 
+@pytest.mark.long
 def test_a_wrong_repair_is_a_finding_with_a_reproducer(bare, tmp_path):
     (folder := tmp_path / "vendor" / "mine").mkdir(parents=True)
     (folder / "fix.py").write_text("def neg(x): return x.clone()")
@@ -121,6 +125,7 @@ def test_a_wrong_repair_is_a_finding_with_a_reproducer(bare, tmp_path):
     assert "exclusions=True" in results["findings"][0]["reproducer"]
 
 
+@pytest.mark.long
 def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):
     simulated = 'evidence = { status = "simulated", where = "the simulator" }'
     bare.write_text(
@@ -236,6 +241,7 @@ def test_the_gcu300_defect_models_are_found(tmp_path):
     assert "float-modulo" not in results["ops"]["fill_.Scalar"]["asks_for"]
 
 
+@pytest.mark.long
 def test_gcu300_keeps_clear_of_them_and_its_probes_see_them(tmp_path):
     result, results = verify("gcu300", tmp_path, *MODELS, "--ops", f"{REPORTED},gelu.default")
     assert result.returncode == 0, result.stdout
@@ -270,6 +276,7 @@ def hw_tests(folder, *arguments):
     return execute(*nox, *arguments, cwd=folder)
 
 
+@pytest.mark.long
 def test_hw_tests_says_first_and_last_that_it_is_simulating(tmp_path):
     result = hw_tests(tmp_path, "gcu300", "--ops", "neg.default")
     lines = [
