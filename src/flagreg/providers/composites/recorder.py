@@ -15,7 +15,6 @@ from flagreg.providers.composites import guesses
 Calls = dict[str, set[str]]
 """The keys that each composite op calls directly."""
 
-_UNINITIALISED = ("empty.memory_format", "empty_strided.default")
 _RUNS_PER_OP = 48
 _TRIES_PER_FAMILY = 3
 
@@ -55,7 +54,7 @@ class Recorder:
                 if other.key not in self._known:
                     self.guess(other, op.bind(args, kwargs))
         result = op.dispatch(*args, **kwargs)
-        if op.key in _UNINITIALISED and result.layout is torch.strided:
+        if "empty" in family(op.key).split("_") and result.layout is torch.strided:
             result.untyped_storage().fill_(0)  # or a guess that reads it would pass by chance
         return result
 
