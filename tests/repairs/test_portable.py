@@ -93,6 +93,23 @@ def test_random_draws_follow_the_seed_and_advance_the_generator(repair):
     assert not left_the_device(act)
 
 
+@pytest.mark.parametrize("p", [0.3, 0.99999])  # the second's scale does not fit in float16
+def test_dropout_scales_in_float32(repair, p):
+    act, x = repair(), torch.rand(500).div(4).half()
+    result, mask = (each.cpu() for each in torch.native_dropout(x.to(DEVICE), p, True))
+    assert abs(mask.float().mean() - (1 - p)) < 0.1
+    assert result.equal((x.float() * mask * (1 / (1 - p))).half())
+    assert not left_the_device(act)
+
+
+@pytest.mark.filterwarnings("error")
+def test_addmv_with_no_rows_is_the_cpus(repair):
+    repair()
+    operands = torch.ones(1), torch.ones(0, 3), torch.ones(3)
+    ours = torch.addmv(*(each.to(DEVICE) for each in operands))
+    assert ours.shape == torch.addmv(*operands).shape
+
+
 def test_threefry_gives_its_published_answer(repair, portable):
     repair()
     pointwise, threefry = portable(".launch", "pointwise"), portable(".formulas_kernel", "threefry")
