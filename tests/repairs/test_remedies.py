@@ -153,6 +153,16 @@ def test_a_decomposition_that_leads_back_to_its_op_goes_on(repair):
     assert places(act) == {("erf.default", "cpu", "mine"): 1}
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int32, torch.bool])
+@pytest.mark.parametrize("rows", [3, 1])
+def test_no_remedy_takes_a_dropout_mask_that_is_not_bool(repair, dtype, rows):
+    act, backward = repair(), torch.ops.aten.native_dropout_backward
+    grad, mask = torch.arange(12).view(4, 3).to(dtype), torch.arange(rows * 4.0).view(rows, 4)
+    ours = backward(grad.to(DEVICE).T, mask.double().to(DEVICE), 1.25)
+    same(ours, backward(grad.T, mask.double(), 1.25))
+    assert left_the_device(act) == {"native_dropout_backward.default"}
+
+
 def test_a_cast_comes_before_cpu_arithmetic_and_only_on_request(repair):
     x = torch.tensor([3, -4])
     act = repair()

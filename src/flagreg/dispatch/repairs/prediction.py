@@ -110,6 +110,9 @@ def _is_channels_last(value: object) -> TypeGuard[Tensor]:
 
 def _refused_dtypes(op: Op, values: Kwargs) -> str | None:
     """Asks the CPU's kernel, on a few elements, since meta kernels seldom check dtypes."""
+    # The CPU promotes such a mask, the meta kernel does not, and CUDA's source refuses it.
+    if family(op.key) == "native_dropout_backward" and values["mask"].dtype is not torch.bool:
+        return "the mask is not bool"
     # A kernel may trust its sizes to match its operands, which are about to shrink.
     sizes = (a for a in op.arguments if a.type == "SymInt" or (a.type == "int" and a.is_list))
     has_sizes = any(argument.name != "dim" for argument in sizes)
