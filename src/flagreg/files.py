@@ -1,5 +1,6 @@
 """Reads versioned JSON files, and writes files atomically."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -46,6 +47,10 @@ def read_json(path: Path, model: type[M], expected: str) -> M:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise ValueError(f"it is not {expected}: {place}: {first['msg']}") from None
+
+
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 @contextmanager

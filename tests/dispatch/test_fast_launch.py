@@ -11,99 +11,42 @@ from functools import partial
 
 import pytest
 import torch
-from support import drop, write_overlay
+from replaying import CALLS, EITHER_ROUTE, X, bits, cache_of, fast, replays_like_stock
 from targets import BOTH, SIMULATED, on
 
-import flagreg
-from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import Outcome, observe
 from flagreg.tools.verify.worker import replay_check
 
-X = torch.linspace(-4, 4, 96).view(8, 12)
-PATCH = '[[patch]]\nname = "fast-launch"\nreason = "Speed."'
+PATCH = '[[patch]]\nname = "fast-launch"\ncompiled = false\nreason = "Speed."'
 
 
-def cache_of(activation):
-    actions = activation._installation.actions.values()
-    return next(action.cache for action in actions if isinstance(action, FastLaunch))
-
-
-def fast(target, capacity=4096):
-    """With no exclusions in the way. Returns the activation, and what the patch remembers."""
-    body = drop("fast-launch") * (target.manifest == "sm90")
-    body += f'[[patch]]\nname = "fast-launch"\ncapacity = {capacity}\nreason = "It is faster."\n'
-    path = write_overlay(target.folder, body, target.manifest)
-    activation = flagreg.activate(path, simulate=target.simulated, strict=True)
-    return activation, cache_of(activation)
-
-
-def bits(result):
-    results = result if isinstance(result, tuple | list) else [result]
-    return [
-        (t.dtype, t.shape, t.stride(), t.cpu().flatten().clone().view(torch.uint8).tolist())
-        for t in results
-    ]
-
-
-def replays_like_stock(cache, call, make):
-    """The trace is made from other tensors than it is then used on."""
-    kept = [make() for _ in range(3)]
-    with cache.kernels.paused():
-        for operands in kept[:2]:
-            call(*operands)
-    state = torch.get_rng_state()
-    with cache.paused():
-        expected = bits(call(*make()))
-    torch.set_rng_state(state)
-    operands, before = make(), cache.ops.replays
-    result = call(*operands)
-    replayed = cache.ops.replays > before
-    assert bits(result) == expected
-    return replayed
-
-
-CALLS = {
-    "two tensors": lambda x, y: x - y,
-    "a number": lambda x, y: torch.sub(x, 2.5, alpha=3),
-    "broadcast": lambda x, y: x.t() - y[:, 0],
-    "in place": lambda x, y: x[:, ::2].mul_(y[:, 1::2]),
-    "out": lambda x, y: torch.exp(x, out=y),
-    "one tensor twice": lambda x, y: x.add_(x),
-    "gelu": lambda x, y: torch.nn.functional.gelu(x),
-    "a cast": lambda x, y: x.half(),
-    "an offset pointer": lambda x, y: x.flip(0, 1),
-    "softmax": lambda x, y: x.softmax(1),
-    "two launches": lambda x, y: x.sum(),
-    "a view of the result": lambda x, y: x.mean(1),
-    "several results": lambda x, y: torch.native_layer_norm(x, [12], y[0], y[1], 1e-5),
-    "a factory": lambda x, y: torch.ones(5, device=x.device),
-}
-
-
+@EITHER_ROUTE
 @on(*BOTH)
-def test_a_trace_gives_the_stock_paths_bits(target):
-    activation, cache = fast(target)
+def test_a_trace_gives_the_stock_paths_bits(target, compiled):
+    activation, cache = fast(target, compiled=compiled)
     with activation:
         for name, call in CALLS.items():
             assert replays_like_stock(cache, call, lambda: target.put(*torch.randn(2, 8, 12))), name
 
 
+@EITHER_ROUTE
 @on(*BOTH)
-def test_a_matrix_product_has_a_trace(target):
+def test_a_matrix_product_has_a_trace(target, compiled):
     from triton.runtime import Autotuner
 
     with pytest.MonkeyPatch.context() as patch:
         # Hopper's takes descriptors, and has 200 configurations. No program has this shape.
         patch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[:1])
-        activation, cache = fast(target)
+        activation, cache = fast(target, compiled=compiled)
         with activation:
             assert replays_like_stock(cache, torch.mm, lambda: target.put(*torch.randn(2, 24, 24)))
 
 
+@EITHER_ROUTE
 @on(*BOTH)
-def test_calls_that_differ_in_anything_but_values_do_not_share_a_trace(target):
+def test_calls_that_differ_in_anything_but_values_do_not_share_a_trace(target, compiled):
     (x,) = target.put(X)
     flat, negated = x.view(-1), torch._neg_view(x)
     calls = [
@@ -115,13 +58,13 @@ def test_calls_that_differ_in_anything_but_values_do_not_share_a_trace(target):
         *(lambda y=y: x - y for y in (x, x + 1)),
         *(lambda k=k: x.sum(0, keepdim=k) for k in (False, True)),
     ]
-    activation, cache = fast(target)
+    activation, cache = fast(target, compiled=compiled)
     with activation:
         with cache.paused():
             expected = [bits(call()) for call in calls]
         for _ in range(4):
             assert [bits(call()) for call in calls] == expected
-        assert cache.ops.replays > len(calls)
+        assert (cache.compiled or cache.ops).replays > len(calls)
 
         zeros = [torch.zeros(3, device=x.device) for _ in range(3)]
         torch.set_default_dtype(torch.half)
@@ -207,14 +150,15 @@ def test_an_optimisers_changing_numbers_cost_no_further_trace(target):
     assert known[-1] == known[-5] > 0
 
 
+@EITHER_ROUTE
 @on(*BOTH)
-def test_a_number_that_stays_earns_the_op_a_trace(target):
+def test_a_number_that_stays_earns_the_op_a_trace(target, compiled):
     (x,) = target.put(X)
-    activation, cache = fast(target)
+    activation, cache = fast(target, compiled=compiled)
     with activation:
         x - 0.1, x - 0.2
         results = [bits(x - 0.3) for _ in range(20)]
-        assert (cache.kernels.replays, cache.ops.replays) == (16, 3)
+        assert (cache.kernels.replays, (cache.compiled or cache.ops).replays) == (16, 3)
     assert results == [bits(X - 0.3)] * 20
 
 
@@ -232,7 +176,7 @@ def test_what_depends_on_values_or_state_takes_the_stock_path(target):
         assert not [key for key, trace in cache.ops.traces.items() if trace and "nonzero" in key[0]]
 
 
-@pytest.mark.parametrize("smuggle", ["a module's buffer", "an address", "a value", "another op"])
+@pytest.mark.parametrize("smuggle", ["a module's buffer", "an address", "a value", "a draw"])
 def test_a_kernel_that_does_more_than_launch_has_no_trace(activate, plant, smuggle):
     import flag_gems
 
@@ -243,7 +187,7 @@ def test_a_kernel_that_does_more_than_launch_has_no_trace(activate, plant, smugg
             return flag_gems.ops.add(x, x.data_ptr())
         if smuggle == "a value":
             return flag_gems.ops.add(x, x[0, 0].item())
-        return flag_gems.ops.add(x, table if smuggle == "a module's buffer" else x.t().t().sinh())
+        return flag_gems.ops.add(x, table if smuggle == "a module's buffer" else torch.rand_like(x))
 
     plant("sin", kernel)
     cache = cache_of(activate(PATCH))
@@ -270,9 +214,9 @@ def test_verify_holds_each_kind_of_trace_to_the_stock_path(activate, plant, alte
 
     traces = getattr(cache, altered).traces
     (key,) = (k for k in traces if "sin" in str(k[0]) or "float" in k)
-    (step,) = traces[key].launches
-    step = replace(step, numbers=(), arguments=[None, 2.5, *step.arguments[2:]])
-    traces[key] = replace(traces[key], launches=(step,))
+    allocation, step = traces[key].steps
+    step = replace(step, numbers=(), arguments=[step.arguments[0], 2.5, *step.arguments[2:]])
+    traces[key] = replace(traces[key], steps=(allocation, step))
     assert (
         "differs under fast-launch" in replay_check.check(cache, call, attempt, stock).mismatch.text
     )
@@ -319,9 +263,10 @@ def test_nothing_is_traced_where_a_trace_would_be_blind(target):
     assert [tensor.item() for tensor in made] == [0, 1, 2]
 
 
+@EITHER_ROUTE
 @on(*BOTH)
-def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target):
-    activation, cache = fast(target)
+def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target, compiled):
+    activation, cache = fast(target, compiled=compiled)
     with activation:
         for _ in range(4):
             x = target.put(X)[0].requires_grad_()
@@ -332,49 +277,52 @@ def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target):
             del x, y
             gc.collect()
             assert [storage() for storage in remains] == [None, None]
-        assert cache.ops.replays
+        assert (cache.compiled or cache.ops).replays
 
 
+@EITHER_ROUTE
 @on(*BOTH)
-def test_streams_capture_and_profilers_are_respected(target):
+def test_streams_capture_and_profilers_are_respected(target, compiled):
     (x,), graph, host = target.put(X), target.host.CUDAGraph(), target.host
-    activation, cache = fast(target)
+    activation, cache = fast(target, compiled=compiled)
     with activation:
         x.neg(), x.neg()
         with target.launches() as launched:
             x.neg()
         with host.graph(graph):  # which is on another stream
             y = x.neg()
-        assert (cache.ops.replays, len(launched)) == (2, 1)
+        assert ((cache.compiled or cache.ops).replays, len(launched)) == (2, 1)
     for n in (2, 3):
         x.copy_(X * n)
         graph.replay()
         assert torch.equal(y.cpu(), X * -n)
 
 
+@EITHER_ROUTE
 @on(SIMULATED)
-def test_each_device_has_its_own_traces(target):
-    activation, cache = fast(target)
+def test_each_device_has_its_own_traces(target, compiled):
+    activation, cache = fast(target, compiled=compiled)
     with activation:
         for index in (0, 0, 0, 1, 1, 1):
             with target.host.device(index):
                 assert X.to(f"flagos:{index}").neg().device.index == index
-        assert cache.ops.replays == 2
+        assert (cache.compiled or cache.ops).replays == 2
 
 
+@EITHER_ROUTE
 @on(*BOTH)
-def test_threads_share_a_small_cache(target):
+def test_threads_share_a_small_cache(target, compiled):
     def work(seed):
         for n in range(20 if target.simulated else 500):
             values = torch.full((1 + (n + seed) // 4 % 6,), float(n + seed))
             assert torch.equal(target.put(values)[0].neg().cpu(), -values)
 
-    activation, cache = fast(target, capacity=4)
+    activation, cache = fast(target, capacity=4, compiled=compiled)
     with activation, ThreadPoolExecutor(4) as pool:
         for _ in range(2):  # so that some call is replayed, however the threads take turns
             target.put(torch.ones(1))[0].neg()
         list(pool.map(work, range(4)))
-        assert cache.ops.replays
+        assert (cache.compiled or cache.ops).replays
 
 
 @on(*BOTH)

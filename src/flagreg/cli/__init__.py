@@ -21,6 +21,7 @@ from flagreg.cli import (
     tune,
     vendor,
     verify,
+    warm,
 )
 from flagreg.errors import ActivationError, ManifestError
 from flagreg.text import inert, one_line, say
@@ -35,7 +36,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     *(review.check, review.plan, review.explain, review.schema, inventory.inventory),
     *(run.run, verify.verify, verify.merge, lock.lock, diagnose.diagnose, tune.tune, record.record),
-    *(diff.diff, report.report, matrix.matrix, lists.export, init.init),
+    *(diff.diff, report.report, matrix.matrix, lists.export, init.init, warm.warm, warm.build),
 ]
 for _command in _COMMANDS:
     app.command()(_command)

@@ -4,11 +4,7 @@ Python alone can do neither, so there a few lines of C++ are built on first use.
 """
 
 import ctypes
-import hashlib
 import itertools
-import os
-import shlex
-import subprocess
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from flagreg import files
+from flagreg.compat.extensions import Extension
 from flagreg.errors import ActivationError
 
 _SOURCE = Path(__file__).with_name("backports.cpp")
@@ -83,30 +79,6 @@ def _building(need: str) -> Iterator[None]:
 
 @cache
 def _library() -> ctypes.PyDLL:
-    from torch.utils import cpp_extension
-
-    options = [
-        *("-std=c++17", "-O1", "-shared", "-fPIC", "-fno-access-control", str(_SOURCE)),
-        f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
-        *(f"-I{folder}" for folder in cpp_extension.include_paths()),
-        *(f"-L{folder}" for folder in cpp_extension.library_paths()),
-        *("-ltorch_cpu", "-lc10"),
-    ]
-    build = repr((options, _SOURCE.read_bytes(), torch.__version__, torch.version.git_version))
-    root = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
-    path = Path(root, "flagreg", f"{hashlib.sha256(build.encode()).hexdigest()[:16]}.so")
-    if not path.exists():
-        _build([*shlex.split(os.environ.get("CXX") or "c++"), *options], path)
-    library = ctypes.PyDLL(str(path))
+    library = ctypes.PyDLL(str(Extension(_SOURCE, ["-std=c++17", "-O1"]).ready(retry=True)))
     library.flagreg_get.restype = ctypes.c_void_p
     return library
-
-
-def _build(command: list[str], path: Path) -> None:
-    """Builds under another name, since several processes may do so at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with files.staged(path) as draft:
-        done = subprocess.run([*command, "-o", draft], capture_output=True, errors="replace")
-        if done.returncode:
-            errors = (line for line in done.stderr.splitlines() if "error" in line)
-            raise OSError(next(errors, f"{command[0]} exited with status {done.returncode}"))

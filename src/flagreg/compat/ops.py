@@ -32,6 +32,11 @@ class Op:
     key: str
     overload: Any
 
+    @property
+    def name(self) -> tuple[str, str]:
+        """As the dispatcher has it, such as `aten::add` and `Tensor`."""
+        return self.overload._schema.name, self.overload._schema.overload_name
+
     @cached_property
     def arguments(self) -> Arguments:
         return _parsed(self.overload._schema)
@@ -165,6 +170,10 @@ class NoPreviousKernel(NotImplementedError):
 
 def _no_kernel(key: str, dispatch_key: str, *call: Any) -> Any:
     raise NoPreviousKernel(f"{key} had no {dispatch_key} kernel before activation to divert to")
+
+
+def key_number(dispatch_key: str) -> int:
+    return int(torch._C._dispatch_key_parse(dispatch_key).value)
 
 
 @cache

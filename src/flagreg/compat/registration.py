@@ -29,8 +29,12 @@ class Registrations:
         self._library = torch.library.Library("aten", "IMPL")
         self._library.m = torch._C._dispatch_library("IMPL", "aten", "", __file__, _LINE)
         self._forwarders: list[tuple[_Forwarder, Kernel]] = []
+        self._routes: list[Any] = []
 
-    def add(self, op: Op, dispatch_key: str, kernel: Kernel, *, with_keyset: bool) -> None:
+    def add(
+        self, op: Op, dispatch_key: str, kernel: Kernel, *, with_keyset: bool, route: Any = None
+    ) -> None:
+        """`route` is a compiled one, to go in front of the kernel."""
         forwarder = _Forwarder()
         forwarder.__call__ = kernel
         self._forwarders.append((forwarder, op.redispatch if with_keyset else op.dispatch))
@@ -40,9 +44,15 @@ class Registrations:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             self._library.impl(op.overload, forwarder, dispatch_key, with_keyset=with_keyset)
         _kept.append(backports.get_kernel(op.overload, dispatch_key))
+        if route:
+            route.install(f"registered at {__file__}:{_LINE}")
+            self._routes.append(route)
+            _kept.append(backports.get_kernel(op.overload, dispatch_key))
 
     def close(self) -> None:
         """Removes the kernels, and frees what they refer to. A late call is dispatched again."""
+        while self._routes:
+            self._routes.pop().remove()
         self._library._destroy()
         for forwarder, again in self._forwarders:
             forwarder.__call__ = again

@@ -58,6 +58,12 @@ def _keyset(*names: str) -> Any:
     return first
 
 
+_ABOVE_MODES = _keyset(
+    *("ADInplaceOrView", "AutogradFunctionality", "AutogradOther"),
+    *(name for name in vars(torch._C.DispatchKey) if name.startswith("Autocast")),
+)
+
+
 def plain_call_test(backend: str, key: str) -> Callable[[Any], bool]:
     """Returns a test of a call's key set: that no mode, transform or subclass lies below `key`."""
     usual = (key, backend, f"Autograd{backend}", "CPU", "ADInplaceOrView", "BackendSelect")
@@ -84,6 +90,15 @@ def running_backward() -> str | None:
 
 def below_autograd() -> AbstractContextManager[object]:
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def below_modes() -> AbstractContextManager[object]:
+    """Makes this thread's calls skip autocast and autograd, as those that a mode makes do."""
+    return torch._C._ExcludeDispatchKeyGuard(_ABOVE_MODES)
+
+
+def dispatch_key(device: torch.device) -> str:
+    return str(torch._C._dispatch_key_for_device(device.type))
 
 
 def without_key(name: str) -> AbstractContextManager[object]:

@@ -21,6 +21,35 @@ def hook_owner() -> Any:
     return triton.knobs.runtime if hasattr(triton, "knobs") else triton.compiler.CompiledKernel
 
 
+def launch_hooks_test() -> Callable[[], bool]:
+    """Returns a test of whether anything, such as a profiler, listens to launches."""
+    owner = hook_owner()
+
+    def has_hooks() -> bool:
+        enter, leave = owner.launch_enter_hook, owner.launch_exit_hook
+        return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+    return has_hooks
+
+
+def follow_launch_hooks(changes: Changes, tell: Callable[[bool], None]) -> None:
+    """Says whether anything listens to launches, now and whenever that may have changed."""
+    owner, has_hooks = hook_owner(), launch_hooks_test()
+    if not hasattr(chain := owner.launch_enter_hook, "add"):
+        return tell(True)  # there is no telling
+
+    def telling(stock: Callable[..., None]) -> Callable[..., None]:
+        def method(*args: Any) -> None:
+            stock(*args)
+            tell(has_hooks())
+
+        return method
+
+    for kind, name in ((type(owner), "__setattr__"), (type(chain), "add"), (type(chain), "remove")):
+        changes.set(kind, name, telling(getattr(kind, name)), "tells the compiled route of hooks")
+    return tell(has_hooks())
+
+
 @contextmanager
 def before_each_launch(hook: Callable[[Any], None]) -> Iterator[bool]:
     """Calls `hook` before every launch, in any thread. Yields whether this Triton can do that."""

@@ -13,8 +13,8 @@ from triton.compiler import CompiledKernel
 from flagreg.compat import modules, triton_hooks
 from flagreg.compat.changes import Changes
 
-Relaunch = Callable[[Any, list[Any]], None]
-"""Takes a stream, and the kernel's arguments."""
+Relaunch = Callable[[list[Any]], None]
+"""Takes the kernel's arguments, and launches it on the current stream."""
 
 
 @dataclass(frozen=True)
@@ -109,15 +109,15 @@ def _told(describe: Callable[..., Any]) -> Callable[..., Any]:
     return launch_metadata
 
 
-def relauncher(launch: Launch) -> Relaunch:
-    kernel, grid, hooks = launch.kernel, launch.grid, triton_hooks.hook_owner()
+def relauncher(launch: Launch, device: int) -> Relaunch:
+    stream = triton_hooks.stream_getter()
+    kernel, grid, has_hooks = launch.kernel, launch.grid, triton_hooks.launch_hooks_test()
     (x, y, z), run, function, packed = grid, kernel.run, kernel.function, kernel.packed_metadata
 
-    def relaunch(stream: Any, arguments: list[Any]) -> None:
-        enter, leave = hooks.launch_enter_hook, hooks.launch_exit_hook
-        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+    def relaunch(arguments: list[Any]) -> None:
+        if has_hooks():
             kernel[grid](*arguments)  # a profiler is listening
         else:
-            run(x, y, z, stream, function, packed, None, None, None, *arguments)
+            run(x, y, z, stream(device), function, packed, None, None, None, *arguments)
 
     return relaunch

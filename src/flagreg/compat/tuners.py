@@ -4,11 +4,11 @@ import copy
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial, wraps
-from typing import Any
+from functools import cached_property, partial, wraps
+from typing import Any, NamedTuple
 
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kwargs
@@ -32,6 +32,46 @@ class _Draw:
     """By tuner and tuning key. None leaves the choice to the tuner."""
 
 
+class Request(NamedTuple):
+    """What a configuration is chosen for."""
+
+    kernel: str
+    dtype: str
+    """That of the kernel's first tensor."""
+    sizes: tuple[int, ...]
+    """The integers of the tuner's key."""
+
+
+class Search:
+    """One launch of a tuned kernel, for which a configuration is wanted."""
+
+    def __init__(self, tuner: Any, args: Args, kwargs: Kwargs) -> None:
+        self._tuner, self._args, self._kwargs = tuner, args, kwargs
+        dtype = next(iter(_dtypes(args, kwargs)), "").removeprefix("torch.")
+        sizes = (int(value) for value in _key(tuner, args, kwargs) if isinstance(value, int))
+        self.request = Request(tuner.base_fn.__name__, dtype, tuple(sizes))
+
+    @cached_property
+    def configs(self) -> list[Any]:
+        """Those that the tuner would try."""
+        return list(_variant(self._tuner, self._args).prune_configs(self._kwargs))
+
+    def settings(self, index: int) -> dict[str, Any]:
+        config = self.configs[index]
+        return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+
+    def time(self, index: int) -> float:
+        """Compiles a configuration, and gives its milliseconds. It overwrites the operands."""
+        from triton.testing import do_bench
+
+        variant = _variant(self._tuner, self._args, do_bench=partial(do_bench, warmup=1, rep=5))
+        return float(variant._bench(*self._args, config=self.configs[index], **self._kwargs)[0])
+
+
+Chooser = Callable[[Search], Sequence[int]]
+"""Gives the indices of the configurations to try in turn, or none to leave it to the tuner."""
+
+
 class _Thread(threading.local):
     may_time = True
     guesses = 0
@@ -44,8 +84,25 @@ class _NotTuned(Exception):
 
 thread = _Thread()
 drawing: _Draw | None = None
-on_new_draw: list[Callable[[], None]] = []
-"""Each drops a cache of launches, whose configurations came from the draw before."""
+_chooser: Chooser | None = None
+epoch = 0
+"""Grows whenever tuners may choose otherwise than before."""
+on_new_epoch: list[Callable[[], None]] = []
+"""Each drops a cache of launches, whose configurations are from the epoch before."""
+
+
+def _new_epoch() -> None:
+    global epoch
+    epoch += 1
+    for forget in on_new_epoch:
+        forget()
+
+
+def choose(chooser: Chooser | None) -> None:
+    """Has a function choose for every tuner. A draw comes before it."""
+    global _chooser
+    _chooser = chooser
+    _new_epoch()
 
 
 def draw(seed: int | None, trial: Trial = lambda launch: launch()) -> None:
@@ -53,8 +110,7 @@ def draw(seed: int | None, trial: Trial = lambda launch: launch()) -> None:
     global drawing
     if seed != (drawing.seed if drawing else None):
         drawing = None if seed is None else _Draw(seed, trial)
-        for forget in on_new_draw:
-            forget()
+        _new_epoch()
 
 
 @contextmanager
@@ -68,7 +124,7 @@ def without_timing() -> Iterator[None]:
 
 
 def install(changes: Changes) -> None:
-    """Lets `draw` and `without_timing` act on every kind of tuner that has been imported."""
+    """Lets `choose`, `draw` and `without_timing` act on every kind of tuner imported so far."""
     from triton.runtime import Autotuner
 
     kinds = [Autotuner]
@@ -82,6 +138,10 @@ def _steered(stock: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(tuner.configs) > 1:
+            if _chooser and not drawing:
+                search = Search(tuner, args, kwargs)
+                if configs := [search.configs[index] for index in _chooser(search)]:
+                    return _run_first(stock, tuner, args, kwargs, configs)
             if not thread.may_time:
                 return _run_untimed(stock, tuner, args, kwargs)
             if drawing and (config := _drawn(drawing, tuner, args, kwargs)):
@@ -114,7 +174,12 @@ def _run_untimed(stock: Any, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
         with suppress(_NotTuned):  # a tuner prunes only when its cache has no answer
             return _run_as(stock, tuner, args, kwargs, prune_configs=on_miss)
     thread.guesses += 1
-    *others, last = _candidates(tuner, args, kwargs)
+    return _run_first(stock, tuner, args, kwargs, _candidates(tuner, args, kwargs))
+
+
+def _run_first(stock: Any, tuner: Any, args: Args, kwargs: Kwargs, configs: list[Any]) -> Any:
+    """Runs the first configuration that the device can."""
+    *others, last = configs
     for config in others:
         with suppress(*_unusable()):
             return _run_as(stock, tuner, args, kwargs, configs=[config])
@@ -165,10 +230,14 @@ def _is_positional(tuner: Any) -> bool:
     return hasattr(tuner, "key_idx")
 
 
-def _drawn(draw: _Draw, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+def _key(tuner: Any, args: Args, kwargs: Kwargs) -> Iterator[Any]:
     named = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
     names = [tuner.arg_names[i] for i in tuner.key_idx] if _is_positional(tuner) else tuner.keys
-    key = (tuner, *map(named.get, names), *_dtypes(args, kwargs))
+    return map(named.get, names)
+
+
+def _drawn(draw: _Draw, tuner: Any, args: Args, kwargs: Kwargs) -> Any:
+    key = (tuner, *_key(tuner, args, kwargs), *_dtypes(args, kwargs))
     if key not in draw.chosen:
         try:
             draw.chosen[key] = _first_usable(draw.trial, tuner, args, kwargs)

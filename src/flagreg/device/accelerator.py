@@ -13,6 +13,7 @@ from flagreg.compat import features, modules
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
 from flagreg.manifest.models import Manifest
+from flagreg.review.results.warm import Index
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +28,8 @@ class Accelerator:
 
     def __init__(self, manifest: Manifest) -> None:
         self.device, self.provider = manifest.device, providers.create(manifest.provider)
+        self.warmed: Index | None = None
+        """What `flagreg warm` left for it, once it is installed."""
 
     @property
     def host(self) -> Any:

@@ -29,6 +29,10 @@ def affected(backend: str) -> list[Op]:
     return [op for op in map(ops.op, _TENSOR_FORMS) if op.has_kernel(backend)]
 
 
+def is_affected(op: Op) -> bool:
+    return op.key in _TENSOR_FORMS
+
+
 def previous(op: Op, dispatch_key: str) -> Step:
     """As `Op.previous`. An affected op gets its Tensor form's kernel, on a plain 0-dim tensor."""
     if not (op.key in _TENSOR_FORMS and op.has_kernel(dispatch_key)):

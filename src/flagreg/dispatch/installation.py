@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 from flagreg.aten.names import family
 from flagreg.compat import ops, registration, tuners
 from flagreg.compat.changes import Changes
-from flagreg.device import patches
+from flagreg.device import patches, warm_cache
 from flagreg.device.accelerator import Accelerator
+from flagreg.device.patches import tuning
 from flagreg.dispatch import accounting, actions, device_numbers, native
 from flagreg.dispatch.actions import Action
+from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.observer import Observer
+from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.dispatch.router import Registration, Router, first_that_holds
 from flagreg.dispatch.usage import Usage
 from flagreg.dispatch.vendored import Registry
@@ -94,6 +97,8 @@ class Installation:
             )
             tuners.install(changes := self._undoable())
             self.provider.follow_tuners(changes)
+            if warmed := self.accelerator.warmed:
+                tuning.use(changes, warmed.choices, always=False)
             self._patch("after-import")
             self._undo.callback(self._vendored.leave)
             self._vendored.enter()
@@ -110,6 +115,11 @@ class Installation:
     def remove(self) -> None:
         self._undo.close()
 
+    @property
+    def replay_cache(self) -> ReplayCache | None:
+        """That of the `fast-launch` patch."""
+        return next((a.cache for a in self.actions.values() if isinstance(a, FastLaunch)), None)
+
     def unreviewed_notice(self) -> str | None:
         if not self.table.unreviewed:
             return None
@@ -119,6 +129,7 @@ class Installation:
     def load_provider(self) -> None:
         """The first step of `install`, after which the provider's kernels can be listed."""
         self.actions = {}
+        self.accelerator.warmed = warm_cache.start(self.accelerator, self._undoable())
         self.accelerator.before_import(self._undoable())
         self._patch("before-import")
         self.provider.load()
@@ -184,9 +195,11 @@ class Installation:
             return self._action(rule.action, rule.entry)
 
         routes = self.table.all_routes.values()
-        router = Router(
-            self._context, action, observers, {family(r.key) for r in routes if r.repairs}
-        )
+        repaired, replay = {family(r.key) for r in routes if r.repairs}, None
+        if self.replay_cache and all(observer.tests_replay for observer in observers):
+            self._unregister.callback((changes := Changes()).undo)
+            (replay := self.replay_cache).start_compiled(changes, warm_cache.folder())
+        router = Router(self._context, action, observers, repaired, replay)
         wanted = {r.key: list(router.registrations(r)) for r in routes if router.is_needed(r)}
         find_others = accounting.computing_ops if self.usage.record else device_numbers.affected
         others = find_others(self.accelerator.device.dispatch_key)
@@ -195,8 +208,8 @@ class Installation:
         registrations = registration.Registrations()
         self._unregister.callback(registrations.close)
         for key, found in wanted.items():
-            for at, kernel, with_keyset in found:
-                registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset)
+            for at, kernel, with_keyset, route in found:
+                registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset, route=route)
 
     def _counter(self, op: ops.Op) -> Registration:
         """Counts the calls to an op that has no rules, and leaves them to its own kernel."""

@@ -26,6 +26,8 @@ class Observer(ABC):
     """Whether a kernel's errors reach it, even if the manifest would fall back."""
     sees_excluded_ops: ClassVar[bool] = False
     """Whether the ops that are excluded outright are registered too."""
+    tests_replay: ClassVar[bool] = False
+    """Whether repairs are replayed and the compiled route is used, which hide calls from it."""
 
     @abstractmethod
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:

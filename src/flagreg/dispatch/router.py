@@ -16,6 +16,7 @@ from flagreg.dispatch.actions import Action, Context
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.dispatch.operands import finder
 from flagreg.dispatch.repairs import chain
+from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.rules.conditions import ALWAYS, Condition
 from flagreg.rules.rule import PREVIOUS_KERNEL, Rule
 from flagreg.rules.table import Route
@@ -25,11 +26,17 @@ DECOMPOSES = Rule(
 )
 """The first rule at each key above the device's own. Its test needs the call's key set."""
 
+_OF_CAPTURE = ("capturing", "within")
+_OF_VALUES = ("args.", "refused", "within")
+"""The clauses that may depend on a float's value."""
+
 
 class Registration(NamedTuple):
     dispatch_key: str
     kernel: Kernel
     with_keyset: bool = True
+    route: Any = None
+    """The compiled route that goes in front of it."""
 
 
 def first_that_holds(
@@ -51,9 +58,23 @@ class Router:
     """The last is outermost."""
     repaired: Collection[str] = ()
     """The families in which some op has repairs."""
+    replay: ReplayCache | None = None
+    """What remembers where whole calls went, unless an observer has to see them."""
 
     def registrations(self, route: Route) -> Iterator[Registration]:
         """What to register for an op. Read them all first: they capture its present kernels."""
+        op, backend = ops.op(route.key), self.context.accelerator.device.dispatch_key
+        # Above the device's own key, a Python kernel has to note what a call has written.
+        keys = (backend,) if op.mutates else (backend, f"Autograd{backend}")
+        asks_capture = any(c.key in _OF_CAPTURE for r in route.diversions for c in r.condition)
+        for found in self._in_python(route):
+            if self.replay and self.replay.compiled and found.dispatch_key in keys:
+                front = self.replay.compiled.route(op, found.dispatch_key, asks_capture)
+                yield found._replace(route=front)
+            else:
+                yield found
+
+    def _in_python(self, route: Route) -> Iterator[Registration]:
         op, backend = ops.op(route.key), self.context.accelerator.device.dispatch_key
         kernel = self._compile(self._target(op, route, backend))
         rules = (*route.diversions, *route.kernel_path)
@@ -112,6 +133,7 @@ class Router:
         steps = [(rule, self.action(rule).build(target)) for rule in route.diversions]
         if route.is_repaired:
             steps = [(rule, step and self._repaired(target, rule, step)) for rule, step in steps]
+        steps = [(rule, step and self._remembered(target, rule, step)) for rule, step in steps]
         if self._reaches_kernel(route):
             steps.append((route.kernel_path[-1], target.kernel))
         cases = [
@@ -128,6 +150,20 @@ class Router:
         kernel = self._observed(target, path[-1], target.kernel) if path else None
         return chain.Repairer(self.context, target, kernel, self.observers).before(rule, step)
 
+    def _remembered(self, target: Target, rule: Rule, step: Step) -> Step:
+        """Has a diverted call's signature go the same way again, with less work."""
+        op, rules = target.op, (DECOMPOSES, *target.route.diversions)
+        if not self.replay:
+            return step
+        if rule in target.route.repairs and not op.is_random:
+            return self.replay.wrap(op, step)
+        is_stock = not (self._has_repaired_form(op) or device_numbers.is_affected(op))
+        if not (step is target.previous and is_stock):
+            return self.replay.left_to_python(op, step)
+        clauses = (c for each in rules[: rules.index(rule) + 1] for c in each.condition)
+        reads_floats = any(clause.key.startswith(_OF_VALUES) for clause in clauses)
+        return self.replay.diverted(op, step, for_any_float=not reads_floats)
+
     def _observed(self, target: Target, rule: Rule, step: Step) -> Step:
         for observer in self.observers:
             step = observer.wrap(target, rule, step)
@@ -141,7 +177,9 @@ class Router:
         """
         backend = self.context.accelerator.device.dispatch_key
         routed, previous = self._compile(target), target.previous
-        decompose = self._observed(target, DECOMPOSES, previous)
+        decompose = self._observed(
+            target, DECOMPOSES, self._remembered(target, DECOMPOSES, previous)
+        )
         device, is_plain = (
             getattr(torch.DispatchKey, backend),
             torch_runtime.plain_call_test(backend, key),

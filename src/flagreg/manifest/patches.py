@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from pydantic import Field, StrictBool, StrictInt, StrictStr
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
-from flagreg.manifest.base import Dotted, Name
+from flagreg.manifest.base import Dotted, Model, Name
 from flagreg.manifest.conditions import DTypes
 from flagreg.manifest.entries import Justified
 
@@ -129,10 +129,28 @@ class FastLaunch(ActionPatch):
     name: Literal["fast-launch"]
     is_stock: ClassVar[bool] = False
     capacity: StrictInt = Field(4096, gt=0, description="The call signatures that it remembers.")
+    compiled: StrictBool = Field(True, description="Whether to route and replay in C++.")
 
     @property
     def effect(self) -> str:
         return "repeats a known call's launches directly"
+
+
+class Choice(Model):
+    """The configuration that was fastest for a kernel at one size."""
+
+    kernel: Name
+    dtype: StrictStr = Field(description="That of the kernel's first tensor.")
+    sizes: tuple[StrictInt, ...] = Field(description="The integers of the autotuner's key.")
+    config: dict[Name, StrictBool | StrictInt | StrictFloat | StrictStr | None]
+
+
+class TunedConfigs(PatchEntry):
+    """Has each autotuner take the listed configuration of the nearest size, and time nothing."""
+
+    name: Literal["tuned-configs"]
+    is_stock: ClassVar[bool] = False
+    choices: tuple[Choice, ...] = ()
 
 
 Patch: TypeAlias = Annotated[
@@ -145,6 +163,7 @@ Patch: TypeAlias = Annotated[
     | CpuArithmetic
     | FlushBuffer
     | UnpinDevice
-    | FastLaunch,
+    | FastLaunch
+    | TunedConfigs,
     Field(discriminator="name"),
 ]

@@ -89,5 +89,8 @@ class AtenKernel(Model):
     structured: StrictBool = Field(
         False, description="Whether flagreg allocates its result, and passes that first."
     )
+    replayable: StrictBool = Field(
+        False, description="Whether it has no state, and only calls torch and launches Triton."
+    )
     envelope: When | None = Field(None, description="What a call must meet.")
     reason: Reason | None = None

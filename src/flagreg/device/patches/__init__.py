@@ -5,7 +5,7 @@ from typing import Any
 
 from flagreg.compat.changes import Changes
 from flagreg.device.accelerator import Accelerator
-from flagreg.device.patches import driver, libdevice, naming
+from flagreg.device.patches import driver, libdevice, naming, tuning
 from flagreg.manifest import patches as specs
 
 _IMPLEMENTATIONS: dict[type[specs.PatchEntry], Callable[[Any, Accelerator, Changes], None]] = {
@@ -15,6 +15,7 @@ _IMPLEMENTATIONS: dict[type[specs.PatchEntry], Callable[[Any, Accelerator, Chang
     specs.WallClockEvent: driver.wall_clock_event,
     specs.FlushBuffer: driver.flush_buffer,
     specs.UnpinDevice: driver.unpin_device,
+    specs.TunedConfigs: tuning.tuned_configs,
     specs.RebindSubOps: lambda _, accelerator, changes: accelerator.provider.rebind_sub_ops(
         changes
     ),

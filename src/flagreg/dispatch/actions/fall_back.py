@@ -14,6 +14,7 @@ from flagreg.dispatch import recovery, signature
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
 from flagreg.dispatch.repairs.chain import Repairer
+from flagreg.dispatch.replay import tracing
 from flagreg.errors import FlagregWarning
 from flagreg.text import one_line
 
@@ -70,6 +71,7 @@ class FallBack(Action):
         self, target: Target, cause: str, keyset: Any, args: Args, kwargs: Kwargs
     ) -> Any:
         self.context.usage.calls.kernel_failed()
+        tracing.refuse()
         # If this raises too, the call was at fault rather than the kernel.
         result, key = target.previous(keyset, args, kwargs), target.op.key
         if self.context.usage.fell_back(key, cause):

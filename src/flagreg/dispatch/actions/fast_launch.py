@@ -1,12 +1,14 @@
 """The `fast-launch` patch: replays the allocations and launches of a call that it has seen."""
 
 from functools import partial
+from typing import Any
 
 from flagreg.compat import triton_launch, tuners
 from flagreg.compat.changes import Changes
-from flagreg.compat.ops import Step
+from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
+from flagreg.dispatch.replay import tracing
 from flagreg.dispatch.replay.cache import ReplayCache
 
 
@@ -17,15 +19,35 @@ class FastLaunch(Action):
         triton_launch.require_support()
         capacity = self.entry.spec.capacity
         device, capturing = self.accelerator.device.name, self.accelerator.is_capturing
-        self.cache = ReplayCache(device, capacity, capturing)
+        self.cache = ReplayCache(device, capacity, capturing, compiles=self.entry.spec.compiled)
         self.accelerator.provider.prepare_replay(changes, capacity, self.cache.wrap_pointwise)
         changes.on_undo(self.cache.clear)
-        tuners.on_new_draw.append(self.cache.clear)
-        changes.on_undo(partial(tuners.on_new_draw.remove, self.cache.clear))
+        tuners.on_new_epoch.append(self.cache.clear)
+        changes.on_undo(partial(tuners.on_new_epoch.remove, self.cache.clear))
 
-    def build(self, target: Target) -> Step | None:
+    def build(self, target: Target) -> Step:
         # A random op's launches differ in their offset. A kernel with further dispatch keys may
         # build its own autograd graph.
         if target.op.is_random or target.route.row.extra_keys:
-            return None
-        return self.cache.wrap(target.op, target.kernel)
+            return self.cache.left_to_python(target.op, _untraced(target.kernel))
+        return self.cache.wrap(target.op, _launching(target.kernel))
+
+
+def _untraced(kernel: Step) -> Step:
+    def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        tracing.refuse()
+        return kernel(keyset, args, kwargs)
+
+    return run
+
+
+def _launching(kernel: Step) -> Step:
+    """Refuses a trace in which a kernel launched nothing. It may have called PyTorch's, unseen."""
+
+    def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        before, result = tracing.launches(), kernel(keyset, args, kwargs)
+        if before is not None and before == tracing.launches():
+            tracing.refuse()
+        return result
+
+    return run

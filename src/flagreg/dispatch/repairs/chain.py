@@ -18,6 +18,7 @@ from flagreg.dispatch.repairs.decompose import decompose
 from flagreg.dispatch.repairs.kernel import VendoredOp
 from flagreg.dispatch.repairs.normalise import normalise
 from flagreg.dispatch.repairs.prediction import Declined
+from flagreg.dispatch.replay import tracing
 from flagreg.errors import FlagregWarning
 from flagreg.rules.repairs import Repair
 from flagreg.rules.rule import Rule
@@ -83,6 +84,7 @@ class Repairer:
                 return self.repair(rule, keyset, args, kwargs)
             except Declined:
                 pass  # outside the handler, so that an error reads as it would without us
+            tracing.refuse()
             return last(keyset, args, kwargs)
 
         return run
@@ -90,19 +92,20 @@ class Repairer:
     def repair(self, rule: Rule, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         """Raises `Declined` unless one of a rule's repairs takes the call."""
         call = Call(self._op, self._op.bind(args, kwargs), self._context.usage.calls.overhead)
-        repairs = () if self._family in _thread.pending else self._route.repairs.get(rule, ())
-        for repair in repairs:
+        for repair in self._route.repairs.get(rule, ()):
             # A remedy that leads back to its own op goes on to the next, and so cannot loop.
             running = self._op.key, rule if repair.remedy.name == "normalise" else repair
-            if running not in _thread.pending:
-                try:
-                    with _pending(running):
-                        result = self._apply(repair, rule, keyset, call)
-                except Declined:
-                    continue
-                for listener in self._listeners:
-                    listener(repair.remedy)
-                return result
+            if running in _thread.pending or self._family in _thread.pending:
+                tracing.refuse(at_any_depth=True)  # a replay has nothing pending
+                continue
+            try:
+                with _pending(running):
+                    result = self._apply(repair, rule, keyset, call)
+            except Declined:
+                continue
+            for listener in self._listeners:
+                listener(repair.remedy)
+            return result
         raise Declined
 
     def _apply(self, repair: Repair, rule: Rule, keyset: Any, call: Call) -> Any:
@@ -140,8 +143,9 @@ class Repairer:
         context, refused = self._context, self._uncompilable.get(repair)
         if refused and signature.for_compiler((), call.values) in refused:
             raise Declined("it does not compile")
+        if not (declared := context.aten_kernels[repair.remedy.kernel]).spec.replayable:
+            tracing.refuse()
         if repair not in self._kernels:
-            declared = context.aten_kernels[repair.remedy.kernel]
             self._kernels[repair] = VendoredOp(declared, ops.op(repair.key), context.accelerator)
         try:
             with context.usage.calls.counting(call.op, "device", "vendored", call.values):

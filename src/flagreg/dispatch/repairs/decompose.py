@@ -8,12 +8,14 @@ from flagreg.compat import decompositions
 from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import Declined
+from flagreg.dispatch.replay import tracing
 
 
 def decompose(call: Call) -> Any:
     op, function = call.op, decompositions.from_table(call.op)
     # The table comes first, since many composites only call another form of the same op.
     if function is None and (composite := decompositions.of_composite(op)):
+        tracing.refuse()  # C++ may compute where no mode sees it
         args, kwargs = op.unbind(call.values)
         return composite(*args, **kwargs)
     if function is None or call.values.get("generator") is not None:

@@ -4,24 +4,27 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagreg.compat import torch_runtime, triton_hooks
+from flagreg.compat import torch_runtime
+from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kernel, Kwargs, Op, Step
 from flagreg.dispatch import signature
-from flagreg.dispatch.replay import tracing
+from flagreg.dispatch.operands import finder
+from flagreg.dispatch.replay import compiled, tracing
+from flagreg.dispatch.replay.compiled import CompiledRoute
 from flagreg.dispatch.replay.trace import Trace
-from flagreg.dispatch.replay.trace_table import TRACE_COST, TraceTable
+from flagreg.dispatch.replay.trace_table import TRACE_COST, TraceTable, run_or_record
 from flagreg.dispatch.signature import specialisation
 
 
 class _Thread(threading.local):
     in_op = False
-    """Whether it is in a routed op's Python, and is not tracing that: tracing cannot see a
-    replay."""
+    """Whether it is in a routed op's Python."""
 
 
 class ReplayCache:
@@ -33,32 +36,63 @@ class ReplayCache:
     pass their numbers on, so that a trace of theirs serves every learning rate.
     """
 
-    def __init__(self, device: str, capacity: int, capturing: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self,
+        device: str,
+        capacity: int,
+        capturing: Callable[[], bool] = bool,
+        *,
+        compiles: bool = False,
+    ) -> None:
         self._device, self._capturing, self._thread = device, capturing, _Thread()
+        self._capacity, self.compiles = capacity, compiles
         self._current_device = torch_runtime.device_getter(getattr(torch, device))
         self.ops, self.kernels = TraceTable(capacity), TraceTable(capacity)
+        self.compiled: CompiledRoute | None = None
+        """If there is one, it takes the place of `ops`."""
+
+    def start_compiled(self, changes: Changes, prebuilt: Path | None) -> None:
+        """Has the ops that are wrapped from now on use the compiled route, if it can be built."""
+        if self.compiles and (module := compiled.load(prebuilt)):
+            how = self._device, self._capacity, self._current_device, self._capturing
+            changes.set(self, "compiled", CompiledRoute(module, *how, changes))
 
     def clear(self) -> None:
-        self.ops.clear()
+        (self.compiled or self.ops).clear()
         self.kernels.clear()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Takes the stock path for a block, in every thread."""
-        with self.ops.paused(), self.kernels.paused():
+        with (self.compiled or self.ops).paused(), self.kernels.paused():
             yield
 
+    def diverted(self, op: Op, previous: Step, *, for_any_float: bool) -> Step:
+        """Wraps an op's previous kernel, so that the compiled route calls it directly."""
+        route = self.compiled
+        return route.answering(op, previous, route.divert, for_any_float) if route else previous
+
+    def left_to_python(self, op: Op, step: Step) -> Step:
+        """Wraps what cannot be replayed, so that the compiled route does not ask again."""
+        route = self.compiled
+        return route.answering(op, step, route.keep, None) if route else step
+
     def wrap(self, op: Op, kernel: Step) -> Step:
-        name, writes, table = op.key, op.mutates, self.ops
+        """Wraps the provider's kernel or a repair, so that its calls are traced and replayed."""
         has_out = any(argument.is_out for argument in op.arguments)
+        if self.compiled:
+            return self._wrap_compiled(op, kernel, self.compiled, has_out)
+        name, writes, table = (op.key, kernel), op.mutates, self.ops
         extend, default_dtype = signature.extend, torch.get_default_dtype
-        current_device, current_stream = self._current_device, triton_hooks.stream_getter()
+        current_device = self._current_device
+        is_deterministic = torch.are_deterministic_algorithms_enabled
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            index = current_device()
+            if tracing.launches() is not None:  # a repair is being traced, and has to see this
+                return kernel(keyset, args, kwargs)
             tensors: list[Tensor] = []
             addresses: list[int] = []
-            parts = [name, index, default_dtype()]
+            parts = [*name, current_device(), default_dtype(), is_deterministic()]
             extend(parts, args, tensors, addresses)
             if kwargs:
                 parts += kwargs
@@ -69,10 +103,27 @@ class ReplayCache:
                 call = partial(kernel, keyset, args, kwargs)
                 if self._capturing():  # it may guess a configuration, or use another kernel
                     return call()
-                record = partial(self._trace, call, tensors, index, has_out)
+                record = partial(self._trace, call, tensors, has_out)
                 return table.miss(key, partial(self._run_op, call), record)
             table.replays += 1
-            return trace.replay(tensors, current_stream(index))
+            return trace.replay(tensors)
+
+        return launch
+
+    def _wrap_compiled(self, op: Op, kernel: Step, route: CompiledRoute, has_out: bool) -> Step:
+        take, tag, operands = route.take, id(op), finder(op.arguments)
+
+        def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            lost, call = take(tag), partial(kernel, keyset, args, kwargs)
+            if self._capturing() or tracing.launches() is not None:
+                return call()
+            if lost is None:
+                return self._run_op(call)[0]
+
+            def record() -> tuple[Any, Trace | None]:
+                return self._trace(call, operands(args, kwargs), has_out)
+
+            return run_or_record(lost, partial(self._run_op, call), record, route.lose, route.keep)
 
         return launch
 
@@ -80,22 +131,21 @@ class ReplayCache:
         """Wraps what takes a generated kernel, its inputs by position and its outputs by name."""
         thread, table = self._thread, self.kernels
         extend, default_dtype = signature.extend, torch.get_default_dtype
-        current_device, current_stream = self._current_device, triton_hooks.stream_getter()
+        current_device = self._current_device
 
         @wraps(stock)
         def launch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not thread.in_op:
+            if not thread.in_op or tracing.launches() is not None:  # a tracer sees no replay
                 return stock(function, *args, **kwargs)
-            index = current_device()
             tensors: list[Tensor] = []
-            parts = [function, index, default_dtype(), *kwargs]
+            parts = [function, current_device(), default_dtype(), *kwargs]
             extend(parts, (*map(specialisation, args), *kwargs.values()), tensors, [])
             if (trace := table.traces.get(key := tuple(parts))) is None:
                 call = partial(stock, function, *args, **kwargs)
-                record = partial(self._trace, call, tensors, index, True, args)
+                record = partial(self._trace, call, tensors, True, args)
                 return table.miss(key, lambda: (call(), TRACE_COST), record)
             table.replays += 1
-            return trace.replay(tensors, current_stream(index), args)
+            return trace.replay(tensors, args)
 
         return launch
 
@@ -108,14 +158,10 @@ class ReplayCache:
             thread.in_op = before
 
     def _trace(
-        self, call: Kernel, tensors: list[Tensor], index: int, has_out: bool, inputs: Args = ()
+        self, call: Kernel, tensors: list[Tensor], has_out: bool, inputs: Args = ()
     ) -> tuple[Any, Trace | None]:
-        device, thread = torch.device(self._device, index), self._thread
+        device = torch.device(self._device, self._current_device())
         numbers = {
             at: value for at, value in enumerate(inputs) if specialisation(value) is not value
         }
-        before, thread.in_op = thread.in_op, False
-        try:
-            return tracing.trace(call, tensors, numbers, device, has_out=has_out)
-        finally:
-            thread.in_op = before
+        return tracing.trace(call, tensors, numbers, device, has_out=has_out)

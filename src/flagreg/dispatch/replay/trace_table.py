@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from flagreg.compat import torch_runtime
@@ -16,13 +17,33 @@ call on the stock path is taken to lose as much."""
 _tracing = threading.Lock()
 
 
-class TraceTable:
+def run_or_record(
+    lost: int,
+    run: Callable[[], tuple[Any, int]],
+    record: Callable[[], tuple[Any, Trace | None]],
+    lose: Callable[[int], None],
+    keep: Callable[[Trace | None], None],
+) -> Any:
     """Traces a signature once its untraced calls have cost as much, and never the first time.
 
     So its kernels are compiled and tuned by then, and signatures that never repeat cost little and
-    cannot push out the rest. Each dict is emptied when it is full. Every use of one is a single
-    step, so none has a lock.
+    cannot push out the rest.
     """
+    # A kernel that is being traced may call another op, and another thread may be tracing.
+    if lost < TRACE_COST or torch_runtime.modes_are_off() or not _tracing.acquire(blocking=False):
+        result, loss = run()
+        lose(min(lost + loss, TRACE_COST))
+        return result
+    try:
+        result, trace = record()
+    finally:
+        _tracing.release()
+    keep(trace)
+    return result
+
+
+class TraceTable:
+    """Each dict is emptied when it is full. Every use of one is one step, so none has a lock."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -53,25 +74,13 @@ class TraceTable:
         record: Callable[[], tuple[Any, Trace | None]],
     ) -> Any:
         """Makes a call that has no trace: with `record`, or with `run`, which returns its cost."""
-        if (
-            key in self.traces
-            or not self._capacity
-            or OPAQUE in key
-            or torch_runtime.modes_are_off()
-        ):
+        if key in self.traces or not self._capacity or OPAQUE in key:
             return run()[0]
-        lost = self._losses.get(digest := hash(key), 0)
-        # A kernel that is being traced may call another op, and another thread may be tracing.
-        if lost < TRACE_COST or not _tracing.acquire(blocking=False):
-            result, loss = run()
-            self._put(self._losses, digest, lost + loss)
-            return result
-        try:
-            result, trace = record()
-        finally:
-            _tracing.release()
-        self._put(self.traces, key, trace)
-        return result
+        lose, keep = (
+            partial(self._put, self._losses, hash(key)),
+            partial(self._put, self.traces, key),
+        )
+        return run_or_record(self._losses.get(hash(key), 0), run, record, lose, keep)
 
     def _put(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         if len(table) >= self._capacity and key not in table:

@@ -43,7 +43,7 @@ def _forget(entry: Any) -> None:
 
 
 def follow_tuners(changes: Changes) -> None:
-    """Empties a kernel's table of launches after a guessed configuration, or for a new draw."""
+    """Empties a kernel's table of launches after a guessed configuration, or in a new epoch."""
     from flagreg.compat import tuners
 
     entry = _find(_LIBENTRY, "LibEntry")
@@ -51,8 +51,8 @@ def follow_tuners(changes: Changes) -> None:
 
     @wraps(run)
     def following(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self, "flagreg_draw", None) is not tuners.drawing:
-            self.flagreg_draw = tuners.drawing
+        if getattr(self, "flagreg_epoch", 0) != tuners.epoch:
+            self.flagreg_epoch = tuners.epoch
             _forget(self)
         guesses = thread.guesses
         try:

@@ -12,7 +12,6 @@ from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Step
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch import evaluator, native
-from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.cpu import run_on_cpu
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
@@ -62,7 +61,7 @@ class Observation:
 class TrialObserver(Observer):
     """Installs a manifest. Outside a trial, every op runs on its previous kernel."""
 
-    sees_errors = sees_excluded_ops = True
+    sees_errors = sees_excluded_ops = tests_replay = True
 
     def __init__(self, manifest: Manifest, accelerator: Accelerator, index: int) -> None:
         self.manifest, self.accelerator, self.host = manifest, accelerator, accelerator.host
@@ -76,8 +75,11 @@ class TrialObserver(Observer):
         installation.install()
         self._installation, self.routes = installation, installation.table.all_routes
         self.warning = installation.warning
-        caches = (a.cache for a in installation.actions.values() if isinstance(a, FastLaunch))
-        self.replay_cache = next(caches, None)
+        self.replay_cache = installation.replay_cache
+        # It would serve a call that has to reach the reference.
+        self._compiled = self.replay_cache and self.replay_cache.compiled
+        if self._compiled:
+            self._compiled.pause(1)
 
     def close(self) -> None:
         self._installation.remove()
@@ -93,11 +95,12 @@ class TrialObserver(Observer):
         return meets(call, (*own, *self.candidates.get(call.key, ())))
 
     @contextmanager
-    def observing(self, observation: Observation) -> Iterator[None]:
+    def observing(self, observation: Observation, *, replaying: bool = False) -> Iterator[None]:
         """Runs a block as a trial. A fault that the device reports late is raised here."""
         self._current = observation
         try:
-            yield
+            with self._compiled.paused(-1) if self._compiled and replaying else nullcontext():
+                yield
         finally:
             self._current = None
         self.host.synchronize()

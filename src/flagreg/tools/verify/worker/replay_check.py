@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from flagreg.dispatch.replay.cache import ReplayCache
+from flagreg.dispatch.replay.compiled import CompiledRoute
 from flagreg.dispatch.replay.trace_table import TraceTable
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison import equivalence
@@ -48,7 +49,7 @@ def _difference(call: Call, ours: Outcome, stock: Outcome) -> str | None:
     return None
 
 
-def _replayed(table: TraceTable, attempt: Callable[[], Outcome]) -> list[Outcome]:
+def _replayed(table: TraceTable | CompiledRoute, attempt: Callable[[], Outcome]) -> list[Outcome]:
     """The outcome of a replay from one table, if the call can have one."""
     for _ in range(_CALLS_TO_REPLAY):
         before, outcome = table.replays, attempt()
@@ -69,7 +70,10 @@ def check(
         return (_difference(call, attempt(), stock) for _ in range(_REPEATS))
 
     outcomes, differing, lasting = [], [], []
-    for table, other in ((cache.ops, cache.kernels), (cache.kernels, cache.ops)):
+    whole = cache.compiled or cache.ops
+    if cache.compiled:
+        cache.compiled.clear()  # or it would serve the ops that this trial leaves to the reference
+    for table, other in ((whole, cache.kernels), (cache.kernels, whole)):
         with other.paused():
             for outcome in _replayed(table, attempt):
                 outcomes.append(outcome)

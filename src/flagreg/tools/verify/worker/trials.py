@@ -139,13 +139,10 @@ class TrialRunner:
             with observer.replay_cache.paused() if observer.replay_cache else nullcontext():
                 outcomes = self._outcomes(sample, call, native, seen)
             seen.guards = None
-            if (
-                observer.replay_cache
-                and call.key in seen.ran
-                and not seen.repairs
-                and len(outcomes) == 1
-            ):
-                attempt = partial(self._outcomes, sample, call, native, seen)
+            is_served = call.key in seen.ran or seen.repairs > 0
+            if observer.replay_cache and is_served and len(outcomes) == 1:
+                again = Observation(seen.key, seen.mode)
+                attempt = partial(self._outcomes, sample, call, native, again, replaying=True)
                 if not (sample.enlargement or "long" in sample.kinds):
                     replay = replay_check.check(
                         observer.replay_cache, call, lambda: attempt()[0], outcomes[0]
@@ -177,10 +174,16 @@ class TrialRunner:
         }
 
     def _outcomes(
-        self, sample: Sample, call: Call, native: Outcome, seen: Observation
+        self,
+        sample: Sample,
+        call: Call,
+        native: Outcome,
+        seen: Observation,
+        replaying: bool = False,
     ) -> list[Outcome]:
         """Runs a sample on the kernel under test, as often as its kind needs."""
-        where, during = self.observer.device, partial(self.observer.observing, seen)
+        where = self.observer.device
+        during = partial(self.observer.observing, seen, replaying=replaying)
         if sample.enlargement:
             return sample.enlargement.observe(call, native, where, during)
         if call.captured:

@@ -1,0 +1,131 @@
+"""Lays a launch's arguments out as CUDA's driver takes them, for the compiled route."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_size_t, c_void_p
+from functools import cache
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+import torch
+
+from flagreg.compat import torch_runtime
+from flagreg.compat.triton_launch import Launch
+
+_NUMBERS: dict[str, Any] = {
+    **{f"i{bits}": getattr(ctypes, f"c_int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": getattr(ctypes, f"c_uint{bits}") for bits in (8, 16, 32, 64)},
+    "i1": ctypes.c_int8,
+    "u1": ctypes.c_uint8,
+    "fp32": ctypes.c_float,
+    "fp64": ctypes.c_double,
+}
+_POINTER, _TENSOR_MAP = 8, 128
+"""Their sizes in bytes."""
+_SCRATCH_POINTERS = 2
+_WARP = 32
+_SPECIAL = ("launch_cooperative_grid", "launch_pdl", "global_scratch_size", "profile_scratch_size")
+
+
+class PackedLaunch(NamedTuple):
+    """The fields of `PackedLaunch` in `route/cuda.h`."""
+
+    function: int
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    data: bytes
+    places: list[int]
+    addresses: list[tuple[int, int, int, bool]]
+
+
+class _Unknown(Exception):
+    """An argument is of a kind that only Triton's launcher knows."""
+
+
+@cache
+def _libcuda() -> ctypes.CDLL | None:
+    """The driver, if it can say what a kernel's parameters are, as it can from CUDA 12.4 on."""
+    library = (
+        ctypes.CDLL("libcuda.so.1") if torch.version.cuda and torch.cuda.is_available() else None
+    )
+    return library if hasattr(library, "cuFuncGetParamInfo") else None
+
+
+def driver(device: str) -> list[int | None] | None:
+    """The addresses of the functions of `Driver` in `route/cuda.h`, for an NVIDIA GPU."""
+    if device != "cuda" or not (cuda := _libcuda()):
+        return None
+    stream = ctypes.CDLL(torch_runtime.extension_path()).aoti_torch_get_current_cuda_stream
+    found = stream, cuda.cuStreamIsCapturing, cuda.cuTensorMapReplaceAddress, cuda.cuLaunchKernel
+    return [ctypes.cast(function, c_void_p).value for function in found]
+
+
+def pack(launch: Launch, locate: Callable[[Any], tuple[int, int]]) -> PackedLaunch | None:
+    """Returns None unless the launch is a plain one, and its layout is what the driver expects.
+
+    `locate` gives the number of the tensor that a pointer is in, and its offset in bytes.
+    """
+    kernel, metadata = launch.kernel, getattr(launch.kernel, "metadata", None)
+    if not (metadata and metadata.target.backend == "cuda" and _libcuda() and all(launch.grid)):
+        return None
+    if metadata.num_ctas != 1 or any(getattr(metadata, name, None) for name in _SPECIAL):
+        return None
+    descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
+    try:
+        found = list(_parameters((*kernel.src.signature.values(),), launch.arguments, descriptors))
+    except _Unknown:
+        return None
+    sizes = _parameter_sizes(kernel.function)
+    found += [(bytes(_POINTER), None)] * min(len(sizes) - len(found), _SCRATCH_POINTERS)
+    if sizes != [len(value) for value, _ in found]:
+        return None
+    data, places, addresses = b"", [], []
+    for value, pointer in found:
+        data += bytes(-len(data) % len(value))
+        places.append(len(data))
+        if pointer is not None:
+            addresses.append((len(data), *locate(pointer), len(value) == _TENSOR_MAP))
+        data += value
+    threads = _WARP * metadata.num_warps
+    return PackedLaunch(
+        kernel.function, launch.grid, threads, metadata.shared, data, places, addresses
+    )
+
+
+def _parameter_sizes(function: int) -> list[int]:
+    def size(index: int) -> int:
+        offset, found = c_size_t(), c_size_t()
+        arguments = c_void_p(function), c_size_t(index), byref(offset), byref(found)
+        return 0 if _libcuda().cuFuncGetParamInfo(*arguments) else found.value  # type: ignore[union-attr]
+
+    return list(takewhile(bool, map(size, count())))
+
+
+def _parameters(kind: Any, value: Any, descriptors: Iterator[Any]) -> Iterator[tuple[bytes, Any]]:
+    """Each parameter's bytes, and the pointer whose address belongs in them."""
+    if isinstance(kind, tuple) and len(kind) == len(value):
+        for pair in zip(kind, value, strict=True):
+            yield from _parameters(*pair, descriptors)
+    elif kind in _NUMBERS and isinstance(value, int | float):
+        yield bytes(_NUMBERS[kind](value)), None
+    elif str(kind).startswith("*") and hasattr(value, "data_ptr"):
+        yield bytes(_POINTER), value
+    elif str(kind).startswith("tensordesc") and (described := next(descriptors, None)):
+        yield _tensor_map(value, described), value.base
+        yield from ((bytes(ctypes.c_int32(size)), None) for size in value.shape)
+        yield from ((bytes(ctypes.c_int64(stride)), None) for stride in value.strides)
+    elif kind != "constexpr":
+        raise _Unknown
+
+
+def _tensor_map(descriptor: Any, described: Any) -> bytes:
+    """Has Triton encode a descriptor. Its object ends with the map."""
+    from triton.backends.nvidia import driver as nvidia
+
+    if not hasattr(nvidia, "PyCUtensorMap"):
+        raise _Unknown
+    encoded = nvidia.make_tensordesc_arg(descriptor, described)[0]
+    if type(encoded).__basicsize__ != 2 * _TENSOR_MAP:
+        raise _Unknown
+    return ctypes.string_at(id(encoded) + _TENSOR_MAP, _TENSOR_MAP)

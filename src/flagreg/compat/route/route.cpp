@@ -1,0 +1,248 @@
+// The compiled route: a kernel in front of each Python one, which remembers what that decided.
+// It knows no policy. It needs -fno-access-control, because the dispatcher keeps its tables private.
+
+#include <ATen/Context.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "table.h"
+#include "trace.h"
+
+namespace flagreg {
+namespace {
+
+using namespace py::literals;
+using SharedTrace = std::shared_ptr<const Trace>;
+
+// What the routes of one activation share. Like them, it is never freed: a call may be in flight.
+struct Decisions {
+  Backend backend;
+  size_t capacity;
+  // Without a driver: they give the current device's index, and whether it is capturing.
+  py::object current_device, is_capturing;
+
+  // They are apart so that signatures which never repeat cannot push the traces out.
+  Table<SharedTrace> traces;  // null for a call that only Python can make
+  Table<bool> diverted;
+  Table<int> losses;
+  std::atomic<int64_t> pauses = 0, generation = 0, replays = 0, questions = 0;
+
+  void clear() {
+    ++generation;
+    traces.clear();
+    diverted.clear();
+    losses.clear();
+  }
+
+  std::pair<c10::DeviceIndex, bool> state(bool asks_capture) const {
+    if (backend.driver && backend.type == c10::kCUDA) {
+      auto index = c10::impl::getDeviceGuardImpl(backend.type)->getDevice().index();
+      return {index, asks_capture && backend.driver->captures(index)};
+    }
+    py::gil_scoped_acquire gil;
+    return {current_device().cast<int>(), asks_capture && is_capturing().cast<bool>()};
+  }
+};
+
+// A call that has no decision, while its Python kernel runs.
+struct Question {
+  Decisions& decisions;
+  const c10::OperatorHandle& op;
+  int64_t tag, generation;
+  const Signature& signature;
+  c10::DeviceIndex device;
+  bool is_taken = false;
+
+  template <class Value>
+  void answer(Table<Value> Decisions::*table, Value value, bool for_any_float = false) {
+    auto key = for_any_float ? signature.without_floats() : signature.whole();
+    if (generation != decisions.generation) return;
+    (decisions.*table).put(key, std::move(value), decisions.capacity);
+  }
+};
+
+thread_local Question* question = nullptr;
+
+c10::KernelFunction kernel_of(const c10::OperatorHandle& op, c10::DispatchKey key) {
+  if (!op.hasComputedKernelForDispatchKey(key)) return {};
+  return op.operatorDef_->op.lookup(c10::DispatchKeySet(key));
+}
+
+class Route {
+ public:
+  // Takes the op's present kernel as the previous one.
+  Route(Decisions& decisions, c10::OperatorHandle op, c10::DispatchKey key, int64_t tag, bool asks_capture)
+      : decisions_(decisions), op_(op), key_(key), tag_(tag), asks_capture_(asks_capture),
+        arguments_(op.schema().arguments().size()), previous_(kernel_of(op, key)) {}
+
+  // Goes in front of the op's present kernel, which is Python's.
+  void install(std::string owner) {
+    struct : c10::WarningHandler {
+      void process(const c10::Warning&) override {}
+    } quiet;
+    c10::WarningUtils::WarningHandlerGuard overriding(&quiet);
+    python_ = kernel_of(op_, key_);
+    auto kernel = c10::BoxedKernel::makeFromFunctor(std::make_unique<Forward>(*this));
+    registration_ = c10::Dispatcher::singleton().registerImpl(
+        op_.operator_name(), key_, c10::KernelFunction::makeFromBoxedKernel(std::move(kernel)),
+        std::nullopt, nullptr, std::move(owner));
+  }
+
+  void remove() { registration_.reset(); }
+
+ private:
+  struct Forward final : c10::OperatorKernel {
+    explicit Forward(const Route& route) : route(route) {}
+    void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, c10::Stack* stack) {
+      route.run(keys, stack);
+    }
+    const Route& route;
+  };
+
+  void run(c10::DispatchKeySet keys, c10::Stack* stack) const {
+    if (decisions_.pauses) return ask(nullptr, keys, stack);
+    auto [device, is_capturing] = decisions_.state(asks_capture_);
+    Signature call;
+    call.add(reinterpret_cast<intptr_t>(this));
+    call.add(keys.raw_repr());
+    call.add(device);
+    call.add(int(c10::get_default_dtype_as_scalartype()) << 3 | is_capturing << 2 |
+             c10::GradMode::is_enabled() << 1 | at::globalContext().deterministicAlgorithms());
+    if (!call.describe(torch::jit::last(*stack, arguments_))) return ask(nullptr, keys, stack);
+
+    if (auto trace = decisions_.traces.find(call.whole())) {
+      if (!*trace) return ask(nullptr, keys, stack);
+      decisions_.replays.fetch_add(1, std::memory_order_relaxed);
+      return (*trace)->replay(decisions_.backend, call, arguments_, *stack);
+    }
+    if (decisions_.diverted.find(call.without_floats()) || decisions_.diverted.find(call.whole())) {
+      return previous_.callBoxed(op_, keys, stack);
+    }
+    ++decisions_.questions;
+    Question asked{decisions_, op_, tag_, decisions_.generation, call, device};
+    ask(&asked, keys, stack);
+  }
+
+  void ask(Question* asked, c10::DispatchKeySet keys, c10::Stack* stack) const {
+    struct Restore {
+      Question* outer;
+      ~Restore() { question = outer; }
+    } restore{std::exchange(question, asked)};
+    python_.callBoxed(op_, keys, stack);
+  }
+
+  Decisions& decisions_;
+  c10::OperatorHandle op_;
+  c10::DispatchKey key_;
+  int64_t tag_;
+  bool asks_capture_;
+  size_t arguments_;
+  c10::KernelFunction previous_, python_;
+  std::optional<c10::RegistrationHandleRAII> registration_;
+};
+
+c10::OperatorHandle find_op(const std::pair<std::string, std::string>& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.first.c_str(), name.second.c_str());
+}
+
+std::vector<Value> values(py::sequence objects, const std::vector<c10::Argument>& declared) {
+  TORCH_CHECK(objects.size() == declared.size(), "a trace does not match its op's schema");
+  std::vector<Value> found;
+  for (const auto& each : declared) found.emplace_back(objects[found.size()], each.real_type(), each.N());
+  return found;
+}
+
+Allocation allocation(py::handle step) {
+  auto dtype = torch::jit::toIValue(step.attr("dtype"), c10::ScalarTypeType::get(), {});
+  return {step.attr("layout").cast<Layout>(), dtype.toScalarType()};
+}
+
+Call call(py::handle step) {
+  auto op = find_op(step.attr("op").attr("name").cast<std::pair<std::string, std::string>>());
+  Call made{op, values(step.attr("arguments"), op.schema().arguments()), {}};
+  for (auto result : step.attr("results")) {
+    made.results.push_back(result.is_none() ? std::nullopt : std::optional(allocation(result)));
+  }
+  return made;
+}
+
+Launch launch(py::handle step) {
+  Launch made{step.attr("run"), {}};
+  if (py::object packed = step.attr("packed"); !packed.is_none()) {
+    auto field = [&](const char* name, auto& to) {
+      to = packed.attr(name).cast<std::decay_t<decltype(to)>>();
+    };
+    auto& to = made.packed.emplace();
+    field("function", to.function);
+    field("grid", to.grid);
+    field("threads", to.threads);
+    field("shared_bytes", to.shared_bytes);
+    field("data", to.bytes);
+    field("places", to.places);
+    field("addresses", to.addresses);
+  }
+  return made;
+}
+
+// Returns null for a trace that does not fit the call as this side sees it.
+SharedTrace converted(py::handle source, const Question& asked) try {
+  if (source.is_none()) return nullptr;
+  Trace trace{source.attr("device").cast<c10::Device>(), source.attr("operands").cast<size_t>()};
+  if (trace.device.index() != asked.device) return nullptr;
+  if (trace.operands != asked.signature.operands.size()) return nullptr;
+  trace.results = values(source.attr("results"), asked.op.schema().returns());
+  for (auto step : source.attr("steps")) {
+    if (py::hasattr(step, "layout")) trace.steps.emplace_back(allocation(step));
+    else if (py::hasattr(step, "op")) trace.steps.emplace_back(call(step));
+    else trace.steps.emplace_back(launch(step));
+  }
+  return {new Trace(std::move(trace)), [](const Trace* old) {
+            py::gil_scoped_acquire gil;
+            delete old;
+          }};
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+template <class T>
+using Kept = py::class_<T, std::unique_ptr<T, py::nodelete>>;
+
+}  // namespace
+
+PYBIND11_MODULE(flagreg_route, module) {
+  Kept<Route>(module, "Route", py::module_local())
+      .def("install", &Route::install)
+      .def("remove", &Route::remove);
+
+  Kept<Decisions>(module, "Decisions", py::module_local())
+      .def(py::init([](c10::Device device, size_t capacity, py::object current_device,
+                       py::object is_capturing, std::optional<std::array<uintptr_t, 4>> driver) {
+        auto* made = new Decisions{{device.type()}, capacity, current_device, is_capturing};
+        static_assert(sizeof(Driver) == sizeof *driver);
+        if (driver) std::memcpy(&made->backend.driver.emplace(), &*driver, sizeof(Driver));
+        return made;
+      }))
+      .def("route", [](Decisions& self, std::pair<std::string, std::string> name, int key,
+                       int64_t tag, bool asks_capture) {
+        return new Route(self, find_op(name), c10::DispatchKey(key), tag, asks_capture);
+      })
+      .def("clear", &Decisions::clear)
+      .def("pause", [](Decisions& self, int change) { self.pauses += change; })
+      .def("set_launch_hooks", [](Decisions& self, bool any) { self.backend.has_launch_hooks = any; })
+      .def("counts", [](const Decisions& self) {
+        return py::dict("replays"_a = self.replays.load(), "questions"_a = self.questions.load(),
+                        "traces"_a = self.traces.size(), "diverted"_a = self.diverted.size(),
+                        "losses"_a = self.losses.size());
+      });
+
+  // Python's side of a question. Only the caller to which `take` gave a number may answer.
+  module.def("take", [](int64_t tag) -> std::optional<int> {
+    if (!question || question->tag != tag || std::exchange(question->is_taken, true)) return {};
+    return question->decisions.losses.find(question->signature.whole()).value_or(0);
+  });
+  module.def("lose", [](int total) { question->answer(&Decisions::losses, total); });
+  module.def("divert", [](bool for_any_float) { question->answer(&Decisions::diverted, true, for_any_float); });
+  module.def("replay", [](py::handle trace) { question->answer(&Decisions::traces, converted(trace, *question)); });
+}
+
+}  // namespace flagreg

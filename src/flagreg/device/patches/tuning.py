@@ -1,0 +1,57 @@
+"""The `tuned-configs` patch: autotuners take what was fastest at the nearest size."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+
+from flagreg.compat import tuners
+from flagreg.compat.changes import Changes
+from flagreg.compat.tuners import Request, Search
+from flagreg.device.accelerator import Accelerator
+from flagreg.manifest.patches import Choice, TunedConfigs
+
+_HALVES = {"float16", "bfloat16"}
+_MOST_REMEMBERED = 4096
+
+
+def tuned_configs(spec: TunedConfigs, accelerator: Accelerator, changes: Changes) -> None:
+    own = accelerator.warmed.choices if accelerator.warmed else ()
+    use(changes, (*own, *spec.choices), always=True)
+    changes.note(f"every autotuner: takes one of {len(spec.choices)} listed choices, or its first")
+
+
+def use(changes: Changes, choices: Iterable[Choice], *, always: bool) -> None:
+    tuners.choose(chooser(choices, always=always))
+    changes.on_undo(partial(tuners.choose, None))
+
+
+def chooser(choices: Iterable[Choice], *, always: bool) -> tuners.Chooser:
+    """Follows choices. With `always`, a kernel that has none takes its first configuration."""
+    by_kernel = defaultdict[str, list[Choice]](list)
+    for choice in choices:
+        by_kernel[choice.kernel].append(choice)
+    ranked: dict[Request, list[Choice]] = {}
+
+    def choose(search: Search) -> list[int]:
+        request = search.request
+        if not (always or request.kernel in by_kernel):
+            return []
+        if (nearest := ranked.get(request)) is None:
+            if len(ranked) >= _MOST_REMEMBERED:
+                ranked.clear()
+            listed = by_kernel.get(request.kernel, ())
+            nearest = ranked[request] = sorted(listed, key=partial(distance, request))
+        # Only what the tuner itself would try has been verified.
+        offered = list(map(search.settings, range(len(search.configs))))
+        order = [offered.index(each.config) for each in nearest if each.config in offered]
+        return list(dict.fromkeys([*order, *range(len(offered))]))
+
+    return choose
+
+
+def distance(request: Request, choice: Choice) -> tuple[bool, float]:
+    """The dtype counts most, and then the ratios of the sizes."""
+    is_alike = request.dtype == choice.dtype or {request.dtype, choice.dtype} <= _HALVES
+    pairs = zip(request.sizes, choice.sizes, strict=False)
+    return not is_alike, sum(math.log2(max(a, 1) / max(b, 1)) ** 2 for a, b in pairs)

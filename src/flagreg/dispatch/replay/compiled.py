@@ -1,0 +1,98 @@
+"""The compiled route: C++ in front of each Python kernel, which remembers where a call went.
+
+For a signature that it does not know, it calls the Python kernel with a question open. Whichever
+step then serves the call takes the question, and answers it.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flagreg.compat import cuda_launch, ops, route, triton_hooks
+from flagreg.compat.changes import Changes
+from flagreg.compat.ops import Args, Kwargs, Op, Step
+from flagreg.dispatch.replay.trace import Trace
+from flagreg.errors import FlagregWarning
+from flagreg.text import one_line
+
+
+@cache
+def load(prebuilt: Path | None) -> Any:
+    """The C++ module, which is built if need be. If it cannot be, this says so once."""
+    try:
+        return route.load(prebuilt)
+    except OSError as error:
+        warnings.warn(
+            "calls are routed in Python, which is slower, because the compiled route cannot be "
+            f"built for torch {torch.__version__}: {one_line(str(error), 300)}. It needs a C++20 "
+            "compiler ($CXX) and Python's headers. `flagreg build` tries again",
+            FlagregWarning,
+            stacklevel=2,
+        )
+        return None
+
+
+class CompiledRoute:
+    """One activation's decisions."""
+
+    def __init__(
+        self,
+        module: Any,
+        device: str,
+        capacity: int,
+        current_device: Callable[[], int],
+        is_capturing: Callable[[], bool],
+        changes: Changes,
+    ) -> None:
+        driver = cuda_launch.driver(device)
+        own = module.Decisions(torch.device(device), capacity, current_device, is_capturing, driver)
+        self._decisions = own
+        self.clear: Callable[[], None] = own.clear
+        self.pause: Callable[[int], None] = own.pause
+        self.take: Callable[[int], int | None] = module.take
+        """Takes the question about an op, by its `id`. Gives what the signature has lost so far."""
+        self.lose: Callable[[int], None] = module.lose
+        self.divert: Callable[[bool], None] = module.divert
+        self.keep: Callable[[Trace | None], None] = module.replay
+        if driver:
+            triton_hooks.follow_launch_hooks(changes, own.set_launch_hooks)
+        changes.on_undo(own.clear)
+        changes.on_undo(lambda: own.pause(1))
+
+    def counts(self) -> dict[str, int]:
+        """The `replays` and `questions` so far, and the sizes of its tables."""
+        return dict(self._decisions.counts())
+
+    @property
+    def replays(self) -> int:
+        return self.counts()["replays"]
+
+    @contextmanager
+    def paused(self, pauses: int = 1) -> Iterator[None]:
+        """Gives every call to Python for a block, and remembers nothing. -1 lifts a pause."""
+        self.pause(pauses)
+        try:
+            yield
+        finally:
+            self.pause(-pauses)
+
+    def route(self, op: Op, dispatch_key: str, asks_capture: bool) -> Any:
+        """What `Registrations.add` takes. It captures the op's present kernel."""
+        return self._decisions.route(op.name, ops.key_number(dispatch_key), id(op), asks_capture)
+
+    def answering(self, op: Op, step: Step, answer: Callable[[Any], None], value: Any) -> Step:
+        """Wraps a step, to give an answer once it has served a call."""
+        take, tag = self.take, id(op)
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            is_asked, result = take(tag) is not None, step(keyset, args, kwargs)
+            if is_asked:
+                answer(value)
+            return result
+
+        return run

@@ -1,0 +1,1 @@
+"""`flagreg warm`: compiles and tunes a program's kernels ahead of time."""

@@ -1,0 +1,123 @@
+"""Compiles and tunes the kernels of some calls on every core, and fills a folder with them."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from flagreg import files
+from flagreg.compat import triton_cache
+from flagreg.errors import ActivationError
+from flagreg.manifest.patches import Choice
+from flagreg.review.results.warm import FILE, KERNELS, Index
+from flagreg.testing.pool import Pool, Worker
+from flagreg.testing.samples.call_file import Line
+from flagreg.text import count, one_line, say
+from flagreg.tools.warm import tasks
+
+if TYPE_CHECKING:
+    from flagreg.compat.tuners import Request
+
+T = TypeVar("T", bound=tuple[Any, ...])
+R = TypeVar("R")
+
+
+def check_target(folder: Path) -> None:
+    """Raises `ValueError` if filling a folder could destroy some other files."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"cannot write to {folder}: it is not a folder")
+    if (folder / KERNELS).exists() or (folder / FILE).exists():
+        try:
+            files.read_json(folder / FILE, Index, "from `flagreg warm`")
+        except ValueError as error:
+            raise ValueError(f"{folder} has files of another kind: {FILE}: {error}") from None
+
+
+class Warming:
+    def __init__(self, settings: tasks.Settings, lines: Sequence[Line], workers: int) -> None:
+        self._settings, self._lines, self._workers = settings, lines, workers
+        self.failures: dict[str, str] = {}
+        """By op, why some call of it could not be made."""
+
+    def _each(
+        self, pool: Pool, function: Callable[..., R], items: Sequence[T], what: str
+    ) -> Iterator[tuple[T, R]]:
+        """Runs tasks whose first argument is a call. One that fails is noted and left out."""
+
+        def job(worker: Worker, item: T) -> R | None:
+            return self._attempt(worker, function, item)
+
+        say(what)
+        for done, (item, result) in enumerate(pool.map(job, items), 1):
+            if len(items) > 100 and done % (len(items) // 5) == 0:
+                say(f"{done}/{len(items)}")
+            if result is not None:
+                yield item, result
+
+    def _attempt(self, worker: Worker, function: Callable[..., R], item: T) -> R | None:
+        try:
+            return worker.call(function, self._settings, *item)
+        except ActivationError:
+            raise
+        except Exception as error:
+            self.failures.setdefault(item[0].op, one_line(str(error), 200))
+            return None
+
+    def tune(self) -> list[Choice]:
+        """Finds the tuned launches, compiles their configurations, and times those one by one."""
+        launches: dict[Request, tuple[Line, int]] = {}
+        with Pool(self._workers) as pool:
+            calls = [(line, ()) for line in self._lines]
+            what = f"compiling the kernels of {count(len(calls), 'call')}"
+            for (line, _), seen in self._each(pool, tasks.run_call, calls, what):
+                launches |= {request: (line, total) for request, total in seen.requests.items()}
+            ordered = sorted(launches.items(), key=lambda launch: launch[0])
+            shares = [
+                (line, request, range(first, total, len(pool)))
+                for request, (line, total) in ordered
+                for first in range(min(total, len(pool)))
+            ]
+            what = f"compiling the configurations of {count(len(ordered), 'tuned call')}"
+            list(self._each(pool, tasks.time_configs, shares, what))
+
+            def time_all(worker: Worker, _: None) -> list[Choice]:
+                say("timing them")
+                timed = (
+                    (request, self._attempt(worker, tasks.time_configs, (line, request, range(n))))
+                    for request, (line, n) in ordered
+                )
+                best = ((r, min(times, key=lambda t: t[0])) for r, times in timed if times)
+                return [Choice(**r._asdict(), config=c) for r, (t, c) in best if math.isfinite(t)]
+
+            return next(pool.map(time_all, [None]))[1]
+
+    def fill(self, folder: Path, choices: Sequence[Choice]) -> Index:
+        """Makes the calls in new processes, and keeps just what those load."""
+        with Pool(min(self._workers, 4)) as pool:
+            stack, compiles = next(
+                pool.map(lambda worker, _: worker.call(tasks.describe, self._settings), [None])
+            )[1]
+            calls, keys = [(line, choices) for line in self._lines], set[str]()
+            for _, seen in self._each(pool, tasks.run_call, calls, "collecting the kernels"):
+                keys |= seen.keys
+            folder.mkdir(parents=True, exist_ok=True)
+            if compiles:
+                try:
+                    list(pool.map(lambda worker, _: worker.call(tasks.build_route, folder), [None]))
+                except OSError as error:
+                    say(f"the compiled route is left out: {one_line(str(error), 300)}")
+        entries = {key: self._keep(key, folder) for key in sorted(keys)}
+        index = Index(stack=stack, choices=tuple(choices), entries=entries)
+        files.replace(folder / FILE, index.model_dump_json(indent=1).encode())
+        for old in (folder / KERNELS).glob("*"):
+            if old.name not in entries:
+                shutil.rmtree(old, ignore_errors=True)
+        return index
+
+    def _keep(self, key: str, folder: Path) -> dict[str, str]:
+        (target := folder / KERNELS / key).mkdir(parents=True, exist_ok=True)
+        found = list(triton_cache.needed_files(self._settings.scratch / key))
+        for path in found:
+            files.replace(target / path.name, path.read_bytes())
+        return {path.name: files.digest(path) for path in found}

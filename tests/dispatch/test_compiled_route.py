@@ -1,0 +1,328 @@
+"""The compiled route, on the simulator and on a GPU. test_fast_launch.py runs on it too."""
+
+import ctypes
+import gc
+import re
+import struct
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from replaying import EITHER_ROUTE, X, bits, cache_of, fast
+from support import exclude, python
+from targets import BOTH, HARDWARE, on
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import flagreg
+from flagreg.compat import cuda_launch, ops, route
+from flagreg.compat.extensions import Extension
+from flagreg.testing.calls import Call
+from flagreg.testing.comparison.outcome import observe
+from flagreg.tools.verify.worker import replay_check
+
+PATCH = '[[patch]]\nname = "fast-launch"\nreason = "Speed."\n'
+
+
+def python_calls(work):
+    """The functions of the router, of repairs and of replay that run during some work."""
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return [code.co_name for code in names if re.search("dispatch/(rou|rep)", code.co_filename)]
+
+
+@on(*BOTH)
+def test_a_diverted_call_asks_python_once_whatever_its_float(target):
+    activation, cache = fast(target, compiled=True, more=exclude("sub", when="contiguous = false"))
+    (x,) = target.put(X)
+    with activation:
+        assert python_calls(lambda: x.t() - 0.5)
+        asked = cache.compiled.counts()["questions"]
+        for number in (0.5, 0.25, -3.0):
+            assert not python_calls(lambda n=number: x.t() - n)
+            assert torch.equal((x.t() - number).cpu(), X.t() - number)
+        with target.launches() as launched:
+            assert torch.equal((x - 0.5).cpu(), X - 0.5)
+        assert (len(launched), cache.compiled.counts()["questions"] > asked) == (1, True)
+
+
+@on(*BOTH)
+def test_a_condition_on_a_floats_value_is_still_tested(target):
+    more = exclude("sub.Tensor", when="args.alpha = 0.5")
+    activation, _ = fast(target, compiled=True, more=more)
+    (x,) = target.put(X)
+    with activation, target.launches() as launched:
+        for alpha in (0.5, 0.5, 0.25, 0.5):
+            assert torch.equal(x.sub(x, alpha=alpha).cpu(), X.sub(X, alpha=alpha))
+    assert len(launched) == 1
+
+
+@on(*BOTH)
+def test_a_condition_on_capture_is_still_tested(target):
+    activation, _ = fast(target, compiled=True, more=exclude("neg", when="capturing = true"))
+    (x,) = target.put(X)
+    with activation, target.launches() as launched:
+        for _ in range(2):
+            x.neg(), x.neg(), x.neg()
+            with target.host.graph(target.host.CUDAGraph()):
+                x.neg(), x.neg()
+    assert len(launched) == 6
+
+
+@on(*BOTH)
+def test_modes_transforms_and_gradients_see_what_they_would(target):
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    (activation, cache), seen = fast(target, compiled=True), []
+    x, y = target.put(X, X.flip(0))
+    with activation:
+        for _ in range(4):
+            x.sin(), x.cos(), torch.hstack([x, y])
+        before = cache.compiled.replays
+        with Noting():
+            x.sin(), torch.hstack([x, y])
+        assert seen == ["aten.sin.default", "aten.cat.default"]
+        assert cache.compiled.replays > before
+        with torch.inference_mode():
+            assert all(x.sin().is_inference() for _ in range(3))
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.hstack([torch.autograd.forward_ad.make_dual(x, y), y])
+            tangent = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        assert torch.equal(tangent.cpu(), torch.hstack([X.flip(0), 0 * X]))
+        assert torch.hstack([x.clone().requires_grad_(), y]).requires_grad
+        torch.testing.assert_close(torch.vmap(torch.sin)(x).cpu(), X.sin())
+        versions = [x.neg_()._version for _ in range(4)]
+        assert versions == list(range(versions[0], versions[0] + 4))
+
+
+@on(*BOTH)
+def test_its_tables_are_bounded_and_closing_restores_the_dispatcher(target):
+    owner = partial(ops.op("neg.default").owner, "PrivateUse1" if target.simulated else "CUDA")
+    before, (x,) = owner(), target.put(torch.ones(100))
+    activation, cache = fast(target, 8, True, exclude("abs", when="contiguous = true"))
+    with activation:
+        for n in range(1, 30):
+            x[:n].neg(), x[:n].neg(), x[:n].abs(), x[n:].neg()
+        route, sizes = cache.compiled, cache.compiled.counts()
+        assert all(0 < sizes[name] <= 8 for name in ("traces", "diverted", "losses"))
+        assert (owner() != before, activation.audit()) == (True, [])
+    assert (owner(), route.counts()["traces"], cache.compiled) == (before, 0, None)
+    assert (x.neg().sum().item(), route.replays) == (-100, sizes["replays"])
+
+
+@on(*BOTH)
+def test_closing_while_threads_make_calls_loses_none(target):
+    (x,) = target.put(X)
+
+    def work(_):
+        return all(torch.equal(x.neg().cpu(), -X) for _ in range(30 if target.simulated else 3000))
+
+    with ThreadPoolExecutor(3) as pool:
+        results = pool.map(work, range(3))
+        for _ in range(2):
+            with fast(target, compiled=True)[0]:
+                x.neg(), x.neg(), x.neg()
+        assert all(results)
+
+
+@on(HARDWARE)
+def test_a_replay_on_an_nvidia_gpu_runs_no_python(target):
+    activation, _ = fast(target, compiled=True)
+    x, y = target.put(*torch.randn(2, 64, 64))
+    calls = (lambda: x + y, lambda: x @ y, x.sum, lambda: x.t().softmax(0), lambda: x - 2.5)
+    with activation, ThreadPoolExecutor(1) as fresh:
+        for call in calls:
+            expected, *_ = (bits(call()) for _ in range(20))
+            assert not python_calls(call) or torch.version.hip
+            assert bits(call()) == bits(fresh.submit(call).result()) == expected
+        with torch.cuda.stream(torch.cuda.Stream()), torch.profiler.profile() as profile:
+            torch.cuda.synchronize()
+            torch.cuda._sleep(50_000_000)
+            assert torch.equal((x.clone().zero_() + y).cpu(), y.cpu())
+        assert any("add_func" in event.name for event in profile.events())
+
+
+REPAIRED = {
+    "a portable kernel": lambda x: x.relu(),
+    "a list": lambda x: torch.cat([x, x.flip(0)], 1),
+    "normalise": lambda x: x.t().erf(),
+    "in place": lambda x: x[:, ::2].clamp_(-1, 1),
+    "decompose": lambda x: torch.nn.functional.mish(x),
+    "two results": lambda x: x.max(1),
+}
+
+
+@EITHER_ROUTE
+def test_a_repair_is_replayed(simulator, tmp_path, compiled):
+    text = f'schema = 1\nextends = "gcu300"\n{PATCH}compiled = {str(compiled).lower()}\n'
+    (path := tmp_path / "fast.toml").write_text(text)
+    with flagreg.activate(path, simulate=True, strict=True) as activation:
+        cache = cache_of(activation)
+        for name, call in REPAIRED.items():
+            with cache.kernels.paused():
+                for _ in range(2):
+                    call(torch.randn(8, 12).to("flagos"))
+            with cache.paused():
+                expected = bits(call(X.to("flagos")))
+            x, results = X.to("flagos"), []
+            assert "repair" not in python_calls(lambda: results.append(call(x))), name  # noqa: B023
+            assert bits(results[0]) == expected, name
+
+
+@EITHER_ROUTE
+def test_what_a_kernel_leaves_to_pytorch_unseen_is_not_replayed(activate, plant, compiled):
+    import flag_gems
+
+    def kernel(x):
+        if x.ndim == 2:
+            flag_gems.ops.add(x, x)
+            raise ValueError("so the previous kernel has the call")
+        return hidden(torch.DispatchKeySet(torch.DispatchKey.PrivateUse1), (x.clone(),), {})
+
+    hidden = ops.op("sin.default").previous("PrivateUse1")
+    plant("sin", kernel)
+    activate(f"{PATCH}compiled = {str(compiled).lower()}\n", record=False)
+    with pytest.warns(flagreg.FlagregWarning, match="fell back"):  # noqa: PT031
+        for values in (*torch.randn(4, 5), *torch.randn(4, 2, 5)):
+            torch.testing.assert_close(values.to("flagos").sin().cpu(), values.sin())
+
+
+def test_an_error_in_a_launch_reaches_the_caller_and_no_tensor_is_kept(activate, monkeypatch):
+    from flagreg.sim.interpreter.launch import Interpreter
+
+    cache, x = cache_of(activate(PATCH, record=False)), X.to("flagos")
+    x.neg(), x.neg()
+    monkeypatch.setattr(Interpreter, "launch", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        x.neg()
+    storage = weakref.ref(x.untyped_storage())
+    del x
+    gc.collect()
+    assert (cache.compiled.replays, storage()) == (1, None)
+
+
+def test_counting_calls_keeps_them_in_python(activate):
+    activation, x = activate(PATCH), X.to("flagos")
+    x.neg(), x.neg(), x.neg(), x.neg()
+    assert (cache_of(activation).compiled, activation.stats()["neg.default"]["kernel"]) == (None, 4)
+
+
+def test_verify_holds_it_to_the_stock_path(activate, plant):
+    import flag_gems
+
+    added = [2.0]
+    plant("sin", lambda x: flag_gems.ops.add(x, added[0]))
+    cache = cache_of(activate(PATCH, record=False))
+    call = Call("sin.default", {"self": X})
+    attempt = partial(observe, call, torch.device("flagos", 0))
+    with cache.paused():
+        stock = attempt()
+    assert replay_check.check(cache, call, attempt, stock).identical
+    assert cache.compiled.replays
+
+    def wrong_when_traced():
+        added[0] = 2.0 if cache.compiled.counts()["questions"] != asked + 1 else 2.5
+        return attempt()
+
+    asked = cache.compiled.counts()["questions"]
+    assert "fast-launch" in replay_check.check(cache, call, wrong_when_traced, stock).mismatch.text
+
+
+def test_a_packed_launch_reaches_the_driver_with_each_address(activate, monkeypatch):
+    """With functions that stand in for CUDA's."""
+    void, launched = ctypes.c_void_p, []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.POINTER(void))
+    def stream(device, found):
+        found[0] = 77
+        return 0
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, void, void)
+    def replace_address(tensor_map, address):
+        void.from_address(tensor_map).value = address + 1
+        return 0
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, void, *[ctypes.c_uint] * 7, void, ctypes.POINTER(void), void)
+    def launch(*arguments):
+        *how, parameters, _ = arguments
+        launched.append([*how, *(void.from_address(parameters[n]).value for n in range(3))])
+        return status
+
+    def pack(seen, locate):
+        source, result = map(locate, seen.arguments[:2])
+        places = [(0, *source, False), (128, *result, True)]
+        data = struct.pack("QQ240x", 0, 96)
+        return cuda_launch.PackedLaunch(5, (3, 2, 1), 128, 64, data, [0, 8, 128], places)
+
+    driver = [ctypes.cast(f, void).value for f in (stream, stream, replace_address, launch)]
+    monkeypatch.setattr(cuda_launch, "driver", lambda device: driver)
+    monkeypatch.setattr(cuda_launch, "pack", pack)
+    activate(PATCH, record=False)
+    status, (x, y) = 0, (X.to("flagos"), X.to("flagos"))
+    y.neg(), y.neg()
+    address = x.neg().data_ptr()
+    assert launched == [[5, 3, 2, 1, 128, 1, 1, 64, 77, x.data_ptr(), 96, address + 1]]
+
+    status = 201  # no context: Triton's launcher takes over
+    assert (torch.equal(x.neg().cpu(), -X), len(launched)) == (True, 2)
+    with flagreg.compat.triton_hooks.before_each_launch(bool):  # and so it does for a profiler
+        assert (torch.equal(x.neg().cpu(), -X), len(launched)) == (True, 2)
+    x.neg()
+    assert len(launched) == 3
+
+
+def test_with_no_compiler_the_python_route_runs_and_says_so_once(tmp_path, overlay):
+    source = """
+        import sys, warnings, torch, flagreg
+        warnings.simplefilter("always", flagreg.FlagregWarning)
+        for _ in range(2):
+            with flagreg.activate(sys.argv[1], simulate=True, strict=True) as activation:
+                x = torch.ones(3).to("flagos")
+                print([x.neg().cpu().tolist() for _ in range(3)][-1])
+    """
+    env = {"CXX": str(tmp_path / "absent"), "TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    done = python(source, overlay(PATCH), env=env)
+    assert (done.returncode, done.stdout) == (0, "[-1.0, -1.0, -1.0]\n" * 2), done.stderr
+    assert done.stderr.count("calls are routed in Python") == 1
+    assert "absent" in done.stderr
+
+
+def test_eight_builds_at_once_run_the_compiler_once_and_damage_is_mended(tmp_path, monkeypatch):
+    compiler, source = tmp_path / "c++", tmp_path / "empty.cpp"
+    compiler.write_text(f'#!/bin/sh\necho >>"{tmp_path}/runs"\nsleep 0.2\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    source.write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setenv("CXX", str(compiler))
+
+    def build(retry=False):
+        return Extension(source, [], tmp_path / "built").ready(retry=retry)
+
+    def runs():
+        return len((tmp_path / "runs").read_text())
+
+    with ThreadPoolExecutor(8) as pool:
+        (path,) = set(pool.map(lambda _: build(), range(8)))
+    path.write_bytes(path.read_bytes()[:100])
+    assert (runs(), ctypes.CDLL(str(build())).answer(), runs()) == (1, 42, 2)
+
+    source.write_text("for another torch")
+    for retry, total in ((False, 3), (False, 3), (True, 4)):
+        with pytest.raises(OSError, match=r"error.*the compiler's output is in"):
+            build(retry)
+        assert runs() == total
+
+
+def test_build_prints_where_the_route_is():
+    from support import flagreg as command
+
+    done = command("build")
+    assert (done.returncode, done.stdout.strip()) == (0, str(route.extension().path)), done.stderr

@@ -1,0 +1,69 @@
+"""What the tests of `fast-launch` share."""
+
+import pytest
+import torch
+from support import drop, write_overlay
+
+import flagreg
+
+X = torch.linspace(-4, 4, 96).view(8, 12)
+EITHER_ROUTE = pytest.mark.parametrize("compiled", [False, True], ids=["Python", "compiled"])
+
+
+def cache_of(activation):
+    return activation._installation.replay_cache
+
+
+def fast(target, capacity=4096, compiled=False, more=""):
+    """With no exclusions in the way. Returns the activation, and what the patch remembers."""
+    body = drop("fast-launch") * (target.manifest == "sm90")
+    body += f'[[patch]]\nname = "fast-launch"\ncapacity = {capacity}\nreason = "It is faster."\n'
+    body += f"compiled = {str(compiled).lower()}\n"
+    path = write_overlay(target.folder, body + more, target.manifest)
+    activation = flagreg.activate(path, simulate=target.simulated, strict=True)
+    return activation, cache_of(activation)
+
+
+def bits(result):
+    results = result if isinstance(result, tuple | list) else [result]
+    return [
+        (t.dtype, t.shape, t.stride(), t.cpu().flatten().clone().view(torch.uint8).tolist())
+        for t in results
+    ]
+
+
+def replays_like_stock(cache, call, make):
+    """The trace is made from other tensors than it is then used on."""
+    kept = [make() for _ in range(3)]
+    with cache.kernels.paused():
+        for operands in kept[:2]:
+            call(*operands)
+    state = torch.get_rng_state()
+    with cache.paused():
+        expected = bits(call(*make()))
+    torch.set_rng_state(state)
+    table = cache.compiled or cache.ops
+    operands, before = make(), table.replays
+    result = call(*operands)
+    replayed = table.replays > before
+    assert bits(result) == expected
+    return replayed
+
+
+CALLS = {
+    "two tensors": lambda x, y: x - y,
+    "a number": lambda x, y: torch.sub(x, 2.5, alpha=3),
+    "broadcast": lambda x, y: x.t() - y[:, 0],
+    "in place": lambda x, y: x[:, ::2].mul_(y[:, 1::2]),
+    "out": lambda x, y: torch.exp(x, out=y),
+    "one tensor twice": lambda x, y: x.add_(x),
+    "gelu": lambda x, y: torch.nn.functional.gelu(x),
+    "a cast": lambda x, y: x.half(),
+    "an offset pointer": lambda x, y: x.flip(0, 1),
+    "softmax": lambda x, y: x.softmax(1),
+    "two launches": lambda x, y: x.sum(),
+    "a view of the result": lambda x, y: x.mean(1),
+    "several results": lambda x, y: torch.native_layer_norm(x, [12], y[0], y[1], 1e-5),
+    "a factory": lambda x, y: torch.ones(5, device=x.device),
+    "a call to another op": lambda x, y: x.t().softmax(0),
+}
