@@ -42,11 +42,12 @@ def test_a_diverted_call_asks_python_once_whatever_its_float(target):
     activation, cache = fast(target, compiled=True, more=exclude("sub", when="contiguous = false"))
     (x,) = target.put(X)
     with activation:
-        assert python_calls(lambda: x.t() - 0.5)
+        for _ in range(3):  # the simulator's own kernel makes further calls
+            (x.t() - 0.5).cpu()
         asked = cache.compiled.counts()["questions"]
         for number in (0.5, 0.25, -3.0):
-            assert not python_calls(lambda n=number: x.t() - n)
             assert torch.equal((x.t() - number).cpu(), X.t() - number)
+        assert cache.compiled.counts()["questions"] == asked > 0
         with target.launches() as launched:
             assert torch.equal((x - 0.5).cpu(), X - 0.5)
         assert (len(launched), cache.compiled.counts()["questions"] > asked) == (1, True)
@@ -136,9 +137,16 @@ def test_closing_while_threads_make_calls_loses_none(target):
 
 @on(HARDWARE)
 def test_a_replay_on_an_nvidia_gpu_runs_no_python(target):
-    activation, _ = fast(target, compiled=True)
+    activation, _ = fast(target, compiled=True, more=exclude("mul", when="contiguous = false"))
     x, y = target.put(*torch.randn(2, 64, 64))
-    calls = (lambda: x + y, lambda: x @ y, x.sum, lambda: x.t().softmax(0), lambda: x - 2.5)
+    calls = (
+        lambda: x + y,
+        lambda: x @ y,
+        x.sum,
+        lambda: x.t().softmax(0),
+        lambda: x - 2.5,
+        lambda: x.t() * 2.5,
+    )
     with activation, ThreadPoolExecutor(1) as fresh:
         for call in calls:
             expected, *_ = (bits(call()) for _ in range(20))

@@ -100,6 +100,24 @@ def test_a_pointwise_kernels_trace_takes_any_number(target):
         assert cache.kernels.replays - before >= len(calls) > 2 * len(cache.kernels.traces)
 
 
+@on(*BOTH)
+def test_a_pointwise_kernels_trace_takes_any_size(target):
+    memory, other = target.put(*torch.randn(2, 5000))
+    sizes = [*range(1, 40), *range(250, 270), *range(510, 516), 1025, 1040, 1500, 2047, 4000, 4999]
+
+    def results(n):
+        x, y = memory[:n], other[1 : n + 1]
+        square = memory[: n // 3 * 3].view(-1, 1, 3)
+        return bits([x - y, x - x, x > 0.1 * n, y.clone().sub_(x), square.exp(), square.mT.exp()])
+
+    activation, cache = fast(target)
+    with activation, cache.ops.paused():
+        with cache.paused():
+            expected = list(map(results, sizes))
+        assert list(map(results, sizes)) == expected
+        assert cache.kernels.replays > 3 * len(sizes) > len(cache.kernels.traces)
+
+
 def test_an_ops_own_python_still_sees_each_number(activate, plant):
     import flag_gems
 
@@ -214,9 +232,10 @@ def test_verify_holds_each_kind_of_trace_to_the_stock_path(activate, plant, alte
 
     traces = getattr(cache, altered).traces
     (key,) = (k for k in traces if "sin" in str(k[0]) or "float" in k)
-    allocation, step = traces[key].steps
+    step = traces[key].steps[-1] if altered == "ops" else traces[key].launch
     step = replace(step, numbers=(), arguments=[step.arguments[0], 2.5, *step.arguments[2:]])
-    traces[key] = replace(traces[key], steps=(allocation, step))
+    change = {"steps": (traces[key].steps[0], step)} if altered == "ops" else {"launch": step}
+    traces[key] = replace(traces[key], **change)
     assert (
         "differs under fast-launch" in replay_check.check(cache, call, attempt, stock).mismatch.text
     )

@@ -13,14 +13,15 @@ from triton.compiler import CompiledKernel
 from flagreg.compat import modules, triton_hooks
 from flagreg.compat.changes import Changes
 
-Relaunch = Callable[[list[Any]], None]
-"""Takes the kernel's arguments, and launches it on the current stream."""
+Grid = tuple[int, int, int]
+Relaunch = Callable[[Grid, list[Any]], None]
+"""Takes a grid and the kernel's arguments, and launches it on the current stream."""
 
 
 @dataclass(frozen=True)
 class Launch:
     kernel: Any
-    grid: tuple[int, int, int]
+    grid: Grid
     stream: Any
     arguments: tuple[Any, ...]
 
@@ -110,14 +111,14 @@ def _told(describe: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def relauncher(launch: Launch, device: int) -> Relaunch:
-    stream = triton_hooks.stream_getter()
-    kernel, grid, has_hooks = launch.kernel, launch.grid, triton_hooks.launch_hooks_test()
-    (x, y, z), run, function, packed = grid, kernel.run, kernel.function, kernel.packed_metadata
+    stream, has_hooks = triton_hooks.stream_getter(), triton_hooks.launch_hooks_test()
+    kernel = launch.kernel
+    run, function, packed = kernel.run, kernel.function, kernel.packed_metadata
 
-    def relaunch(arguments: list[Any]) -> None:
+    def relaunch(grid: Grid, arguments: list[Any]) -> None:
         if has_hooks():
             kernel[grid](*arguments)  # a profiler is listening
         else:
-            run(x, y, z, stream(device), function, packed, None, None, None, *arguments)
+            run(*grid, stream(device), function, packed, None, None, None, *arguments)
 
     return relaunch

@@ -18,6 +18,8 @@ from flagreg.manifest.models import Provider as ProviderSpec
 from flagreg.providers.digests.graph import SourceGraph
 
 Function = Callable[..., Any]
+PointwiseWrapper = Callable[[Function, Callable[[Any], int]], Function]
+"""Takes what calls a generated kernel, and what gives the most programs that one launches."""
 
 
 def name_of(function: Function) -> str:
@@ -135,6 +137,6 @@ class Provider(ABC):
         """Keeps the library's launch caches from outliving a drawn or guessed configuration."""
 
     def prepare_replay(  # noqa: B027
-        self, changes: Changes, capacity: int, wrap: Callable[[Function], Function]
+        self, changes: Changes, capacity: int, wrap: PointwiseWrapper
     ) -> None:
         """Bounds the library's launch caches, and wraps the calls of its generated kernels."""

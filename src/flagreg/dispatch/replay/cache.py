@@ -15,8 +15,9 @@ from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kernel, Kwargs, Op, Step
 from flagreg.dispatch import signature
 from flagreg.dispatch.operands import finder
-from flagreg.dispatch.replay import compiled, tracing
+from flagreg.dispatch.replay import compiled, flat, tracing
 from flagreg.dispatch.replay.compiled import CompiledRoute
+from flagreg.dispatch.replay.flat import FlatTrace
 from flagreg.dispatch.replay.trace import Trace
 from flagreg.dispatch.replay.trace_table import TRACE_COST, TraceTable, run_or_record
 from flagreg.dispatch.signature import specialisation
@@ -33,7 +34,7 @@ class ReplayCache:
     An op's Python may branch on a number, so its trace is for one value of each.
 
     A call that has none may still reach one of FlagGems' generated pointwise kernels. Those only
-    pass their numbers on, so that a trace of theirs serves every learning rate.
+    pass their numbers on, so a trace of theirs serves every learning rate, and often every size.
     """
 
     def __init__(
@@ -127,8 +128,11 @@ class ReplayCache:
 
         return launch
 
-    def wrap_pointwise(self, stock: Kernel) -> Kernel:
-        """Wraps what takes a generated kernel, its inputs by position and its outputs by name."""
+    def wrap_pointwise(self, stock: Kernel, most_programs: Callable[[Any], int]) -> Kernel:
+        """Wraps what takes a generated kernel, its inputs by position and its outputs by name.
+
+        `most_programs` gives the largest grid in which each program of a kernel takes one tile.
+        """
         thread, table = self._thread, self.kernels
         extend, default_dtype = signature.extend, torch.get_default_dtype
         current_device = self._current_device
@@ -140,9 +144,19 @@ class ReplayCache:
             tensors: list[Tensor] = []
             parts = [function, current_device(), default_dtype(), *kwargs]
             extend(parts, (*map(specialisation, args), *kwargs.values()), tensors, [])
-            if (trace := table.traces.get(key := tuple(parts))) is None:
+            key = tuple(parts)
+            # Where no trace can serve every size, each size has its own.
+            if (shared := flat.key(key, tensors)) and table.traces.get(shared, True):
+                key = shared
+            if (trace := table.traces.get(key)) is None:
                 call = partial(stock, function, *args, **kwargs)
-                record = partial(self._trace, call, tensors, True, args)
+
+                def record() -> tuple[Any, Trace | FlatTrace | None]:
+                    result, made = self._trace(call, tensors, True, args)
+                    if key is not shared:
+                        return result, made
+                    return result, flat.generalised(made, tensors[0], most_programs(function))
+
                 return table.miss(key, lambda: (call(), TRACE_COST), record)
             table.replays += 1
             return trace.replay(tensors, args)

@@ -14,7 +14,7 @@ from torch import Tensor
 from flagreg.compat import torch_runtime
 from flagreg.compat.cuda_launch import PackedLaunch
 from flagreg.compat.ops import Op
-from flagreg.compat.triton_launch import Pointer, Relaunch
+from flagreg.compat.triton_launch import Grid, Pointer, Relaunch
 
 Layout = tuple[Sequence[int], Sequence[int], int]
 """Sizes, strides and a storage offset."""
@@ -115,6 +115,7 @@ def flattened(returned: Any) -> list[Any]:
 @dataclass(frozen=True, slots=True)
 class TracedLaunch:
     relaunch: Relaunch
+    grid: Grid
     arguments: list[Any]
     pointers: tuple[int, ...]
     """The positions of the arguments that have places for tensors."""
@@ -128,7 +129,7 @@ class TracedLaunch:
             arguments[position] = filled(arguments[position], tensors)
         for position in self.numbers:
             arguments[position] = given[position]
-        self.relaunch(arguments)
+        self.relaunch(self.grid, arguments)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,11 +4,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from flagreg.compat import torch_runtime
-from flagreg.dispatch.replay.trace import Trace
 from flagreg.dispatch.signature import OPAQUE, Key
+
+T = TypeVar("T")
 
 TRACE_COST = 16
 """An estimate of what a trace costs, in calls that only a pointwise kernel's trace speeds up. One
@@ -20,9 +21,9 @@ _tracing = threading.Lock()
 def run_or_record(
     lost: int,
     run: Callable[[], tuple[Any, int]],
-    record: Callable[[], tuple[Any, Trace | None]],
+    record: Callable[[], tuple[Any, T]],
     lose: Callable[[int], None],
-    keep: Callable[[Trace | None], None],
+    keep: Callable[[T], None],
 ) -> Any:
     """Traces a signature once its untraced calls have cost as much, and never the first time.
 
@@ -48,7 +49,7 @@ class TraceTable:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._losses: dict[int, int] = {}
-        self.traces: dict[Key, Trace | None] = {}
+        self.traces: dict[Key, Any] = {}
         """None for a signature that was traced, and cannot be replayed."""
         self.replays = 0
         """The calls that were replayed."""
@@ -71,7 +72,7 @@ class TraceTable:
         self,
         key: Key,
         run: Callable[[], tuple[Any, int]],
-        record: Callable[[], tuple[Any, Trace | None]],
+        record: Callable[[], tuple[Any, Any]],
     ) -> Any:
         """Makes a call that has no trace: with `record`, or with `run`, which returns its cost."""
         if key in self.traces or not self._capacity or OPAQUE in key:

@@ -145,7 +145,7 @@ class _Tracer(DispatchMode):
         self.steps.append(TracedCall(op, arguments, tuple(fresh)))
 
     def _is_constant(self, op: Op, inputs: list[Tensor], made: list[Any]) -> bool:
-        """Whether a call is the CPU's arithmetic on the signature's numbers, as for rounding one."""
+        """Whether a call is the CPU's arithmetic on the signature's numbers, such as rounding."""
         is_known = op.key == "lift_fresh.default" or all(id(t) in self._constants for t in inputs)
         on_cpu = all(each.is_cpu for each in (*inputs, *made) if isinstance(each, Tensor))
         is_defined = not (op.is_random or op.key.partition(".")[0] in _ALLOCATIONS)
@@ -204,7 +204,7 @@ class _Tracer(DispatchMode):
         pointers = [at for at, a in enumerate(given) if any(map(_is_pointer, tree_leaves(a)))]
         packed = None if passed else cuda_launch.pack(launch, lambda a: self._address(a)[:2])
         relaunch = triton_launch.relauncher(launch, self._device.index)
-        return TracedLaunch(relaunch, arguments, tuple(pointers), (*passed,), packed)
+        return TracedLaunch(relaunch, launch.grid, arguments, tuple(pointers), (*passed,), packed)
 
     def _pointed(self, argument: Any) -> Any:
         """An argument of a launch, with a place for each pointer."""

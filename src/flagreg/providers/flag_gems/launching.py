@@ -4,13 +4,12 @@ import ast
 import inspect
 import sys
 import textwrap
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from flagreg.compat import modules
 from flagreg.compat.changes import Changes
-from flagreg.providers.base import Function
+from flagreg.providers.base import PointwiseWrapper
 
 _LIBENTRY = "flag_gems.utils.libentry"
 
@@ -78,8 +77,10 @@ def bound_caches(changes: Changes, most: int) -> None:
     changes.set(entry, "run", bounded, f"remembers at most {most} launches of each kernel")
 
 
-def wrap_pointwise(changes: Changes, wrap: Callable[[Function], Function]) -> None:
+def wrap_pointwise(changes: Changes, wrap: PointwiseWrapper) -> None:
     """Wraps each call of a generated kernel. A vendor's own generator is left alone."""
     function = _find("flag_gems.utils.pointwise_dynamic", "PointwiseDynamicFunction")
     how = "repeats a known launch with other numbers"
-    changes.set(function, "__call__", wrap(function.__call__), how)
+    changes.set(
+        function, "__call__", wrap(function.__call__, lambda own: own.config.max_grid_size[0]), how
+    )

@@ -13,7 +13,7 @@ from pathlib import Path
 from flagreg.aten.names import to_key
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
-from flagreg.providers.base import Function, Implementation, Provider
+from flagreg.providers.base import Function, Implementation, PointwiseWrapper, Provider
 from flagreg.providers.digests.graph import SourceGraph
 from flagreg.providers.flag_gems import launching, naming, rebinding
 from flagreg.providers.flag_gems.callgraph import CallGraph
@@ -177,8 +177,6 @@ class FlagGems(Provider):
     def follow_tuners(self, changes: Changes) -> None:
         launching.follow_tuners(changes)
 
-    def prepare_replay(
-        self, changes: Changes, capacity: int, wrap: Callable[[Function], Function]
-    ) -> None:
+    def prepare_replay(self, changes: Changes, capacity: int, wrap: PointwiseWrapper) -> None:
         launching.bound_caches(changes, capacity)
         launching.wrap_pointwise(changes, wrap)
