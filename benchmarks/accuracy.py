@@ -16,35 +16,26 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import models
 import torch
+from common import launches, triton_kernels
 from workloads import try_few_configurations
 
 import flagreg
-from flagreg.compat import triton_hooks
 from flagreg.text import one_line
 
 WIDER = {"bfloat16": torch.float32, "float32": torch.float64}
 CASES = [*((name, "bfloat16") for name in models.NAMES), ("resnet-train", "float32")]
 ROUNDING = 1e-5
 """An error that always passes. In float32, the order of a sum alone can double native's."""
-ATTENTION = re.compile("flash|fmha|sdpa", re.IGNORECASE)
+LEFT_OUT = re.compile("flash|fmha|sdpa|HtoD|DtoH", re.IGNORECASE)
+"""Attention and transfers."""
 ROW = "{:15} {:9} {:>8} {:>8} {:>6}  {:>6} {:>9} {:>9} {:>7}  {}"
 HEADINGS = ("step", "dtype", "error", "native", "ratio")
 HEADINGS += ("calls", "FlagGems", "vendored", "Triton", "")
-
-
-def launches(step: Callable[[], object]) -> Counter[str]:
-    """What a step runs on the GPU, by name. Attention and transfers are left out."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        torch.cuda.synchronize()
-    names = (e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
-    return Counter(n for n in names if not (ATTENTION.search(n) or "HtoD" in n or "DtoH" in n))
 
 
 def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str, bool]:
@@ -56,14 +47,14 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> tuple[str
         try_few_configurations(options.configs)
     activated = partial(flagreg.activate, options.manifest, simulate=options.simulate, strict=True)
 
-    in_triton: set[str] = set()
     with activated() as activation:
         step = models.build(name, activation.device, dtype, size)
-        with triton_hooks.before_each_launch(lambda launch: in_triton.add(launch.get()["name"])):
+        with triton_kernels() as in_triton:
             # With fast-launch, the second step is traced and the third is replayed.
             count = 1 if options.simulate else 3
             steps = [{k: v.cpu() for k, v in step().items()} for _ in range(count)]
         launched = Counter[str]() if options.simulate else launches(step)
+        launched = Counter({name: n for name, n in launched.items() if not LEFT_OUT.search(name)})
     with activated(record=True) as activation:
         step()
     via = Counter[str]()

@@ -1,11 +1,12 @@
-"""What the benchmarks of diagnose, fast-launch and tune share."""
+"""What the benchmarks share."""
 
 import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ import triton
 from torch import Tensor
 
 import flagreg
+from flagreg.compat import triton_hooks
 
 FLAGREG = [sys.executable, "-m", "flagreg"]
 WORKLOAD = [sys.executable, str(Path(__file__).with_name("workloads.py"))]
@@ -30,6 +32,23 @@ def machine() -> str:
 def error(value: Tensor, reference: Tensor) -> float:
     value, reference = value.cpu().double(), reference.cpu().double()
     return float((value - reference).norm() / reference.norm())
+
+
+@contextmanager
+def triton_kernels() -> Iterator[set[str]]:
+    """The names of the Triton kernels that a block launches."""
+    names: set[str] = set()
+    with triton_hooks.before_each_launch(lambda launch: names.add(launch.get()["name"])):
+        yield names
+
+
+def launches(step: Callable[[], object]) -> Counter[str]:
+    """All that a step runs on the GPU, by name, with its copies and fills of memory."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    events = profile.events()
+    return Counter(e.name for e in events if e.device_type == torch.autograd.DeviceType.CUDA)
 
 
 def side_by_side(
