@@ -59,7 +59,8 @@ def route(kernel: Declaration[Kernel]) -> Iterator[str]:
     if (spec := kernel.spec.route) and spec.ops:
         origin = kernel.origin(("route",))
         yield f"{' and '.join(spec.ops)} calls inside its envelope go to {kernel.label} ({origin})"
-        yield from (f"  only if {limit}" for limit in envelope.limits(spec.within))
+        limits = (*kernel.interface.route_limits, *envelope.limits(spec.within))
+        yield from (f"  only if {limit}" for limit in limits)
         yield f"  reason: {spec.reason}"
 
 
@@ -81,6 +82,10 @@ def _status(kernel: Declaration[Kernel]) -> str:
 def _kernel(kernel: Declaration[Kernel]) -> Iterator[str]:
     yield f"{kernel.label}: {_status(kernel)}"
     yield f"runs {kernel.spec.entry}, declared at {kernel.origin(('entry',))}"
+    if kernel.spec.backward:
+        yield f"its backward is {kernel.spec.backward}"
+    if kernel.spec.envelope.kv_lengths:
+        yield "it takes kv_lengths"
     if kernel.spec.reason:
         yield f"reason: {kernel.spec.reason}"
     if found := location.locate(kernel):

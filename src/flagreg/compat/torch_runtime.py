@@ -88,6 +88,10 @@ def running_backward() -> str | None:
     return None if node is None else str(node.name())
 
 
+def after_autograd(keyset: Any) -> Any:
+    return keyset & torch._C._after_autograd_keyset
+
+
 def below_autograd() -> AbstractContextManager[object]:
     return torch._C._AutoDispatchBelowAutograd()
 

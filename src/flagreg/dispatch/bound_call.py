@@ -12,7 +12,7 @@ from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Args
 from flagreg.device.accelerator import Accelerator
 from flagreg.rules.conditions import Absent, Clause, DTypes, Flag, InRange, OneOf
-from flagreg.rules.envelope import Alignment, Bound, ForwardOnly, Layouts
+from flagreg.rules.envelope import Alignment, AnyOrder, Bound, ForwardOnly, Layouts
 
 _RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "min": operator.ge,
@@ -81,6 +81,8 @@ class BoundCall:
             case ForwardOnly():
                 wrong = [o for o in operands if torch_runtime.needs_gradient([o.tensor])]
                 return _each(wrong, lambda tensor: "being differentiated")
+            case AnyOrder():
+                return "they are" * torch.are_deterministic_algorithms_enabled()
             case InRange("all-ranks", allowed):
                 lowest, highest = allowed.bounds
                 return _each(

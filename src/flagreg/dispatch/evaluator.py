@@ -26,7 +26,16 @@ from flagreg.manifest.conditions import Range
 from flagreg.manifest.dtypes import expand_dtypes
 from flagreg.rules import envelope
 from flagreg.rules.conditions import Absent, Clause, Condition, DTypes, Flag, InRange, OneOf
-from flagreg.rules.envelope import Alignment, Bound, ForwardOnly, Layouts, Limit, Within
+from flagreg.rules.envelope import (
+    Alignment,
+    AnyOrder,
+    Bound,
+    Differentiated,
+    ForwardOnly,
+    Layouts,
+    Limit,
+    Within,
+)
 
 T = TypeVar("T")
 Test = Callable[[Args, Kwargs], object]
@@ -198,6 +207,9 @@ def _source(
                 yield holds(f"{value} is None", clause.value)
             else:
                 yield f"{constant(_one_of(clause.written, argument))}({value})"
+        case Differentiated():
+            operands = finder(op.arguments)
+            yield on_call(lambda *call: torch_runtime.needs_gradient(operands(*call)))
         case Within(_, kernel) if accelerator:
             check = EnvelopeCheck(kernel.interface, envelope.of_route(kernel), accelerator)
             yield on_call(partial(check.takes_aten_call, op.key))
@@ -274,7 +286,8 @@ class EnvelopeCheck:
         tensors: list[Tensor] = []
         signature.extend(parts, args, tensors, [])
         parts += [(tensor.device, tensor.data_ptr() % self._modulus) for tensor in tensors]
-        key = (*parts, self._is_capturing(), torch_runtime.needs_gradient(tensors))
+        parts += self._is_capturing(), torch.are_deterministic_algorithms_enabled()
+        key = (*parts, torch_runtime.needs_gradient(tensors))
         if (verdict := self._verdicts.get(key)) is None:
             if len(self._verdicts) >= _MOST_VERDICTS:
                 self._verdicts.clear()
@@ -296,7 +309,7 @@ class EnvelopeCheck:
         return any_of([condition], self._interface, self._accelerator)
 
     def _violation(self, clause: Clause) -> Callable[[BoundCall], str | None]:
-        if isinstance(clause, Bound | Layouts | Alignment | ForwardOnly):
+        if isinstance(clause, Bound | Layouts | Alignment | ForwardOnly | AnyOrder):
             return lambda call: call.describe(clause)
         holds = self._test(Condition(clause))
         return lambda call: None if holds(call.args, {}) else call.describe(clause)

@@ -89,6 +89,7 @@ class Router:
         # that asks for the Autograd key says that its function is differentiable.
         extra_keys = route.row.extra_keys if self._reaches_kernel(route) else ()
         autograd, differentiable = f"Autograd{backend}", "Autograd" in extra_keys
+        differentiable |= any(kernel.interface.routes_gradients for kernel in route.vendored)
         keys = [autograd] * (differentiable or op.decomposes_at(autograd))
         for key in dict.fromkeys([*keys, *(key for key in extra_keys if key != "Autograd")]):
             target = self._target(op, route, key)

@@ -5,23 +5,27 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from flagreg.aten.interfaces import INTERFACES
-from flagreg.compat import features, modules
+from flagreg.aten.interfaces import ATTENTION, INTERFACES
+from flagreg.compat import features, modules, torch_runtime
 from flagreg.compat.ops import Args
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.workspaces import Workspace
+from flagreg.dispatch import training
 from flagreg.dispatch.evaluator import EnvelopeCheck
 from flagreg.errors import ActivationError
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Device, Manifest
 from flagreg.provenance.location import Located, locate
 from flagreg.rules import envelope
+from flagreg.rules.conditions import ALWAYS
 
 
 def load(entry: str, located: Located | None) -> Any:
@@ -56,23 +60,62 @@ class LoadedKernel:
         return function
 
     @cached_property
+    def backward(self) -> Callable[..., Sequence[Tensor]]:
+        assert self.spec.backward is not None
+        function: Callable[..., Sequence[Tensor]] = load(
+            self.spec.backward, locate(self._declared, "backward")
+        )
+        return function
+
+    @cached_property
+    def _training_check(self) -> EnvelopeCheck:
+        limits = [
+            replace(x, when=ALWAYS) if x.when == envelope.TRAINING else x for x in self.limits
+        ]
+        return EnvelopeCheck(self.interface, limits, self.accelerator)
+
+    @cached_property
     def _lacking(self) -> str | None:
         return features.lacking_for(self._declared)
 
-    def objections(self, args: Args) -> Sequence[str]:
-        """The limits that a call breaks, or else the release that the kernel needs."""
-        return [self._lacking] if self._lacking else self.check.objections(args)
+    def objections(
+        self, args: Args, kv_lengths: Tensor | None = None, *, training: bool = False
+    ) -> Sequence[str]:
+        """The limits that a call breaks, or else the release that the kernel needs.
 
-    def launch(self, args: Args) -> Tensor:
-        """Runs a call that is inside the envelope, and checks the form of its result."""
+        `training` says that a gradient is needed, where that can no longer be seen.
+        """
+        if self._lacking:
+            return [self._lacking]
+        found = (self._training_check if training else self.check).objections(args)
+        if kv_lengths is not None and not self.spec.envelope.kv_lengths:
+            return [*found, "it does not take kv_lengths"]
+        if kv_lengths is not None and self.spec.backward and self._needs_gradient(args):
+            return [*found, "it requires that kv_lengths is None, if a gradient is needed"]
+        return found
+
+    def _needs_gradient(self, args: Args) -> bool:
+        return torch_runtime.needs_gradient(each for each in args if isinstance(each, Tensor))
+
+    def launch(self, args: Args, kv_lengths: Tensor | None = None) -> Tensor:
+        """Runs a call that is inside the envelope, with its backward if it needs one."""
+        if kv_lengths is not None:
+            return self.run(args, kv_lengths=kv_lengths)
+        if self.spec.backward and self._needs_gradient(args):
+            return training.attention(args, self._declared.name)
+        return self.run(args)
+
+    def on_device(self, device: torch.device) -> AbstractContextManager[object]:
+        is_current = device.index == self.host.current_device()
+        return nullcontext() if is_current else self.host.device(device.index)
+
+    def run(self, args: Args, **more: Tensor) -> Tensor:
+        """Calls the entry point, and checks the form of its result."""
         count, first = len(self.interface.operands), args[0]
         options = dict(zip(self._options, args[count:], strict=True))
         device, shape = first.device, self.interface.result_shape(*args)
-        if device.index == self.host.current_device():
-            result = self.entry(*args[:count], **options)
-        else:
-            with self.host.device(device.index):
-                result = self.entry(*args[:count], **options)
+        with self.on_device(device):
+            result = self.entry(*args[:count], **options, **more)
         found = isinstance(result, Tensor) and (result.shape, result.dtype, result.device)
         if found != (shape, first.dtype, device):
             raise RuntimeError(
@@ -88,11 +131,13 @@ class Registry:
     kernels: dict[str, dict[str, LoadedKernel]] = field(default_factory=dict)
     """By operation, and then by name."""
     workspaces: dict[str, Workspace] = field(default_factory=dict)
-    # torch.compile reads these two, so they are plain data.
+    # torch.compile reads these three, so they are plain data.
     defaults: tuple[str, ...] = ()
     """The operations that have a kernel which is not opt-in."""
     differentiable: tuple[str, ...] = ()
-    """The labels of the kernels that have a backward."""
+    """The labels of the kernels that give gradients."""
+    trained: tuple[str, ...] = ()
+    """Those of them that declare a `backward`, which `dispatch.training` calls."""
     device: Device | None = None
 
     @classmethod
@@ -116,6 +161,11 @@ class Registry:
             differentiable=tuple(
                 declared.label for declared in declarations if declared.spec.envelope.backward
             ),
+            trained=tuple(
+                each.label
+                for each in declarations
+                if each.spec.backward and each.spec.envelope.backward
+            ),
             device=manifest.device,
         )
 
@@ -123,6 +173,7 @@ class Registry:
         global active
         for workspace in self.workspaces.values():
             workspace._open()
+        training.kernels.update(self.kernels.get(ATTENTION.key, {}))
         active = self
 
     def leave(self) -> None:

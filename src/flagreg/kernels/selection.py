@@ -9,22 +9,22 @@ from torch import Tensor
 from flagreg.aten.interfaces import Interface
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Args
-from flagreg.dispatch import vendored
+from flagreg.dispatch import training, vendored
 from flagreg.dispatch.vendored import LoadedKernel
 from flagreg.errors import EnvelopeError
 from flagreg.manifest.kernels import BUILT_IN
 from flagreg.text import choose_from
 
-_library = torch.library.Library("flagreg", "DEF")
+_library = torch.library.Library("flagreg", "FRAGMENT")
 
 
-def choose(op: str, backend: str | None, args: Args) -> LoadedKernel | None:
+def choose(op: str, backend: str | None, args: Args, *more: Any) -> LoadedKernel | None:
     """The kernel for a call, or None for PyTorch's own. A pinned kernel is never replaced."""
     registry = vendored.active
     kernels = registry.kernels.get(op, {})
     if backend is None:
         defaults = (kernel for kernel in kernels.values() if not kernel.spec.opt_in)
-        return next((kernel for kernel in defaults if not kernel.objections(args)), None)
+        return next((kernel for kernel in defaults if not kernel.objections(args, *more)), None)
     if backend == BUILT_IN:
         return None
     if (kernel := kernels.get(backend)) is None:
@@ -33,7 +33,7 @@ def choose(op: str, backend: str | None, args: Args) -> LoadedKernel | None:
         if registry.manifest is None:
             reason = "no manifest is active; call flagreg.activate, and see that it is `active`"
         raise EnvelopeError(f"{op}.{backend}", [reason])
-    if objections := kernel.objections(args):
+    if objections := kernel.objections(args, *more):
         raise EnvelopeError(kernel.label, objections)
     return kernel
 
@@ -46,44 +46,59 @@ class Operation:
         interface: Interface,
         built_in: Callable[..., Tensor],
         complete: Callable[[Args], Args] = tuple,
+        more: str = "",
     ) -> None:
-        """Defines the op. `complete` fills in the defaults that depend on a call."""
+        """Defines the op. `complete` fills in the defaults that depend on a call.
+
+        `more` declares an optional parameter after the backend, which no envelope has limits on.
+        """
         self.name, self._built_in = interface.key, built_in
         self._shape, self._complete = interface.result_shape, complete
+        self._count = len(interface.arguments)
         parameters = [f"{a.type}{'?' * a.is_optional} {a.name}" for a in interface.arguments]
         _library.define(
-            f"{self.name}({', '.join(parameters)}, str? backend) -> Tensor",
+            f"{self.name}({', '.join(filter(None, [*parameters, 'str? backend', more]))}) -> Tensor",
             tags=(torch.Tag.pt2_compliant_tag, torch_runtime.EXACT_STRIDES),
         )
-        # Gradient mode stays on in `_run`, where an envelope refuses it or a kernel supports it.
-        _library.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
+        _library.impl(self.name, self._differentiate, "Autograd", with_keyset=True)
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"flagreg::{self.name}", self._fake, lib=_library)
         self._op = getattr(torch.ops.flagreg, self.name).default
 
-    def __call__(self, args: Args, backend: str | None) -> Tensor:
+    def __call__(self, args: Args, backend: str | None, *more: Tensor) -> Tensor:
         if backend == BUILT_IN or (backend is None and self.name not in vendored.active.defaults):
-            return self._built_in(*args)
-        if torch.compiler.is_compiling() and _needs_gradient(args):
+            return self._built_in(*args, *more)
+        label = f"{self.name}.{backend}"
+        is_opaque = label not in vendored.active.trained or bool(more)
+        if torch.compiler.is_compiling() and _needs_gradient(args) and is_opaque:
             # The op has no derivative to trace.
             if backend is None:
-                return self._built_in(*args)
-            label = f"{self.name}.{backend}"
+                return self._built_in(*args, *more)
             if label not in vendored.active.differentiable:
                 # Some versions of Dynamo quote this line, and not the error's arguments.
                 raise EnvelopeError(label, ["it requires that no operand needs a gradient"])
-            return torch.compiler.disable(self._run)(*args, backend)  # type: ignore[no-any-return]
-        return self._op(*args, backend)  # type: ignore[no-any-return]
+            return torch.compiler.disable(self._run)(*args, backend, *more)  # type: ignore[no-any-return]
+        return self._op(*args, backend, *more)  # type: ignore[no-any-return]
+
+    def _differentiate(self, keyset: Any, *given: Any) -> Any:
+        args, (backend, *more) = given[: self._count], given[self._count :]
+        if _needs_gradient(args):
+            if backend == BUILT_IN:
+                return self._built_in(*args, *more).contiguous()
+            if f"{self.name}.{backend}" in vendored.active.trained and not more:
+                return training.attention(self._complete(args), backend)
+        # Gradient mode stays on in `_run`, where an envelope refuses it or a kernel supports it.
+        return self._op.redispatch(torch_runtime.after_autograd(keyset), *given)
 
     def _run(self, *given: Any) -> Tensor:
-        args = self._complete(given[:-1])
-        if (kernel := choose(self.name, given[-1], args)) is None:
-            return self._built_in(*args).contiguous()
-        return kernel.launch(args)
+        args, (backend, *more) = self._complete(given[: self._count]), given[self._count :]
+        if (kernel := choose(self.name, backend, args, *more)) is None:
+            return self._built_in(*args, *more).contiguous()
+        return kernel.launch(args, *more)
 
     def _fake(self, *given: Any) -> Tensor:
         first: Tensor = given[0]
-        return first.new_empty(self._shape(*given[:-1]))
+        return first.new_empty(self._shape(*given[: self._count]))
 
 
 def _needs_gradient(args: Args) -> bool:

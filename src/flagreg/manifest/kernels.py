@@ -112,10 +112,18 @@ class Case(Limits):
     when: When
 
 
+class Training(Limits):
+    """Limits on the calls that need a gradient."""
+
+    deterministic: StrictBool = Field(True, description="Whether its gradients' bits repeat.")
+
+
 class Envelope(Limits):
     """The calls that a kernel accepts."""
 
     backward: StrictBool = Field(False, description="Whether its entry point is differentiable.")
+    training: Training = Training()
+    kv_lengths: StrictBool = Field(False, description="Whether attention's entry point takes it.")
     cases: dict[Id, Case] = Field({}, description="Limits on only some calls, by name.")
 
 
@@ -133,6 +141,7 @@ class Kernel(Model):
     model_config = ConfigDict(json_schema_extra=optional_in_overlays)
 
     entry: EntryPoint
+    backward: EntryPoint | None = Field(None, description="Attention's backward, under vendor/.")
     opt_in: StrictBool = Field(True, description="Whether only a call that names it gets it.")
     reason: Reason | None = None
     workspaces: tuple[Id, ...] = Field((), description="The workspaces that it acquires.")

@@ -35,11 +35,11 @@ def has_records(vendor: Path) -> bool:
     return any(vendor.glob(f"*/{NAME}"))
 
 
-def candidates(kernel: Declaration[Kernel | AtenKernel]) -> list[Located]:
-    module, _, function = kernel.spec.entry.partition(":")
-    roots = dict.fromkeys([*near(kernel.setter(("entry",)).path), shipped("vendor")])
+def candidates(kernel: Declaration[Kernel | AtenKernel], key: str = "entry") -> list[Located]:
+    module, _, function = getattr(kernel.spec, key).partition(":")
+    roots = dict.fromkeys([*near(kernel.setter((key,)).path), shipped("vendor")])
     return [Located(root, module, function) for root in roots]
 
 
-def locate(kernel: Declaration[Kernel | AtenKernel]) -> Located | None:
-    return next((found for found in candidates(kernel) if found.folder.is_dir()), None)
+def locate(kernel: Declaration[Kernel | AtenKernel], key: str = "entry") -> Located | None:
+    return next((found for found in candidates(kernel, key) if found.folder.is_dir()), None)

@@ -62,6 +62,19 @@ class ForwardOnly(Clause):
         return "no operand needs a gradient"
 
 
+class Differentiated(Clause):
+    def __str__(self) -> str:
+        return "a gradient is needed"
+
+
+class AnyOrder(Clause):
+    def __str__(self) -> str:
+        return "deterministic algorithms are not required"
+
+
+TRAINING = Condition(Differentiated("training", True))
+
+
 class Within(Clause):
     """An aten call converts to one that meets a vendored kernel's route. `value` is the kernel."""
 
@@ -93,6 +106,11 @@ def limits(declared: Limits) -> list[Limit]:
             found += [replace(x, at=("cases", name, *x.at), when=when) for x in _limits(case)]
         if not declared.backward:
             found.append(Limit(ForwardOnly("backward", False), ("backward",)))
+        else:
+            own = list(_limits(declared.training))
+            if not declared.training.deterministic:
+                own.append(Limit(AnyOrder("deterministic", False), ("deterministic",)))
+            found += [replace(x, at=("training", *x.at), when=TRAINING) for x in own]
     return found
 
 
@@ -103,9 +121,11 @@ def of_kernel(kernel: Declaration[Kernel]) -> list[Limit]:
 
 
 def of_route(kernel: Declaration[Kernel]) -> list[Limit]:
-    """The limits on an aten call. Autograd is above a route, and differentiates the aten op."""
+    """The limits on an aten call. Where autograd is above the route, it differentiates the op."""
     assert kernel.spec.route is not None
-    own = [limit for limit in of_kernel(kernel) if not isinstance(limit.clause, ForwardOnly)]
+    own = of_kernel(kernel)
+    if not kernel.interface.routes_gradients:
+        own = [x for x in own if not (isinstance(x.clause, ForwardOnly) or x.when == TRAINING)]
     return own + limits(kernel.spec.route.within)
 
 

@@ -16,8 +16,8 @@ class VendoredKernel(Action):
         convert = interface.converters[target.op.key]
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Tensor:
-            converted, shape = convert(*args, **kwargs)
-            result = kernel.launch(converted)
-            return result if result.shape == shape else result.view(shape)
+            converted, restore = convert(*args, **kwargs)
+            result: Tensor = restore(kernel.launch(converted))
+            return result
 
         return launch

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from itertools import permutations
 
-from flagreg.aten.interfaces import Interface
+from flagreg.aten.interfaces import ATTENTION, Interface
 from flagreg.errors import Problem
 from flagreg.manifest.kernels import Kernel, Limits, Workspace
 from flagreg.manifest.loading import Draft, shipped
@@ -31,6 +31,7 @@ def problems(draft: Draft) -> Iterator[Problem]:
     for workspace in draft.workspaces:
         yield from _workspace(workspace)
     located = [*map(location.locate, draft.kernels), *map(location.locate, draft.aten_kernels)]
+    located += [location.locate(k, "backward") for k in draft.kernels if k.spec.backward]
     used = [found.vendor for found in located if found]
     nearby = [root for source in draft.sources for root in location.near(source.path)]
     # The bundled folder is near every bundled manifest, and concerns only those that use it.
@@ -47,6 +48,16 @@ def _kernel(kernel: Declaration[Kernel], workspaces: list[str]) -> Iterator[Prob
     spec, interface = kernel.spec, kernel.interface
     if fault := _entry(kernel):
         yield kernel.problem(("entry",), *fault)
+    if spec.backward and (fault := _entry(kernel, "backward")):
+        yield kernel.problem(("backward",), *fault)
+    for at, value in (
+        (("backward",), spec.backward),
+        (("envelope", "kv-lengths"), spec.envelope.kv_lengths),
+    ):
+        if value and interface is not ATTENTION:
+            yield kernel.problem(
+                at, f"only a kernel for attention can have `{at[-1]}`", "delete it"
+            )
     for index, name in enumerate(spec.workspaces):
         if name not in workspaces:
             message = f"no workspace is named `{name}`"
@@ -68,9 +79,9 @@ def _kernel(kernel: Declaration[Kernel], workspaces: list[str]) -> Iterator[Prob
         yield from dict.fromkeys(kernel.problem((*place, *at), *f) for at, f in found if f)
 
 
-def _entry(kernel: Declaration[Kernel | AtenKernel]) -> _Error | None:
-    if (found := location.locate(kernel)) is None:
-        places = ", ".join(str(candidate.folder) for candidate in location.candidates(kernel))
+def _entry(kernel: Declaration[Kernel | AtenKernel], key: str = "entry") -> _Error | None:
+    if (found := location.locate(kernel, key)) is None:
+        places = ", ".join(str(candidate.folder) for candidate in location.candidates(kernel, key))
         return "no vendor/ has this entry's folder", f"put it at one of: {places}"
     if not found.file.is_file():
         return f"there is no {found.file}", "correct the module's name"
@@ -91,7 +102,7 @@ def _entry(kernel: Declaration[Kernel | AtenKernel]) -> _Error | None:
 
 def _limit(limit: Limit, interface: Interface) -> _Error | None:
     clause = limit.clause
-    for condition in (limit.when, Condition(clause)):
+    for condition in (ALWAYS if limit.when == envelope.TRAINING else limit.when, Condition(clause)):
         if why := contradiction(condition):
             return f"this can never hold: {why}", "correct it"
         if why := obstacle(condition, interface.arguments):

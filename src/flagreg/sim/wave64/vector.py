@@ -76,6 +76,8 @@ _LANEWISE: dict[str, dict[str, Callable[..., Array]]] = {
         "max_f32": np.fmax,
         "max3_f32": lambda a, b, c: np.fmax(np.fmax(a, b), c),
         "exp_f32": np.exp2,
+        "log_f32": np.log2,
+        "ldexp_f32": lambda a, exponent: np.ldexp(a, exponent.view(np.int32)),
         "rcp_f32": np.reciprocal,
         "rcp_iflag_f32": np.reciprocal,
         # Division's last step has both operands, so the quotient is computed there.
@@ -135,6 +137,7 @@ def _truth_table(wave: Wave, op: Instruction) -> None:
     wave.set_vector(op.operands[0], result)
 
 
+@implements("v_cmp_(lt|le|gt|ge)_(f)32")
 @implements(f"v_cmp_({'|'.join(COMPARISONS)})_([iu])32")
 def _compare(wave: Wave, op: Instruction, name: str, kind: str) -> None:
     holds = COMPARISONS[name](*_sources(wave, op.operands[1:], kind))
