@@ -1,6 +1,5 @@
 """flagreg.attention: the default backend, the envelope, the custom op and both Gluon kernels."""
 
-import importlib
 import itertools
 import math
 import re
@@ -8,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from attending import gluon, is_right, operands, reference, strided, vendored_module
 from support import ROOT, execute
 from targets import BOTH, HARDWARE, SIMULATED, decibels, on
 
@@ -17,44 +17,6 @@ from flagreg.dispatch import vendored
 
 KERNEL = "[kernel.attention.gluon]\n"
 ENVELOPE = "[kernel.attention.gluon.envelope]\n"
-
-
-def reference(q, k, v, causal=False, scale=None, layout="bshd"):
-    """In float32, from the definition."""
-    order = (0, 2, 1, 3) if layout == "bshd" else (0, 1, 2, 3)
-    q, k, v = (tensor.cpu().float().permute(order) for tensor in (q, k, v))
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
-    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
-    if causal:
-        seen = torch.ones(scores.shape[2:], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-        scores = scores.masked_fill(~seen, -math.inf)
-    return (scores.softmax(3) @ v).permute(order)
-
-
-def operands(B=1, Sq=33, Skv=40, Hq=2, Hkv=1, D=64, dtype=torch.float16):
-    shapes = (B, Sq, Hq, D), (B, Skv, Hkv, D), (B, Skv, Hkv, D)
-    return [torch.randn(shape).to(dtype) for shape in shapes]
-
-
-def strided(target, tensor, strides, offset=0):
-    """A copy on the device, in memory that is otherwise untouched."""
-    span = offset + 1 + sum((n - 1) * s for n, s in zip(tensor.shape, strides, strict=True))
-    memory = torch.empty(span, dtype=tensor.dtype, device=target.device)
-    return memory.as_strided(tensor.shape, strides, offset).copy_(tensor)
-
-
-def gluon(*tensors, **options):
-    return flagreg.attention(*tensors, backend="gluon", **options)
-
-
-def is_right(result, *tensors, **options):
-    assert result.dtype == tensors[0].dtype
-    return decibels(result, reference(*tensors, **options)) > 40
-
-
-def vendored_module(name):
-    package = vendored.active.kernels["attention"]["gluon"].entry.launch.__module__
-    return importlib.import_module(f"{package.rpartition('.')[0]}.{name}")
 
 
 def configurations(module):
@@ -73,7 +35,7 @@ def test_the_default_needs_no_manifest_and_aligns_bottom_right(causal, Sq, Skv, 
     tensors = [t.transpose(1, 2) if layout == "bhsd" else t for t in tensors]
     options = {"causal": causal, "scale": 0.3, "layout": layout}
     result = flagreg.attention(*tensors, **options)
-    torch.testing.assert_close(result, reference(*tensors, **options))
+    torch.testing.assert_close(result, reference(*tensors, **options).float())
 
 
 def test_the_default_is_differentiable():
@@ -106,7 +68,7 @@ def test_gluon_is_never_chosen_unless_it_is_pinned(target, Sq, Skv, Hkv):
         assert not [name for name in launched if name.startswith("attention_")]
         with target.launches() as launched:
             gluon(*placed, causal=True)
-        assert launched == [f"attention_{target.manifest}"]
+        assert launched == ["attention_decode" if Sq == 1 else f"attention_{target.manifest}"]
         with pytest.raises(flagreg.EnvelopeError, match="did you mean `gluon`"):
             flagreg.attention(*placed, backend="glueon")
 
@@ -121,7 +83,7 @@ def test_gluon_is_never_chosen_unless_it_is_pinned(target, Sq, Skv, Hkv):
         ((2, 70, 70, 2, 2, 128), True, "float16"),
         ((1, 131, 200, 4, 2, 128), True, "bfloat16"),
         ((1, 130, 67, 3, 1, 128), False, "float16"),
-        ((1, 1, 601, 2, 1, 128), True, "float16"),
+        ((1, 17, 601, 2, 1, 128), True, "float16"),
         ((2, 1, 1, 1, 1, 8), False, "float16"),
         ((1, 65, 129, 2, 1, 40), True, "float16"),
         ((1, 64, 128, 2, 2, 80), False, "float16"),
@@ -214,8 +176,9 @@ def test_empty_operands(target):
 
 
 @on(*BOTH)
-def test_offsets_past_32_bits(target):
-    q, k, v = tensors = operands(2, 5, 1100, 2, 2, 8)
+@pytest.mark.parametrize("Sq", [5, 17])
+def test_offsets_past_32_bits(target, Sq):
+    q, k, v = tensors = operands(2, Sq, 1100, 2, 2, 8)
     far = [
         strided(target, q, (2**31 + 64, 16, 8, 1)),
         strided(target, k, (2**31, 8, 2**30, 1)),
@@ -327,7 +290,9 @@ def sides(target):
             call(Sq=40, causal=True),
             call(Sq=41, causal=True),
         ),
-        "no operand needs a gradient": (call(), call(lambda q, k, v: (q, k.requires_grad_(), v))),
+        "if a gradient is needed, D is at most 128": tuple(
+            call(lambda q, k, v: (q, k.requires_grad_(), v), D=D) for D in (128, 136)
+        ),
     }
     amd = {
         f"the stride along {dim} is at most 2,097,152": tuple(
@@ -351,6 +316,10 @@ VAST = {
 }
 
 
+# test_backward.py has both sides of this.
+ANY_ORDER = "if a gradient is needed, deterministic algorithms are not required"
+
+
 def limits():
     return {str(limit) for limit in vendored.active.kernels["attention"]["gluon"].limits}
 
@@ -365,7 +334,7 @@ def refusal(target, tensors, causal=False):
 @on(*BOTH)
 def test_both_sides_of_every_limit(target):
     with target.activate():
-        assert limits() - VAST.keys() == sides(target).keys()
+        assert limits() - {*VAST, ANY_ORDER} == sides(target).keys()
         for limit, (inside, outside) in sides(target).items():
             tensors, causal = inside()
             assert is_right(gluon(*tensors, causal=causal), *tensors, causal=causal), limit
@@ -426,7 +395,7 @@ def test_a_refusal_has_every_limit_that_was_broken(target):
 def test_a_remembered_verdict_covers_only_the_same_call(target):
     q, k, v = target.put(*operands(Sq=41))
     shifted = strided(target, q.cpu(), q.stride(), offset=4)
-    with target.activate():
+    with target.activate(ENVELOPE + "backward = false"):
         gluon(q, k, v)
         assert "causal" in str(refusal(target, [q, k, v], causal=True))
         assert "8 bytes past" in str(refusal(target, [shifted, k, v]))
@@ -547,14 +516,16 @@ def test_one_graph_compiles_for_all_sizes(target, backend):
         if backend:
             with pytest.raises(flagreg.EnvelopeError, match="D is at most 256"):
                 compiled(*target.put(*operands(3, 17, 40, 4, 2, 264)))
-            q, k, v = target.put(*operands())
+    with target.activate(ENVELOPE + "backward = false"):
+        q, k, v = target.put(*operands())
+        if backend:
             with pytest.raises(Exception, match="no operand needs a gradient"):
                 compiled(q.requires_grad_(), k, v)
 
 
 @on(*BOTH)
 def test_graph_capture_of_a_shape_that_has_not_been_tuned(target):
-    sizes = (1, 3, 2100, 3, 1) if target.simulated else (3, 70, 2100, 6, 2)
+    sizes = (1, 17, 2100, 3, 1) if target.simulated else (3, 70, 2100, 6, 2)
     placed, graph = target.put(*operands(*sizes)), target.host.CUDAGraph()
     with target.activate(), target.host.graph(graph):
         result = gluon(*placed, causal=True)
