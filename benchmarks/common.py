@@ -5,8 +5,9 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,6 +50,55 @@ def launches(step: Callable[[], object]) -> Counter[str]:
         torch.cuda.synchronize()
     events = profile.events()
     return Counter(e.name for e in events if e.device_type == torch.autograd.DeviceType.CUDA)
+
+
+def decibels(value: Tensor, reference: Tensor) -> float:
+    return float(20 * (reference.norm() / (value - reference).norm()).log10())
+
+
+def microseconds(work: Callable[[], object], calls: int = 5) -> float:
+    """The device's time for one call, after one that is not timed."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()
+    start.record()
+    for _ in range(calls):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / calls
+
+
+def bytes_per_microsecond() -> float:
+    """What a large copy reads and writes."""
+    source = torch.randn(2**28, device="cuda")
+    return 2 * source.nbytes / microseconds(partial(torch.empty_like(source).copy_, source))
+
+
+class Captured:
+    """Some calls in one graph. The current stream must not be the default one."""
+
+    def __init__(self, calls: Sequence[Callable[[], Tensor]]) -> None:
+        self.graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        calls[0]()
+        self.graph.capture_begin()  # `torch.cuda.graph` would collect garbage each time
+        self.results = [call() for call in calls]
+        self.graph.capture_end()
+        self.graph.replay()
+        stream.synchronize()
+
+
+def in_turns(graphs: Mapping[str, Captured], rounds: int = 5) -> dict[str, float]:
+    """The median microseconds of one call in each graph."""
+    times = [
+        [microseconds(each.graph.replay, 3) for each in graphs.values()] for _ in range(rounds)
+    ]
+    medians = map(statistics.median, zip(*times, strict=True))
+    return {k: t / len(each.results) for (k, each), t in zip(graphs.items(), medians, strict=True)}
+
+
+def spread(label: str, ratios: Sequence[float]) -> str:
+    mean = statistics.geometric_mean(ratios)
+    return f"{label}: {mean:.3f}x in geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x"
 
 
 def side_by_side(

@@ -37,15 +37,15 @@ SHAPES = 100_000
 
 def small_calls(manifest: str, folder: Path) -> dict[str, dict[str, float]]:
     x, y = torch.randn(2, 32, 32, device="cuda")
-    wide, long, sizes = x.double(), torch.randn(2**20, device="cuda"), itertools.count(1025)
+    turned, long, sizes = x.t(), torch.randn(2**20, device="cuda"), itertools.count(1025)
     works = {
         "add": lambda: x + y,
         "gelu": lambda: torch.nn.functional.gelu(x),
         "softmax": lambda: x.softmax(1),
         "sum": x.sum,
         "mm": lambda: x @ y,
-        "diverted": lambda: wide * wide,
-        "diverted, a new number": lambda: wide * random.random(),
+        "diverted": lambda: turned * y,
+        "diverted, a new number": lambda: turned * random.random(),
         "add, a new number": lambda: x + random.random(),
         "neg, a new size": lambda: long[: next(sizes)].neg(),
         "sum, a new size": lambda: long[: 2**18 + next(sizes)].sum(),

@@ -128,8 +128,11 @@ def test_opcheck_and_one_compiled_graph(target):
         gluon(*tensors)
         for name in ("gluon", "torch"):
             arguments = (*tensors, True, None, "bshd", name)
+            # PyTorch has no check of the registration for another kind of device.
+            checks = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
+            checks += ("test_autograd_registration",) * (not target.simulated)
             results = torch.library.opcheck(
-                torch.ops.flagreg.attention, arguments, atol=1e-2, rtol=1e-2
+                torch.ops.flagreg.attention, arguments, test_utils=checks, atol=1e-2, rtol=1e-2
             )
             assert set(results.values()) == {"SUCCESS"}
         compiled = torch.compile(gluon, backend=backend, fullgraph=True, dynamic=True)

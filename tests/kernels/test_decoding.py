@@ -50,18 +50,28 @@ def test_few_queries_are_right_and_repeat_their_bits(target, sizes):
     assert "attention_merge" in launched or sizes[0] > 1
 
 
+QUERIES = pytest.mark.parametrize(("Sq", "causal"), [(1, True), (5, True), (5, False), (40, True)])
+
+
+def check_lengths(device, backend, Sq, causal):
+    for lengths in ([0, 3, 300, 129, -4, 999], [170]):
+        tensors = cache(lengths, Sq=Sq, Skv=300, Hq=4, Hkv=1)
+        options = {"causal": causal, "kv_lengths": int32(lengths, device), "backend": backend}
+        result = flagreg.attention(*(each.to(device) for each in tensors), **options).cpu()
+        assert decibels(result, expected := within(lengths, *tensors, causal)) > 55
+        assert not result[expected == 0].any()
+
+
+@QUERIES
 @on(*BOTH)
-@pytest.mark.parametrize("backend", ["gluon", "torch"])
-@pytest.mark.parametrize(("Sq", "causal"), [(1, True), (5, True), (5, False), (40, True)])
-def test_cells_past_a_length_are_never_used(target, backend, Sq, causal):
-    with target.activate('[provider]\nexisting-kernels = "keep"'):
-        for lengths in ([0, 3, 300, 129, -4, 999], [170]):
-            tensors = cache(lengths, Sq=Sq, Skv=300, Hq=4, Hkv=1)
-            expected, own = within(lengths, *tensors, causal), int32(lengths, target.device)
-            options = {"causal": causal, "kv_lengths": own, "backend": backend}
-            result = flagreg.attention(*target.put(*tensors), **options).cpu()
-            assert decibels(result, expected) > 55
-            assert not result[expected == 0].any()
+def test_cells_past_a_length_are_never_used(target, Sq, causal):
+    with target.activate():
+        check_lengths(target.device, "gluon", Sq, causal)
+
+
+@QUERIES
+def test_the_default_backend_takes_lengths_too(Sq, causal):
+    check_lengths("cpu", None, Sq, causal)
 
 
 @on(*BOTH)

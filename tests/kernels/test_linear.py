@@ -302,3 +302,23 @@ def test_sm90_routes_a_captured_model(target):
         graph.replay()
     assert act.stats()["addmm.default"]["vendored"] == 1
     assert is_right(result, x, model.weight.detach(), model.bias.detach())
+
+
+@on(*BOTH)
+def test_the_compiled_route_replays_a_routed_call_with_each_streams_workspace(target):
+    patch = '[[patch]]\nname = "fast-launch"\nreason = "Speed."\n' * (target.manifest != "sm90")
+    with target.activate(ROUTE + patch) as activation:
+        route, workspace = (
+            activation._installation.replay_cache.compiled,
+            flagreg.workspace("split-k"),
+        )
+        for number, stream in enumerate((target.host.current_stream(), target.host.Stream()), 1):
+            with target.host.stream(stream):
+                for _ in range(4):
+                    placed, before = target.put(*(tensors := operands())), route.replays
+                    with target.launches() as launched:
+                        result = linear(*placed)
+                    is_replayed = route.replays > before
+                    assert (launched[-1], is_right(result, *tensors)) == ("split_k", True)
+            assert is_replayed
+            assert workspace.nbytes()["eager"] // 2**20 == number

@@ -171,8 +171,11 @@ def explanation(plan: RuleTable, name: str, keys: list[str]) -> str:
     for key in keys:
         if route := plan.routes.get(key):
             groups.setdefault((route.status, *_route(plan, route)), []).append(key)
-        elif (route := plan.other_routes.get(key)) and route.is_repaired:
-            body = ["no FlagGems kernel", *render_repairs.explanation(plan, route)]
+        elif (route := plan.other_routes.get(key)) and (route.is_repaired or route.vendored):
+            body = ["no FlagGems kernel"]
+            for kernel in route.vendored:
+                body += render_kernels.route(kernel, with_envelope=True)
+            body += render_repairs.explanation(plan, route)
             body += render_upkeep.not_applied(plan, [key])
             groups.setdefault(tuple(body), []).append(key)
     explained = {key for alike in groups.values() for key in alike}

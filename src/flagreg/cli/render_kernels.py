@@ -55,12 +55,12 @@ def summary(manifest: Manifest) -> Iterator[str]:
         yield f"workspace {workspace.name}: {', '.join(workspace.spec.buffers)}"
 
 
-def route(kernel: Declaration[Kernel]) -> Iterator[str]:
+def route(kernel: Declaration[Kernel], *, with_envelope: bool = False) -> Iterator[str]:
     if (spec := kernel.spec.route) and spec.ops:
         origin = kernel.origin(("route",))
         yield f"{' and '.join(spec.ops)} calls inside its envelope go to {kernel.label} ({origin})"
-        limits = (*kernel.interface.route_limits, *envelope.limits(spec.within))
-        yield from (f"  only if {limit}" for limit in limits)
+        own = envelope.of_route(kernel) if with_envelope else envelope.limits(spec.within)
+        yield from (f"  only if {limit}" for limit in (*kernel.interface.route_limits, *own))
         yield f"  reason: {spec.reason}"
 
 

@@ -57,12 +57,16 @@ def summary(plan: RuleTable) -> Iterator[str]:
             yield f"supply {entry.label} ({instead}), for {count(len(keys), 'overload')}: {names}"
     asks = plan.manifest.supplies or any(rule.entry.spec.instead for rule in plan.exclusions)
     if asks and not _is_repairing(plan):
-        yield f"No call is repaired: {_why_unused(plan)}."
+        labels = dict.fromkeys(_entry(rule).label for route in routes for rule in route.repairs)
+        but = f", except under {', '.join(labels)}" * bool(labels)
+        yield f"No call is repaired{but}: {_why_unused(plan)}."
 
 
 def explanation(plan: RuleTable, route: Route) -> Iterator[str]:
-    if any(rule.entry.spec.instead for rule in route.exclusions) and not _is_repairing(plan):
-        yield f"`instead` is not used: {_why_unused(plan)}"
+    unused = (r for r in route.exclusions if r.entry.spec.instead and r not in route.repairs)
+    if any(unused) and not _is_repairing(plan):
+        but = ", except as follows" * bool(route.repairs)
+        yield f"`instead` is not used{but}: {_why_unused(plan)}"
     for rule, repairs in route.repairs.items():
         steps = (f"{r.remedy}" + f" as {r.key}" * (r.key != route.key) for r in repairs)
         lead = f"under `{_entry(rule).label}`, it tries"

@@ -110,6 +110,11 @@ class Workspace:
     def __repr__(self) -> str:
         return f"<Workspace {self._name}: {', '.join(self.buffers)}>"
 
+    def _of_this_stream(self) -> list[Tensor]:
+        """The eager buffers that the current stream has, if it has any yet."""
+        index = self._graphs.host.current_device()
+        return list(self._eager.get((index, self._graphs.stream(index)), {}).values())
+
     def _open(self) -> None:
         self._is_open = True
 

@@ -90,8 +90,9 @@ def without_needless_repairs(table: RuleTable, backend: str) -> RuleTable:
 
 def _kernels_too_new(table: RuleTable) -> set[str]:
     """The aten kernels that the installed Triton cannot compile. It warns of them."""
-    manifest = table.manifest
-    kernels = manifest.aten_kernels if manifest.provider.is_repairing(manifest.device) else ()
+    repairs = (found for route in table.all_routes.values() for found in route.repairs.values())
+    used = {repair.remedy.kernel for found in repairs for repair in found}
+    kernels = (kernel for kernel in table.manifest.aten_kernels if kernel.name in used)
     reasons = {kernel.name: why for kernel in kernels if (why := features.lacking_for(kernel))}
     for why in dict.fromkeys(reasons.values()):
         message = f"{why}, so the calls that it would repair may leave the device"

@@ -18,7 +18,7 @@ from flagreg.dispatch.operands import finder
 from flagreg.dispatch.repairs import chain
 from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.rules.conditions import ALWAYS, Condition
-from flagreg.rules.rule import PREVIOUS_KERNEL, Rule
+from flagreg.rules.rule import PREVIOUS_KERNEL, VENDORED_KERNEL, Rule
 from flagreg.rules.table import Route
 
 DECOMPOSES = Rule(
@@ -26,7 +26,7 @@ DECOMPOSES = Rule(
 )
 """The first rule at each key above the device's own. Its test needs the call's key set."""
 
-_OF_CAPTURE = ("capturing", "within")
+_OF_STREAMS = ("capturing", "within")
 _OF_VALUES = ("args.", "refused", "within")
 """The clauses that may depend on a float's value."""
 
@@ -66,10 +66,10 @@ class Router:
         op, backend = ops.op(route.key), self.context.accelerator.device.dispatch_key
         # Above the device's own key, a Python kernel has to note what a call has written.
         keys = (backend,) if op.mutates else (backend, f"Autograd{backend}")
-        asks_capture = any(c.key in _OF_CAPTURE for r in route.diversions for c in r.condition)
+        asks_stream = any(c.key in _OF_STREAMS for r in route.diversions for c in r.condition)
         for found in self._in_python(route):
             if self.replay and self.replay.compiled and found.dispatch_key in keys:
-                front = self.replay.compiled.route(op, found.dispatch_key, asks_capture)
+                front = self.replay.compiled.route(op, found.dispatch_key, asks_stream)
                 yield found._replace(route=front)
             else:
                 yield found
@@ -112,7 +112,8 @@ class Router:
         return is_counted or self._has_repaired_form(op)
 
     def _has_repaired_form(self, op: Op) -> bool:
-        return family(op.key) in self.repaired and native.runs_as_out_form(op)
+        is_own = op.has_kernel(self.context.accelerator.device.dispatch_key)
+        return family(op.key) in self.repaired and native.runs_as_out_form(op) and not is_own
 
     def _reaches_kernel(self, route: Route) -> bool:
         sees_all = any(observer.sees_excluded_ops for observer in self.observers)
@@ -156,7 +157,12 @@ class Router:
         op, rules = target.op, (DECOMPOSES, *target.route.diversions)
         if not self.replay:
             return step
-        if rule in target.route.repairs and not op.is_random:
+        # Only the compiled route tells streams apart, as a workspace needs.
+        kernel: Any = (
+            rule.entry if self.replay.compiled and rule.action == VENDORED_KERNEL else None
+        )
+        is_replayable = kernel and kernel.spec.replayable and not kernel.interface.routes_gradients
+        if is_replayable or (rule in target.route.repairs and not op.is_random):
             return self.replay.wrap(op, step)
         is_stock = not (self._has_repaired_form(op) or device_numbers.is_affected(op))
         if not (step is target.previous and is_stock):

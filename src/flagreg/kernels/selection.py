@@ -56,8 +56,9 @@ class Operation:
         self._shape, self._complete = interface.result_shape, complete
         self._count = len(interface.arguments)
         parameters = [f"{a.type}{'?' * a.is_optional} {a.name}" for a in interface.arguments]
+        parameters += filter(None, ("str? backend", more))
         _library.define(
-            f"{self.name}({', '.join(filter(None, [*parameters, 'str? backend', more]))}) -> Tensor",
+            f"{self.name}({', '.join(parameters)}) -> Tensor",
             tags=(torch.Tag.pt2_compliant_tag, torch_runtime.EXACT_STRIDES),
         )
         _library.impl(self.name, self._differentiate, "Autograd", with_keyset=True)

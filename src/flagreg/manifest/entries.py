@@ -83,6 +83,9 @@ class Exclusion(Justified):
     ops: tuple[StrictStr, ...] = Field(
         min_length=1, description="aten names: `sort` is a family, `sort.stable` one overload."
     )
+    repairs: Literal["always"] | None = Field(
+        None, description="Use `instead` even where the device has a kernel of its own."
+    )
     symptom: Symptom | None = None
     when: When | None = Field(None, description="Leave this out to exclude every call.")
     instead: Remedies = Field(

@@ -145,6 +145,7 @@ class Kernel(Model):
     opt_in: StrictBool = Field(True, description="Whether only a call that names it gets it.")
     reason: Reason | None = None
     workspaces: tuple[Id, ...] = Field((), description="The workspaces that it acquires.")
+    replayable: StrictBool = Field(False, description="Whether its only state is its workspaces.")
     envelope: Envelope = Envelope()
     route: Routing | None = None
 

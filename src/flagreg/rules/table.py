@@ -272,16 +272,22 @@ def _build(
             )
 
     everything = _with_leaks(routes, rebound=any(isinstance(e.spec, RebindSubOps) for e in patches))
-    if manifest.provider.is_repairing(manifest.device):
+    is_repairing = manifest.provider.is_repairing(manifest.device)
+    insisting = {rule for rule in exclusions if rule.entry.spec.repairs == "always"}
+    if is_repairing or (insisting and manifest.provider.repairs != "never"):
         kernels = repairing.overloads(manifest.aten_kernels, inventory)
         remedies = Remedies(inventory, rows, kernels, frozenset(barred))
         supplying = _supplies((e for e in manifest.supplies if e not in lapsed), remedies)
         keys = (excluding.keys() | supplying.keys()) & inventory.aten.keys()
         stays = on_device if manifest.provider.repairs == "off-device" else None
-        for key in sorted(key for key in keys if not (key in kept or (stays and stays(key)))):
-            plain = everything.get(key) or _lacking(key, excluding.get(key, ()))
-            found = _repaired(plain, patching, supplying[key], barred[key], remedies, manifest)
-            everything |= {key: found} if found.repairs else {}
+        for key in sorted(keys.difference(kept)):
+            only = None if is_repairing and not (stays and stays(key)) else insisting
+            if only is None or not only.isdisjoint(excluding.get(key, ())):
+                plain = everything.get(key) or _lacking(key, excluding.get(key, ()))
+                found = _repaired(
+                    plain, patching, supplying[key], barred[key], remedies, manifest, only
+                )
+                everything |= {key: found} if found.repairs else {}
     for key, route in reversed(list(_vendored(manifest, routes))):
         rest = everything.get(key) or _lacking(key)
         everything[key] = replace(rest, diversions=(route, *rest.diversions))
@@ -336,15 +342,16 @@ def _repaired(
     implied: Sequence[Rule],
     remedies: Remedies,
     manifest: Manifest,
+    only: Collection[Rule] | None,
 ) -> Route:
-    """Adds to a route the repairs that can serve its op."""
+    """Adds to a route the repairs that can serve its op, or those of `only` some rules."""
     written = dict.fromkeys(
         r for r in (*route.all_exclusions, *route.precautions) if r not in implied
     )
     supplies = dict.fromkeys(supplies)
     ordered = repairing.in_precedence((*written, *patches, *supplies), manifest.sources)
     outright = (n for n, r in enumerate(ordered, 1) if r in written and not r.condition)
-    reached = ordered[: next(outright, None)]
+    reached = [rule for rule in ordered[: next(outright, None)] if only is None or rule in only]
     repairs = {rule: found for rule in reached if (found := remedies.repairs(rule, route.key))}
     if not repairs:
         return route

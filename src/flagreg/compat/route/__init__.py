@@ -7,7 +7,7 @@ from typing import Any
 
 from flagreg.compat.extensions import Extension
 
-_OPTIONS = ("-std=c++20", "-O2", "-w", "-fvisibility=hidden", "-ltorch_python")
+_OPTIONS = ("-std=c++20", "-O2", "-DNDEBUG", "-w", "-fvisibility=hidden", "-ltorch_python")
 _NAME = "flagreg_route"
 
 

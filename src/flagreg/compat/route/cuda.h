@@ -21,10 +21,12 @@ struct Driver {
     return found;
   }
 
-  bool captures(c10::DeviceIndex device) const {
+  // The current stream, or -1 while it is capturing.
+  int64_t eager_stream(c10::DeviceIndex device) const {
     int status = 0;
-    is_capturing(stream(device), &status);  // it fails in a thread that has not used the device
-    return status;
+    void* current = stream(device);
+    is_capturing(current, &status);  // it fails in a thread that has not used the device
+    return status ? -1 : reinterpret_cast<intptr_t>(current);
   }
 };
 

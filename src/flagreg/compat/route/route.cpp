@@ -1,5 +1,6 @@
 // The compiled route: a kernel in front of each Python one, which remembers what that decided.
-// It knows no policy. It needs -fno-access-control, because the dispatcher keeps its tables private.
+// It knows no policy. It needs -fno-access-control, because the dispatcher keeps its tables
+// private.
 
 #include <ATen/Context.h>
 #include <c10/core/DefaultDtype.h>
@@ -18,8 +19,8 @@ using SharedTrace = std::shared_ptr<const Trace>;
 struct Decisions {
   Backend backend;
   size_t capacity;
-  // Without a driver: they give the current device's index, and whether it is capturing.
-  py::object current_device, is_capturing;
+  // Without a driver: they give the current device's index, and what `Driver::eager_stream` does.
+  py::object current_device, eager_stream;
 
   // They are apart so that signatures which never repeat cannot push the traces out.
   Table<SharedTrace> traces;  // null for a call that only Python can make
@@ -34,13 +35,14 @@ struct Decisions {
     losses.clear();
   }
 
-  std::pair<c10::DeviceIndex, bool> state(bool asks_capture) const {
+  std::pair<c10::DeviceIndex, int64_t> device_and_stream(bool asks_stream) const {
     if (backend.driver && backend.type == c10::kCUDA) {
       auto index = c10::impl::getDeviceGuardImpl(backend.type)->getDevice().index();
-      return {index, asks_capture && backend.driver->captures(index)};
+      return {index, asks_stream ? backend.driver->eager_stream(index) : 0};
     }
     py::gil_scoped_acquire gil;
-    return {current_device().cast<int>(), asks_capture && is_capturing().cast<bool>()};
+    auto index = current_device().cast<int>();
+    return {index, asks_stream ? eager_stream(index).cast<int64_t>() : 0};
   }
 };
 
@@ -54,7 +56,7 @@ struct Question {
   bool is_taken = false;
 
   template <class Value>
-  void answer(Table<Value> Decisions::*table, Value value, bool for_any_float = false) {
+  void answer(Table<Value> Decisions::* table, Value value, bool for_any_float = false) {
     auto key = for_any_float ? signature.without_floats() : signature.whole();
     if (generation != decisions.generation) return;
     (decisions.*table).put(key, std::move(value), decisions.capacity);
@@ -71,9 +73,15 @@ c10::KernelFunction kernel_of(const c10::OperatorHandle& op, c10::DispatchKey ke
 class Route {
  public:
   // Takes the op's present kernel as the previous one.
-  Route(Decisions& decisions, c10::OperatorHandle op, c10::DispatchKey key, int64_t tag, bool asks_capture)
-      : decisions_(decisions), op_(op), key_(key), tag_(tag), asks_capture_(asks_capture),
-        arguments_(op.schema().arguments().size()), previous_(kernel_of(op, key)) {}
+  Route(Decisions& decisions, c10::OperatorHandle op, c10::DispatchKey key, int64_t tag,
+        bool asks_stream)
+      : decisions_(decisions),
+        op_(op),
+        key_(key),
+        tag_(tag),
+        asks_stream_(asks_stream),
+        arguments_(op.schema().arguments().size()),
+        previous_(kernel_of(op, key)) {}
 
   // Goes in front of the op's present kernel, which is Python's.
   void install(std::string owner) {
@@ -101,13 +109,14 @@ class Route {
 
   void run(c10::DispatchKeySet keys, c10::Stack* stack) const {
     if (decisions_.pauses) return ask(nullptr, keys, stack);
-    auto [device, is_capturing] = decisions_.state(asks_capture_);
+    auto [device, stream] = decisions_.device_and_stream(asks_stream_);
     Signature call;
     call.add(reinterpret_cast<intptr_t>(this));
     call.add(keys.raw_repr());
     call.add(device);
-    call.add(int(c10::get_default_dtype_as_scalartype()) << 3 | is_capturing << 2 |
-             c10::GradMode::is_enabled() << 1 | at::globalContext().deterministicAlgorithms());
+    call.add(stream);
+    call.add(int(c10::get_default_dtype_as_scalartype()) << 2 | c10::GradMode::is_enabled() << 1 |
+             at::globalContext().deterministicAlgorithms());
     if (!call.describe(torch::jit::last(*stack, arguments_))) return ask(nullptr, keys, stack);
 
     if (auto trace = decisions_.traces.find(call.whole())) {
@@ -135,7 +144,7 @@ class Route {
   c10::OperatorHandle op_;
   c10::DispatchKey key_;
   int64_t tag_;
-  bool asks_capture_;
+  bool asks_stream_;
   size_t arguments_;
   c10::KernelFunction previous_, python_;
   std::optional<c10::RegistrationHandleRAII> registration_;
@@ -148,7 +157,8 @@ c10::OperatorHandle find_op(const std::pair<std::string, std::string>& name) {
 std::vector<Value> values(py::sequence objects, const std::vector<c10::Argument>& declared) {
   TORCH_CHECK(objects.size() == declared.size(), "a trace does not match its op's schema");
   std::vector<Value> found;
-  for (const auto& each : declared) found.emplace_back(objects[found.size()], each.real_type(), each.N());
+  for (const auto& each : declared)
+    found.emplace_back(objects[found.size()], each.real_type(), each.N());
   return found;
 }
 
@@ -156,6 +166,8 @@ Allocation allocation(py::handle step) {
   auto dtype = torch::jit::toIValue(step.attr("dtype"), c10::ScalarTypeType::get(), {});
   return {step.attr("layout").cast<Layout>(), dtype.toScalarType()};
 }
+
+Held held(py::handle step) { return {step.attr("tensor").cast<at::Tensor>()}; }
 
 Call call(py::handle step) {
   auto op = find_op(step.attr("op").attr("name").cast<std::pair<std::string, std::string>>());
@@ -192,9 +204,14 @@ SharedTrace converted(py::handle source, const Question& asked) try {
   if (trace.operands != asked.signature.operands.size()) return nullptr;
   trace.results = values(source.attr("results"), asked.op.schema().returns());
   for (auto step : source.attr("steps")) {
-    if (py::hasattr(step, "layout")) trace.steps.emplace_back(allocation(step));
-    else if (py::hasattr(step, "op")) trace.steps.emplace_back(call(step));
-    else trace.steps.emplace_back(launch(step));
+    if (py::hasattr(step, "layout"))
+      trace.steps.emplace_back(allocation(step));
+    else if (py::hasattr(step, "tensor"))
+      trace.steps.emplace_back(held(step));
+    else if (py::hasattr(step, "op"))
+      trace.steps.emplace_back(call(step));
+    else
+      trace.steps.emplace_back(launch(step));
   }
   return {new Trace(std::move(trace)), [](const Trace* old) {
             py::gil_scoped_acquire gil;
@@ -216,19 +233,21 @@ PYBIND11_MODULE(flagreg_route, module) {
 
   Kept<Decisions>(module, "Decisions", py::module_local())
       .def(py::init([](c10::Device device, size_t capacity, py::object current_device,
-                       py::object is_capturing, std::optional<std::array<uintptr_t, 4>> driver) {
-        auto* made = new Decisions{{device.type()}, capacity, current_device, is_capturing};
+                       py::object eager_stream, std::optional<std::array<uintptr_t, 4>> driver) {
+        auto* made = new Decisions{{device.type()}, capacity, current_device, eager_stream};
         static_assert(sizeof(Driver) == sizeof *driver);
         if (driver) std::memcpy(&made->backend.driver.emplace(), &*driver, sizeof(Driver));
         return made;
       }))
-      .def("route", [](Decisions& self, std::pair<std::string, std::string> name, int key,
-                       int64_t tag, bool asks_capture) {
-        return new Route(self, find_op(name), c10::DispatchKey(key), tag, asks_capture);
-      })
+      .def("route",
+           [](Decisions& self, std::pair<std::string, std::string> name, int key, int64_t tag,
+              bool asks_stream) {
+             return new Route(self, find_op(name), c10::DispatchKey(key), tag, asks_stream);
+           })
       .def("clear", &Decisions::clear)
       .def("pause", [](Decisions& self, int change) { self.pauses += change; })
-      .def("set_launch_hooks", [](Decisions& self, bool any) { self.backend.has_launch_hooks = any; })
+      .def("set_launch_hooks",
+           [](Decisions& self, bool any) { self.backend.has_launch_hooks = any; })
       .def("counts", [](const Decisions& self) {
         return py::dict("replays"_a = self.replays.load(), "questions"_a = self.questions.load(),
                         "traces"_a = self.traces.size(), "diverted"_a = self.diverted.size(),
@@ -241,8 +260,12 @@ PYBIND11_MODULE(flagreg_route, module) {
     return question->decisions.losses.find(question->signature.whole()).value_or(0);
   });
   module.def("lose", [](int total) { question->answer(&Decisions::losses, total); });
-  module.def("divert", [](bool for_any_float) { question->answer(&Decisions::diverted, true, for_any_float); });
-  module.def("replay", [](py::handle trace) { question->answer(&Decisions::traces, converted(trace, *question)); });
+  module.def("divert", [](bool for_any_float) {
+    question->answer(&Decisions::diverted, true, for_any_float);
+  });
+  module.def("replay", [](py::handle trace) {
+    question->answer(&Decisions::traces, converted(trace, *question));
+  });
 }
 
 }  // namespace flagreg

@@ -43,7 +43,8 @@ class Value {
     if (object.is_none()) {
       if (declared->kind() == c10::TypeKind::TensorType) constant_ = at::Tensor();
     } else if (type->kind() == c10::TypeKind::TensorType && py::hasattr(object, "view")) {
-      use_ = {object.attr("number").cast<size_t>(), object.attr("view").cast<decltype(Use::view)>()};
+      use_ = {object.attr("number").cast<size_t>(),
+              object.attr("view").cast<decltype(Use::view)>()};
     } else if (type->kind() == c10::TypeKind::TensorType) {
       auto number = torch::jit::toIValue(object, c10::NumberType::get(), {});
       constant_ = at::native::wrapped_scalar_tensor(number.toScalar());
@@ -105,6 +106,12 @@ struct Allocation {
   }
 };
 
+struct Held {
+  at::Tensor tensor;
+
+  void run(const Backend&, c10::Device, Tensors& tensors) const { tensors.push_back(tensor); }
+};
+
 // A call to another op.
 struct Call {
   c10::OperatorHandle op;
@@ -128,7 +135,8 @@ struct Call {
       }
     };
     for (const auto& result : stack) {
-      for (const auto& item : result.isList() ? result.toListRef() : c10::ArrayRef(result)) keep(item);
+      for (const auto& item : result.isList() ? result.toListRef() : c10::ArrayRef(result))
+        keep(item);
     }
   }
 };
@@ -150,11 +158,12 @@ struct Launch {
 struct Trace {
   c10::Device device;
   size_t operands;
-  std::vector<std::variant<Allocation, Call, Launch>> steps;
+  std::vector<std::variant<Allocation, Held, Call, Launch>> steps;
   std::vector<Value> results;
 
   // Replaces a call's arguments, which are on top of the stack, with its results.
-  void replay(const Backend& backend, const Signature& call, size_t arguments, c10::Stack& stack) const {
+  void replay(const Backend& backend, const Signature& call, size_t arguments,
+              c10::Stack& stack) const {
     // These had all run by the time that the tracer saw a call.
     c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                              c10::autocast_dispatch_keyset);

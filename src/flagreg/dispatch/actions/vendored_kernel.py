@@ -7,15 +7,19 @@ from torch import Tensor
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
+from flagreg.dispatch.replay import tracing
 
 
 class VendoredKernel(Action):
     def build(self, target: Target) -> Step:
         interface = self.entry.interface
         kernel = self.context.vendored.kernels[interface.key][self.entry.name]
+        workspaces = [self.context.vendored.workspaces[name] for name in kernel.spec.workspaces]
         convert = interface.converters[target.op.key]
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Tensor:
+            if tracing.launches() is not None:
+                tracing.hold(buffer for each in workspaces for buffer in each._of_this_stream())
             converted, restore = convert(*args, **kwargs)
             result: Tensor = restore(kernel.launch(converted))
             return result

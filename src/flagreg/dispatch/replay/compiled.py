@@ -50,7 +50,12 @@ class CompiledRoute:
         changes: Changes,
     ) -> None:
         driver = cuda_launch.driver(device)
-        own = module.Decisions(torch.device(device), capacity, current_device, is_capturing, driver)
+        stream_of = triton_hooks.stream_getter()
+
+        def stream(index: int) -> int:
+            return -1 if is_capturing() else hash(stream_of(index))
+
+        own = module.Decisions(torch.device(device), capacity, current_device, stream, driver)
         self._decisions = own
         self.clear: Callable[[], None] = own.clear
         self.pause: Callable[[int], None] = own.pause
@@ -81,9 +86,12 @@ class CompiledRoute:
         finally:
             self.pause(-pauses)
 
-    def route(self, op: Op, dispatch_key: str, asks_capture: bool) -> Any:
-        """What `Registrations.add` takes. It captures the op's present kernel."""
-        return self._decisions.route(op.name, ops.key_number(dispatch_key), id(op), asks_capture)
+    def route(self, op: Op, dispatch_key: str, asks_stream: bool) -> Any:
+        """What `Registrations.add` takes. It captures the op's present kernel.
+
+        With `asks_stream`, a signature has the stream, or that a graph is being captured.
+        """
+        return self._decisions.route(op.name, ops.key_number(dispatch_key), id(op), asks_stream)
 
     def answering(self, op: Op, step: Step, answer: Callable[[Any], None], value: Any) -> Step:
         """Wraps a step, to give an answer once it has served a call."""

@@ -78,6 +78,16 @@ class Allocation:
 
 
 @dataclass(frozen=True, slots=True)
+class Held:
+    """A workspace's buffer, which serves every eager launch on one stream."""
+
+    tensor: Tensor
+
+    def run(self, tensors: list[Tensor], given: Sequence[Any] = ()) -> None:
+        tensors.append(self.tensor)
+
+
+@dataclass(frozen=True, slots=True)
 class TracedCall:
     """A call to another op, which is routed afresh."""
 
@@ -132,11 +142,14 @@ class TracedLaunch:
         self.relaunch(self.grid, arguments)
 
 
+TracedStep = Allocation | Held | TracedCall | TracedLaunch
+
+
 @dataclass(frozen=True, slots=True)
 class Trace:
     device: torch.device
     operands: int
-    steps: tuple[Allocation | TracedCall | TracedLaunch, ...]
+    steps: tuple[TracedStep, ...]
     returned: Any
     """What the call returns, with a `Use` for each tensor."""
 

@@ -4,7 +4,7 @@ Anything else, such as a look at a tensor's values, means that there is no trace
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -21,9 +21,11 @@ from flagreg.dispatch.replay.trace import (
     Address,
     Allocation,
     Descriptor,
+    Held,
     Trace,
     TracedCall,
     TracedLaunch,
+    TracedStep,
     Use,
     flattened,
     layout_of,
@@ -52,6 +54,14 @@ def refuse(*, at_any_depth: bool = False) -> None:
         tracer.is_replayable = False
 
 
+def hold(tensors: Iterable[Tensor]) -> None:
+    """Lets the call that is being traced use tensors which outlast it. Its key has the stream."""
+    if (tracer := _thread.tracer) and not tracer.in_call:
+        for tensor in tensors:
+            tracer.add(tensor)
+            tracer.steps.append(Held(tensor))
+
+
 def launches() -> int | None:
     """How many launches the call that is being traced has made. None in a call of its, too."""
     tracer = _thread.tracer
@@ -70,7 +80,7 @@ class _Tracer(DispatchMode):
         self._stream = triton_hooks.stream_getter()(device.index)
         self._backend = torch_runtime.dispatch_key(device)
         self._passed, self._constants = passed, dict[int, Any]()
-        self.steps: list[Allocation | TracedCall | TracedLaunch] = []
+        self.steps: list[TracedStep] = []
         self.is_replayable, self.in_call = all(map(self._is_plain, operands)), False
         # By `id`, with the tensor, so that its `id` is not reused. A tensor that is given twice
         # takes the number under which it is returned: its last for `out=`, and else its first.
@@ -158,10 +168,13 @@ class _Tracer(DispatchMode):
         is_shared = any(torch_runtime.shares_storage(tensor, each) for each in self._tensors)
         if is_shared or tensor.storage_offset() or not self._is_plain(tensor):
             raise _NotReplayable
+        self.add(tensor)
+        return Allocation.like(tensor)
+
+    def add(self, tensor: Tensor) -> None:
         self._numbers[id(tensor)] = len(self._tensors), tensor
         self._tensors.append(tensor)
         self._layouts.append(layout_of(tensor))
-        return Allocation.like(tensor)
 
     def _number(self, tensor: Tensor | None) -> int:
         if tensor is None:

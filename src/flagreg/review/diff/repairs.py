@@ -57,6 +57,8 @@ def _lines(entry: _Repairing | None) -> list[str]:
         return []
     # An exclusion's ops, versions and owner are compared with its conditions.
     lines = [f"instead: {', '.join(map(str, entry.spec.instead))}"]
+    if isinstance(entry.spec, Exclusion) and entry.spec.repairs:
+        lines.append("even where the device has a kernel of its own")
     if isinstance(spec := entry.spec, Supply):
         lines += [f"op {name}" for name in sorted(spec.ops)]
         lines += [f"versions: {name} {r}" for name, r in sorted(spec.versions.specifiers().items())]
