@@ -1,9 +1,9 @@
-"""Attention's backward beside cuDNN's and PyTorch's FlashAttention-2, in bfloat16. It needs an H100.
+"""Attention's backward beside cuDNN's and PyTorch's FlashAttention-2, in bfloat16, on an H100.
 
     python benchmarks/backward.py
 
 TFLOPS count five products over the attended positions, and the time of all of a backward's kernels.
-A row is timed only if its worst gradient's error is at most twice FlashAttention's. Errors are those
+A row counts only if its worst gradient's error is at most twice FlashAttention's. Errors are those
 of one key head's group, against float64.
 """
 

@@ -182,3 +182,11 @@ def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair, portable):
     (launch,) = launches
     ptx = triton_ir.compile_for("sm90", launch["function"], launch["arguments"], {}).asm["ptx"]
     assert set(re.findall(r"st\.global[\w.]*", ptx)) == {"st.global.b32"}
+
+
+def test_an_out_whose_size_depends_on_values_is_resized(repair):
+    repair()
+    x, mask = torch.randn(5, 3), torch.tensor([True, False, True, False, False])
+    out = torch.empty(26, 2, device=DEVICE)
+    torch.ops.aten.index.Tensor_out(x.to(DEVICE), [mask.to(DEVICE)], out=out)
+    assert torch.equal(out.cpu(), x[mask])

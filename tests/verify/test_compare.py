@@ -173,3 +173,14 @@ def test_offsets_past_the_limit_are_tested_by_tiling(monkeypatch):
     first, last = tiled.observe(call, native, CPU, planted(call.key, overflows))
     assert compare(call, first, native, exact(call)) is None
     assert "result is wrong" in compare(call, last, native, exact(call)).text
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error", "is_wrong"),
+    [(torch.float32, 1e-7, False), (torch.float32, 1e-3, True), (torch.float64, 1e-7, True)],
+)
+def test_a_wider_out_is_held_to_the_precision_of_the_inputs(dtype, error, is_wrong):
+    call = Call("add.out", {"self": X.to(dtype), "other": X.to(dtype), "out": X.double()})
+    during = planted("add.out", lambda native, *args, out: native(*args, out=out).mul_(1 + error))
+    found = compare(call, observe(call, CPU, during), observe(call, CPU), exact(call))
+    assert bool(found) == is_wrong

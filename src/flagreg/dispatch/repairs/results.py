@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flagreg.aten.names import family
-from flagreg.compat import torch_runtime
+from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Kwargs, Op
 from flagreg.dispatch import refusals
 from flagreg.dispatch.operands import is_dense, is_expanded
@@ -151,9 +151,12 @@ def _refuse_overlap(op: Op, values: Kwargs, written: list[Tensor]) -> None:
 
 def write(op: Op, written: Sequence[Tensor], result: Any) -> None:
     """Copies results into the caller's tensors."""
+    # An `out=` form may lack the tag that its functional one has.
+    tags = (other.overload.tags for other in ops.relatives(op.key) if op.arguments[-1].is_out)
+    is_sized_by_values = any(torch.Tag.dynamic_output_shape in each for each in tags)
     for target, value in zip(written, as_tuple(result), strict=True):
         if value is target:
             continue
-        if torch.Tag.dynamic_output_shape in op.overload.tags:
+        if is_sized_by_values:
             target.resize_(value.shape)
         target.copy_(reshaped(op, value, target.shape))

@@ -64,6 +64,10 @@ class Tolerance:
     def __init__(self, call: Call, name: str, native: Tensor, *, coarse: bool = False) -> None:
         self._call, self._name, self._pointwise = call, name, is_pointwise(call.key)
         self._relative, self._largest = tolerance(native.dtype), torch.finfo(native.dtype).max
+        if self._pointwise and len(call.inputs) < len(call.operands):
+            # It computes in its inputs' common dtype, and only then casts to that of `out=`.
+            given = (tolerance(tensor.dtype) for tensor in call.data.values())
+            self._relative = max(self._relative, min(filter(None, given), default=0))
         if coarse:
             self._relative = max(_COARSE_FACTOR * self._relative, _COARSE_LEAST)
         top, typical = _magnitudes(native, self._largest)
