@@ -61,7 +61,7 @@ def test_the_first_overlay_is_valid(tmp_path, page):
 def test_the_kernel_and_workspace_examples_are_valid(tmp_path):
     (folder := tmp_path / "vendor" / "my_kernels").mkdir(parents=True)
     (folder / "attention.py").write_text("def forward(): ...")
-    text = "".join(blocks("docs/kernels.md", "toml")[1:3])
+    text = "".join(blocks("docs/kernels.md", "toml")[2:4])
     (tmp_path / "my.toml").write_text(text)
     assert [problem.severity for problem in check(tmp_path / "my.toml").problems] == ["unrecorded"]
 
