@@ -17,7 +17,7 @@ from targets import BOTH, HARDWARE, on
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flagreg
-from flagreg.compat import cuda_launch, ops, route
+from flagreg.compat import cuda_launch, ops, route, triton_hooks, triton_ir, triton_launch
 from flagreg.compat.extensions import Extension
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import observe
@@ -282,10 +282,45 @@ def test_a_packed_launch_reaches_the_driver_with_each_address(activate, monkeypa
 
     status = 201  # no context: Triton's launcher takes over
     assert (torch.equal(x.neg().cpu(), -X), len(launched)) == (True, 2)
-    with flagreg.compat.triton_hooks.before_each_launch(bool):  # and so it does for a profiler
+    with triton_hooks.before_each_launch(bool):  # and so it does for a profiler
         assert (torch.equal(x.neg().cpu(), -X), len(launched)) == (True, 2)
     x.neg()
     assert len(launched) == 3
+
+
+def test_a_launch_is_packed_as_the_compiler_declares_its_parameters(monkeypatch):
+    """For a kernel that is compiled for sm90, whose PTX stands in for the driver's account."""
+    import triton
+    import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    @triton.jit
+    def kernel(tiles, absent, pair, flag, one, wide, scale, BLOCK: tl.constexpr):
+        total = tl.sum(tiles.load([0, 0])) * scale + tl.load(pair[0] + pair[1] + wide) + one + BLOCK
+        tl.store(pair[0], total, flag)
+
+    x = torch.zeros(16, 32)
+    values = (TensorDescriptor.from_tensor(x, [8, 8]), None, (x[1], -7), True, 1, 2**40, 1e300, 4)
+    compiled = triton_ir.compile_for(
+        "sm90", kernel, dict(zip(kernel.arg_names, values, strict=True)), {}
+    )
+    declared = re.findall(
+        r"^\s*\.param .*?\.[buf](\d+) .*?(?:\[(\d+)\])?,?$", compiled.asm["ptx"], re.M
+    )
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    monkeypatch.setattr(cuda_launch, "_libcuda", object)
+    monkeypatch.setattr(cuda_launch, "_tensor_map", lambda *args: b"m" * 128)
+    monkeypatch.setattr(cuda_launch, "_parameter_sizes", lambda function: sizes)
+
+    def pack():
+        launch = triton_launch.Launch(compiled, (2, 1, 1), 0, values)
+        return cuda_launch.pack(launch, lambda pointer: (0, pointer.data_ptr() - x.data_ptr()))
+
+    numbers = struct.pack("@iiqqPi?qf4xPP", 16, 32, 32, 1, 0, -7, True, 2**40, float("inf"), 0, 0)
+    assert (pack().data, pack().threads, len(pack().places)) == (b"m" * 128 + numbers, 128, 12)
+    assert pack().addresses == [(0, 0, 0, True), (152, 0, 128, False)]
+    sizes[1] = 8
+    assert pack() is None
 
 
 def test_with_no_compiler_the_python_route_runs_and_says_so_once(tmp_path, overlay):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flagreg.compat import torch_runtime
-from flagreg.compat.triton_launch import Launch
+from flagreg.compat.triton_launch import Launch, Pointer, rebaser
 
 _NUMBERS: dict[str, Any] = {
     **{f"i{bits}": getattr(ctypes, f"c_int{bits}") for bits in (8, 16, 32, 64)},
@@ -44,7 +44,7 @@ class _Unknown(Exception):
 
 
 @cache
-def _libcuda() -> ctypes.CDLL | None:
+def _libcuda() -> Any:
     """The driver, if it can say what a kernel's parameters are, as it can from CUDA 12.4 on."""
     library = (
         ctypes.CDLL("libcuda.so.1") if torch.version.cuda and torch.cuda.is_available() else None
@@ -97,7 +97,7 @@ def _parameter_sizes(function: int) -> list[int]:
     def size(index: int) -> int:
         offset, found = c_size_t(), c_size_t()
         arguments = c_void_p(function), c_size_t(index), byref(offset), byref(found)
-        return 0 if _libcuda().cuFuncGetParamInfo(*arguments) else found.value  # type: ignore[union-attr]
+        return 0 if _libcuda().cuFuncGetParamInfo(*arguments) else found.value
 
     return list(takewhile(bool, map(size, count())))
 
@@ -120,12 +120,24 @@ def _parameters(kind: Any, value: Any, descriptors: Iterator[Any]) -> Iterator[t
 
 
 def _tensor_map(descriptor: Any, described: Any) -> bytes:
-    """Has Triton encode a descriptor. Its object ends with the map."""
+    """Has Triton encode a descriptor, and checks that the driver can give it another address."""
+    moved = rebaser(descriptor)(Pointer(descriptor.base, _TENSOR_MAP, descriptor.base.dtype))
+    own, other = (_encoded(each, described) for each in (descriptor, moved))
+    memory = ctypes.create_string_buffer(2 * _TENSOR_MAP)
+    copy = ctypes.addressof(memory) + -ctypes.addressof(memory) % _TENSOR_MAP
+    ctypes.memmove(copy, other, _TENSOR_MAP)
+    _libcuda().cuTensorMapReplaceAddress(c_void_p(copy), c_void_p(descriptor.base.data_ptr()))
+    if ctypes.string_at(copy, _TENSOR_MAP) != own:
+        raise _Unknown
+    return own
+
+
+def _encoded(descriptor: Any, described: Any) -> bytes:
     from triton.backends.nvidia import driver as nvidia
 
     if not hasattr(nvidia, "PyCUtensorMap"):
         raise _Unknown
     encoded = nvidia.make_tensordesc_arg(descriptor, described)[0]
-    if type(encoded).__basicsize__ != 2 * _TENSOR_MAP:
+    if type(encoded).__basicsize__ != 2 * _TENSOR_MAP:  # a header, padded, and then the map
         raise _Unknown
     return ctypes.string_at(id(encoded) + _TENSOR_MAP, _TENSOR_MAP)
