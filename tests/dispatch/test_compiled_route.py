@@ -272,6 +272,7 @@ def test_a_packed_launch_reaches_the_driver_with_each_address(activate, monkeypa
         return cuda_launch.PackedLaunch(5, (3, 2, 1), 128, 64, data, [0, 8, 128], places)
 
     driver = [ctypes.cast(f, void).value for f in (stream, stream, replace_address, launch)]
+    monkeypatch.setattr(triton_hooks.hook_owner().launch_enter_hook, "calls", [])
     monkeypatch.setattr(cuda_launch, "driver", lambda device: driver)
     monkeypatch.setattr(cuda_launch, "pack", pack)
     activate(PATCH, record=False)

@@ -206,7 +206,7 @@ def test_with_no_compiler_either_the_message_names_both(monkeypatch, tmp_path, c
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     with pytest.raises(flagreg.ActivationError, match=rf"torch 2\.9 .* C\+\+ compiler .*{why}"):
         ops.op("add.Tensor").previous("CPU")
-    assert list(tmp_path.glob("*/*")) == []
+    assert [path.suffix for path in tmp_path.glob("*/*")] == [".lock"]
 
 
 def test_the_simulator_says_what_it_needs(monkeypatch):

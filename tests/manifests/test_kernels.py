@@ -124,3 +124,9 @@ def test_no_damage_escapes_as_another_exception(tmp_path_factory, number, value,
     body = f"{'.'.join(keys[: depth + 1] if '[' not in LINES[number][0] else keys[:1])} = {value}"
     with contextlib.suppress(ManifestError):
         assert check(write_overlay(tmp_path_factory.getbasetemp(), body, "sm90")).manifest.kernels
+
+
+def test_an_envelope_may_leave_no_size_that_trains(tmp_path):
+    text = 'schema = 1\nextends = "sm90"\n[kernel.attention.gluon.envelope]\ndims.D = 256\n'
+    (tmp_path / "wide.toml").write_text(text)
+    assert check(tmp_path / "wide.toml").problems == ()

@@ -25,7 +25,7 @@ from flagreg.dispatch.operands import finder, has_aligned_strides, is_dense, is_
 from flagreg.manifest.conditions import Range
 from flagreg.manifest.dtypes import expand_dtypes
 from flagreg.rules import envelope
-from flagreg.rules.conditions import Absent, Clause, Condition, DTypes, Flag, InRange, OneOf
+from flagreg.rules.conditions import ALWAYS, Absent, Clause, Condition, DTypes, Flag, InRange, OneOf
 from flagreg.rules.envelope import (
     Alignment,
     AnyOrder,
@@ -268,10 +268,20 @@ class EnvelopeCheck:
     """Tests calls to a vendored kernel against limits, and remembers each signature's verdict."""
 
     def __init__(
-        self, interface: Interface, limits: Sequence[Limit], accelerator: Accelerator
+        self,
+        interface: Interface,
+        limits: Sequence[Limit],
+        accelerator: Accelerator,
+        *,
+        training: bool = False,
     ) -> None:
+        """With `training`, every call is taken to need a gradient."""
         self._interface, self._accelerator = interface, accelerator
-        self._tests = [(x, self._test(x.when), self._violation(x.clause)) for x in limits]
+        whens = (ALWAYS if training and x.when == envelope.TRAINING else x.when for x in limits)
+        self._tests = [
+            (x, self._test(when), self._violation(x.clause))
+            for x, when in zip(limits, whens, strict=True)
+        ]
         clauses = [clause for limit in limits for clause in (limit.clause, *limit.when)]
         self._modulus = max([16, *(c.value for c in clauses if isinstance(c, Alignment))])
         asks = any(clause.key == "capturing" for clause in clauses)

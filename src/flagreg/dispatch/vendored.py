@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,6 @@ from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Device, Manifest
 from flagreg.provenance.location import Located, locate
 from flagreg.rules import envelope
-from flagreg.rules.conditions import ALWAYS
 
 
 def load(entry: str, located: Located | None) -> Any:
@@ -69,10 +68,7 @@ class LoadedKernel:
 
     @cached_property
     def _training_check(self) -> EnvelopeCheck:
-        limits = [
-            replace(x, when=ALWAYS) if x.when == envelope.TRAINING else x for x in self.limits
-        ]
-        return EnvelopeCheck(self.interface, limits, self.accelerator)
+        return EnvelopeCheck(self.interface, self.limits, self.accelerator, training=True)
 
     @cached_property
     def _lacking(self) -> str | None:

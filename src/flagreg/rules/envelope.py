@@ -92,6 +92,8 @@ class Limit:
     when: Condition = ALWAYS
 
     def implies(self, other: "Limit") -> bool:
+        if isinstance(self.clause, ForwardOnly) and other.when == TRAINING:
+            return True
         return self.when.covers(other.when) and self.clause.implies(other.clause)
 
     def __str__(self) -> str:

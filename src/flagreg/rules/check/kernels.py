@@ -133,6 +133,8 @@ def _clash(limit: Limit, limits: list[Limit]) -> _Error | None:
     bound = limit.clause
     if not (isinstance(bound, Bound) and bound.relation in ("max", "equal")):
         return None
+    if limit.when == envelope.TRAINING:  # the kernel still takes the calls that need no gradient
+        return None
     clauses = [other.clause for other in limits if other.when in (ALWAYS, limit.when)]
     same = [c for c in clauses if isinstance(c, Bound) and c.key == bound.key]
     terms = [(c.relation, c.value) for c in same if isinstance(c.value, int)]
