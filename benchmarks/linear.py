@@ -20,34 +20,19 @@ from pathlib import Path
 
 import torch
 import triton
+from common import bytes_per_microsecond, microseconds
 from torch import Tensor
 from torch.nn.functional import linear
 
 import flagreg
 
-K, WEIGHTS, GATE, ROUNDS, REPLAYS = 7168, 64, 40, 7, 5
+K, WEIGHTS, GATE, ROUNDS = 7168, 64, 40, 7
 SHOWN = (1, 2, 4, 8, 16, 32, 64)
 KEEP_ALIVE = """
 [workspace.split-k]
 capture = { policy = "keep-alive", max-bytes = 8_000_000_000 }
 """
 split_k = partial(flagreg.linear, backend="split-k")
-
-
-def microseconds(work: Callable[[], object]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()
-    start.record()
-    for _ in range(REPLAYS):
-        work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / REPLAYS
-
-
-def bytes_per_microsecond() -> float:
-    source = torch.randn(2**28, device="cuda")
-    return 2 * source.nbytes / microseconds(partial(torch.empty_like(source).copy_, source))
 
 
 class Captured:
