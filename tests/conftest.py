@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import hypothesis
@@ -23,6 +24,9 @@ reason = "FlagGems calls the device cuda."
 
 # Tests run side by side, on tensors so small that further threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# With torch imported, a full collection takes half a second, and each activation would cause one.
+gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -5,6 +5,7 @@ A process has one device and one FlagGems vendor. A kernel that hangs or faults 
 
 import atexit
 import functools
+import gc
 import inspect
 import multiprocessing
 import reprlib
@@ -103,6 +104,7 @@ _namespace = functools.cache(runpy.run_path)
 
 @functools.cache
 def _start_simulator():
+    gc.set_threshold(100_000)  # as conftest.py does
     flagreg.activate("gfx950", simulate=True, strict=True).close()
 
 

@@ -192,6 +192,33 @@ def test_hoppers_backward_compiles_and_fits(target, width):
     assert kernel.metadata.shared <= 227 * 1024
 
 
+@on(SIMULATED)
+@pytest.mark.parametrize("width", [64, 128])
+def test_hoppers_launcher_and_last_passes_with_a_model_of_its_kernel(target, width):
+    """The model leaves known values where the kernel leaves dQ and each part of dK and dV."""
+    tensors = operands(2, 130, 40, 4, 2, width - 8)
+    d_q, parts = torch.randn(2, 4, 256, width), torch.randn(2, 2, 4, 40, width - 8).half()
+    # wgmma gives each thread, for every 8 columns, a pair of cells in two rows that are 8 apart.
+    thread, register = torch.arange(128)[:, None], torch.arange(32)
+    rows = thread // 32 * 16 + thread % 32 // 4 + register % 4 // 2 * 8
+    columns = register // 4 * 8 + thread % 4 * 2 + register % 2
+    held = d_q.view(-1, 64, width // 64, 64).transpose(1, 2)[:, :, rows, columns]
+
+    def kernel(*values):
+        given = dict(zip(names, values, strict=True))
+        given["Sums"].copy_(held.unflatten(3, (8, 4)).transpose(2, 3).flatten())
+        given["DK"].base.copy_(parts[0]), given["DV"].base.copy_(parts[1])
+
+    with target.activate(KEEP), pytest.MonkeyPatch.context() as patch:
+        module = vendored_module("sm90_backward")
+        names = module.attention_backward_sm90.arg_names
+        patch.setattr(module, "attention_backward_sm90", {(8,): kernel})
+        q, k, v, stats = target.put(*tensors, torch.zeros(2, 4, 256))
+        found = module.backward(q, q, k, v, q, stats, causal=False, scale=0.5, layout="bshd")
+    expected = d_q[:, :, :130, :-8] * 0.5, *parts.float().unflatten(2, (2, 2)).sum(3)
+    assert min(decibels(x.transpose(1, 2), y) for x, y in zip(found, expected, strict=True)) > 60
+
+
 # The route
 
 

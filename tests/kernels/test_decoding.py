@@ -8,6 +8,7 @@ from attending import gluon, is_right, operands, reference
 from targets import BOTH, SIMULATED, decibels, on
 
 import flagreg
+from flagreg.compat import triton_hooks, triton_ir
 
 
 def cache(lengths, **sizes):
@@ -115,6 +116,20 @@ def test_lengths_that_cannot_be_used_are_refused(target):
             gluon(q, k, v, kv_lengths=lengths)
         result = flagreg.attention(q, k, v, kv_lengths=lengths)
         assert decibels(result, within([3], q, k, v, False)) > 55
+
+
+@pytest.mark.long
+@on(SIMULATED)
+@pytest.mark.parametrize("arch", ["sm90", "gfx950"])
+def test_both_kernels_compile_and_fit(target, arch):
+    launches, tensors = [], target.put(*operands(1, 16, 600, 4, 1, 256))
+    with target.activate(), triton_hooks.before_each_launch(lambda m: launches.append(m.get())):
+        gluon(*tensors, causal=True, kv_lengths=int32([5], target.device))
+    assert len(launches) == 2
+    for launch in launches:
+        arguments = launch["arguments"] | {"EARLY": arch == "sm90"}
+        kernel = triton_ir.compile_for(arch, launch["function"], arguments, {"num_stages": 3})
+        assert kernel.metadata.shared <= 160 * 1024
 
 
 @pytest.mark.long
