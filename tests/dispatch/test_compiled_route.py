@@ -204,6 +204,28 @@ def test_what_a_kernel_leaves_to_pytorch_unseen_is_not_replayed(activate, plant,
             torch.testing.assert_close(values.to("flagos").sin().cpu(), values.sin())
 
 
+@EITHER_ROUTE
+def test_a_replay_keeps_a_kernels_assertions(activate, plant, compiled):
+    import flag_gems
+
+    def kernel(x):
+        torch.ops.aten._assert_async.msg(x[0], "the first is zero")
+        return flag_gems.ops.neg(x)
+
+    plant("sin", kernel)
+    cache = cache_of(activate(f"{PATCH}compiled = {str(compiled).lower()}\n", record=False))
+    good, bad, table = (
+        torch.ones(3).to("flagos"),
+        torch.zeros(3).to("flagos"),
+        cache.compiled or cache.ops,
+    )
+    good.sin(), good.sin()
+    before = table.replays
+    with pytest.raises(RuntimeError, match="the first is zero"):
+        bad.sin()
+    assert table.replays > before
+
+
 def test_an_error_in_a_launch_reaches_the_caller_and_no_tensor_is_kept(activate, monkeypatch):
     from flagreg.sim.interpreter.launch import Interpreter
 

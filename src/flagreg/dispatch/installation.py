@@ -129,9 +129,9 @@ class Installation:
     def load_provider(self) -> None:
         """The first step of `install`, after which the provider's kernels can be listed."""
         self.actions = {}
-        self.accelerator.warmed = warm_cache.start(self.accelerator, self._undoable())
         self.accelerator.before_import(self._undoable())
         self._patch("before-import")
+        self.accelerator.warmed = warm_cache.start(self.accelerator, self._undoable())
         self.provider.load()
         self.warning = self.accelerator.after_import()
 

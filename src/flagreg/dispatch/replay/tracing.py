@@ -138,7 +138,7 @@ class _Tracer(DispatchMode):
             self.steps.append(self._new(result))
             return
         bases = [[t for t in inputs if torch_runtime.shares_storage(t, each)] for each in made]
-        if not op.mutates and all(bases):
+        if made and not op.mutates and all(bases):
             for view, (base, *others) in zip(made, bases, strict=True):
                 if others:
                     raise _NotReplayable

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,9 +25,12 @@ R = TypeVar("R")
 
 
 def check_target(folder: Path) -> None:
-    """Raises `ValueError` if filling a folder could destroy some other files."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"cannot write to {folder}: it is not a folder")
+    """Raises `ValueError` if a folder cannot be filled, or that could destroy other files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
     if (folder / KERNELS).exists() or (folder / FILE).exists():
         try:
             files.read_json(folder / FILE, Index, "from `flagreg warm`")
@@ -101,7 +105,6 @@ class Warming:
             calls, keys = [(line, choices) for line in self._lines], set[str]()
             for _, seen in self._each(pool, tasks.run_call, calls, "collecting the kernels"):
                 keys |= seen.keys
-            folder.mkdir(parents=True, exist_ok=True)
             if compiles:
                 try:
                     list(pool.map(lambda worker, _: worker.call(tasks.build_route, folder), [None]))
