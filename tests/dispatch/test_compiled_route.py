@@ -213,7 +213,8 @@ def test_a_replay_keeps_a_kernels_assertions(activate, plant, compiled):
         return flag_gems.ops.neg(x)
 
     plant("sin", kernel)
-    cache = cache_of(activate(f"{PATCH}compiled = {str(compiled).lower()}\n", record=False))
+    body = f'{PATCH}compiled = {str(compiled).lower()}\n[provider]\non-error = "raise"\n'
+    cache = cache_of(activate(body, record=False))
     good, bad, table = (
         torch.ones(3).to("flagos"),
         torch.zeros(3).to("flagos"),
