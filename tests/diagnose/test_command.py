@@ -134,6 +134,7 @@ def test_two_ops_that_fail_only_together_are_found_by_bisection(diagnose, tmp_pa
     assert "flagreg diagnose --method bisect --ops abs.default,neg.default " in script
 
 
+@pytest.mark.long
 def test_a_fault_of_values_is_reproduced_from_saved_ones(diagnose, tmp_path):
     options, plants = ("--method=shadow", "--save-values", 0.001), {"neg.default": "wrong_at_four"}
     _, found = diagnose("x.neg()", *options, "--variations=0", plants=plants)

@@ -55,6 +55,7 @@ def test_recording_is_bounded_for_a_program_that_generates_code(repair, monkeypa
     assert sorted(call["count"] for call in act.usage()["calls"]) == [1, 1, 1, 1, 1, 25]
 
 
+@pytest.mark.long
 def test_run_adds_up_its_processes_and_gates_on_the_sum(tmp_path):
     (program := tmp_path / "model.py").write_text(
         "import os, torch; x = torch.ones(2).to('flagos'); os.fork() and os.wait()\nx.relu().mode()"

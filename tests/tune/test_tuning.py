@@ -23,6 +23,7 @@ assert x.tolist() == [1] * 4
 """
 
 
+@pytest.mark.long
 def test_survey_propose_and_trial(bare, tmp_path, monkeypatch):
     for name, value in planting(tmp_path, {"neg_.default": "dawdles"}).items():
         monkeypatch.setenv(name, value)
