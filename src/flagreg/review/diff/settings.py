@@ -51,6 +51,10 @@ def values(model: Model, *, without: Collection[str] = ()) -> Values:
         if isinstance(value, dict):
             for key, inner in value.items():
                 yield from walk((*path, key), inner)
+        elif path == ("choices",):
+            for choice in value:
+                name = f"{choice['kernel']} {choice['dtype']} {list(choice['sizes'])}"
+                yield (*path, name), json.dumps(choice["config"], sort_keys=True)
         elif path == ("reason",) and value:
             yield path, f'"{" ".join(value.split())}"'
         elif value not in (None, ()):
