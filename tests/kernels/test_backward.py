@@ -161,14 +161,20 @@ def test_error_is_within_twice_flash_attentions_and_memory_is_linear(target):
             assert torch.cuda.max_memory_allocated() - before < 7 * tensors[0].nbytes
 
 
+def described(target, name, dtype, width):
+    """A backward's module, and a small causal call with its gradients and statistics."""
+    with target.activate():
+        module, common = vendored_module(name), vendored_module("common")
+    q, stats = torch.empty(1, 2, 2, width, dtype=dtype), torch.empty(256)
+    call = common.describe(q, q, q, q, causal=True, scale=1.0, layout="bshd", stats=stats)
+    return module, call, module.Gradients(*call[:4], 1.0, 1.0), stats
+
+
 @on(SIMULATED)
 @pytest.mark.parametrize("width", [64, 128])
 def test_gfx950s_passes_compile_with_no_spills(target, width):
-    with target.activate():
-        module, common = vendored_module("gfx950_backward"), vendored_module("common")
-    q, stats = torch.empty(1, 2, 2, width, dtype=torch.float16), torch.empty(256)
-    call = common.describe(q, q, q, q, causal=True, scale=1.0, layout="bshd", stats=stats)
-    for function, _, values in module.passes(call, module.Gradients(*call[:4], 1.0, 1.0), stats):
+    module, call, grads, stats = described(target, "gfx950_backward", torch.float16, width)
+    for function, _, values in module.passes(call, grads, stats):
         arguments = dict(zip(function.arg_names, values, strict=True))
         text = triton_ir.compile_for("gfx950", function, arguments, module.OPTIONS).asm["amdgcn"]
         spills = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", text)
@@ -179,11 +185,8 @@ def test_gfx950s_passes_compile_with_no_spills(target, width):
 @on(SIMULATED)
 @pytest.mark.parametrize("width", [64, 128])
 def test_hoppers_backward_compiles_and_fits(target, width):
-    with target.activate():
-        module, common = vendored_module("sm90_backward"), vendored_module("common")
-    q, stats = torch.empty(1, 2, 2, width, dtype=torch.bfloat16), torch.empty(256)
-    call = common.describe(q, q, q, q, causal=True, scale=1.0, layout="bshd", stats=stats)
-    grads, function = module.Gradients(*call[:4], 1.0, 1.0), module.attention_backward_sm90
+    module, call, grads, stats = described(target, "sm90_backward", torch.bfloat16, width)
+    function = module.attention_backward_sm90
     _, values = module.arguments(call, grads, module.schedule(call, 132), (stats, stats))
     kernel = triton_ir.compile_for(
         "sm90", function, dict(zip(function.arg_names, values, strict=True)), {}
