@@ -137,7 +137,7 @@ class FastLaunch(ActionPatch):
 
 
 class Choice(Model):
-    """The configuration that was fastest for a kernel at one size."""
+    """The configuration that a kernel takes at one size."""
 
     kernel: Name
     dtype: StrictStr = Field(description="That of the kernel's first tensor.")

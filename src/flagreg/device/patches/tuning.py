@@ -1,4 +1,4 @@
-"""The `tuned-configs` patch: autotuners take what was fastest at the nearest size."""
+"""The `tuned-configs` patch: autotuners take the listed choice of the nearest size."""
 
 import math
 from collections import defaultdict
@@ -42,7 +42,7 @@ def chooser(choices: Iterable[Choice], *, always: bool) -> tuners.Chooser:
                 ranked.clear()
             listed = by_kernel.get(request.kernel, ())
             nearest = ranked[request] = sorted(listed, key=partial(distance, request))
-        # Only what the tuner itself would try has been verified.
+        # `verify` draws from what the tuner offers, so no other configuration is ever checked.
         offered = list(map(search.settings, range(len(search.configs))))
         order = [offered.index(each.config) for each in nearest if each.config in offered]
         return list(dict.fromkeys([*order, *range(len(offered))]))
