@@ -67,6 +67,14 @@ def test_a_call_and_its_gradient_stay_on_the_device(repair, name):
     assert [call for call in host if "cpu-arithmetic" not in call["why"]] == []
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_variance_of_nothing_is_nan_under_any_correction(repair):
+    act = repair()
+    for correction in (-1, 0, 1):
+        assert torch.empty(2, 0).to(DEVICE).var(1, correction=correction).cpu().isnan().all()
+    assert not left_the_device(act)
+
+
 def test_integers_are_counted_into_bins_which_the_cpu_cannot_do(repair):
     act = repair(defects=DEFECTS)
     for dtype in (torch.int32, torch.int64):

@@ -154,6 +154,15 @@ def test_distributions(spoil, expected):
     assert found is None if expected is None else expected in found
 
 
+def test_a_shared_value_may_be_rounded_another_way_but_a_bound_is_exact():
+    draws = torch.rand(2**16, generator=torch.Generator().manual_seed(0))
+    kept = draws > 0.1
+    ours, native = (kept * torch.tensor(value).bfloat16() for value in (0.32422, 0.32227))
+    assert distributions.difference(ours, native, kept * 0.32335) is None
+    below_one = draws.bfloat16().clamp(max=0.996)
+    assert "above" in distributions.difference(draws.bfloat16(), below_one, draws)
+
+
 def test_one_impossible_draw_is_enough():
     call = Call("multinomial.default", {"self": torch.tensor([0.5, 0, 0.5]), "replacement": True})
     assert distributions.impossible(call, torch.tensor([0, 2, 2])) is None

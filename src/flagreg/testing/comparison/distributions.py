@@ -37,7 +37,10 @@ def difference(ours: torch.Tensor, native: torch.Tensor, exact: torch.Tensor) ->
         return f"neighbouring draws are related: their steps are off by {gap:.3f}"
     for sign, side in ((1, "above"), (-1, "below")):
         mine, theirs = sign * ours, torch.maximum((sign * native).max(), (sign * exact).max())
-        if (beyond := int((mine > theirs + 2 * step * (theirs.abs() - 1).relu()).sum())) >= 32:
+        # A bound of up to 1 is exact, unless the kernel's draws round the reference's another way.
+        is_shared = bool((mine == (sign * native).max()).any())
+        rounding = 2 * step * (theirs.abs() - int(is_shared)).relu()
+        if (beyond := int((mine > theirs + rounding).sum())) >= 32:
             return f"{beyond} draws lie {side} all of the reference's, up to {sign * mine.max():g}"
         if (missed := int((sign * native > mine.max() + 4 * step * mine.abs().max()).sum())) >= 32:
             return f"{missed} of the reference's draws lie {side} all of the kernel's"
