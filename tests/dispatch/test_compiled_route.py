@@ -5,9 +5,11 @@ import gc
 import re
 import struct
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,15 @@ from targets import BOTH, HARDWARE, on
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flagreg
-from flagreg.compat import cuda_launch, ops, route, triton_hooks, triton_ir, triton_launch
+from flagreg.compat import (
+    cuda_launch,
+    deferred_launchers,
+    ops,
+    route,
+    triton_hooks,
+    triton_ir,
+    triton_launch,
+)
 from flagreg.compat.extensions import Extension
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import observe
@@ -73,7 +83,7 @@ def test_a_condition_on_capture_is_still_tested(target):
             x.neg(), x.neg(), x.neg()
             with target.host.graph(target.host.CUDAGraph()):
                 x.neg(), x.neg()
-    assert len(launched) == 6
+    assert sum("neg" in name for name in launched) == 6  # a capture fills its generator's state
 
 
 @on(*BOTH)
@@ -157,6 +167,29 @@ def test_a_replay_on_an_nvidia_gpu_runs_no_python(target):
             torch.cuda._sleep(50_000_000)
             assert torch.equal((x.clone().zero_() + y).cpu(), y.cpu())
         assert any("add_func" in event.name for event in profile.events())
+
+
+@on(HARDWARE)
+def test_a_new_kernel_is_launched_before_tritons_launcher_is_built(target):
+    import triton
+
+    if torch.version.hip:
+        pytest.skip("only CUDA's launchers are deferred")
+    driver, may_build = triton.runtime.driver.active, threading.Event()
+    stock = driver.launcher_cls
+
+    def slow(*arguments):
+        assert may_build.wait(30)
+        return stock(*arguments)
+
+    expected = torch.arange(2 * 3 * 4 * 5 * 6 * 7, dtype=torch.int16).view(2, 3, 4, 5, 6, 7)
+    (x,) = target.put(expected)
+    with mock.patch.object(driver, "launcher_cls", slow), fast(target, compiled=True)[0]:
+        assert torch.equal((x[..., ::2] - 3).cpu(), expected[..., ::2] - 3)
+        may_build.set()
+        with target.launches() as launched:  # a hook needs Triton's launcher
+            assert torch.equal((x[..., ::2] - 5).cpu(), expected[..., ::2] - 5)
+    assert launched
 
 
 REPAIRED = {
@@ -298,6 +331,7 @@ def test_a_packed_launch_reaches_the_driver_with_each_address(activate, monkeypa
     monkeypatch.setattr(triton_hooks.hook_owner().launch_enter_hook, "calls", [])
     monkeypatch.setattr(cuda_launch, "driver", lambda device: driver)
     monkeypatch.setattr(cuda_launch, "pack", pack)
+    monkeypatch.setattr(deferred_launchers, "install", lambda changes, applies: None)
     activate(PATCH, record=False)
     status, (x, y) = 0, (X.to("flagos"), X.to("flagos"))
     y.neg(), y.neg()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flagreg.compat import torch_runtime
-from flagreg.compat.triton_launch import Launch, Pointer, rebaser
+from flagreg.compat.triton_launch import Launch, Pointer, rebaser, tensor_behind
 
 _NUMBERS: dict[str, Any] = {
     **{f"i{bits}": getattr(ctypes, f"c_int{bits}") for bits in (8, 16, 32, 64)},
@@ -24,7 +24,8 @@ _POINTER, _TENSOR_MAP = 8, 128
 """Their sizes in bytes."""
 _SCRATCH_POINTERS = 2
 _WARP = 32
-_SPECIAL = ("launch_cooperative_grid", "launch_pdl", "global_scratch_size", "profile_scratch_size")
+_SPECIAL = ("launch_cooperative_grid", "global_scratch_size", "profile_scratch_size")
+"""A dependent launch is not among them: made as a plain one, it only starts later."""
 
 
 class PackedLaunch(NamedTuple):
@@ -66,6 +67,39 @@ def pack(launch: Launch, locate: Callable[[Any], tuple[int, int]]) -> PackedLaun
 
     `locate` gives the number of the tensor that a pointer is in, and its offset in bytes.
     """
+    if (found := _checked_parameters(launch)) is None:
+        return None
+    data, places, addresses = b"", [], []
+    for value, pointer in found:
+        data += bytes(-len(data) % len(value))
+        places.append(len(data))
+        if pointer is not None:
+            addresses.append((len(data), *locate(pointer), len(value) == _TENSOR_MAP))
+        data += value
+    function, metadata = launch.kernel.function, launch.kernel.metadata
+    threads = _WARP * metadata.num_warps
+    return PackedLaunch(function, launch.grid, threads, metadata.shared, data, places, addresses)
+
+
+def run(launch: Launch) -> bool:
+    """Makes a plain launch. Returns False if it has not, and Triton's launcher must say why."""
+    if (found := _checked_parameters(launch)) is None or max(launch.grid) >= 2**31:
+        return False
+    values = []
+    for value, pointer in found:
+        if pointer is not None and not getattr(tensor_behind(pointer), "is_cuda", False):
+            return False
+        is_address = pointer is not None and len(value) == _POINTER
+        values.append(bytes(c_void_p(pointer.data_ptr())) if is_address else value)
+    function, metadata = c_void_p(launch.kernel.function), launch.kernel.metadata
+    sizes = (*launch.grid, _WARP * metadata.num_warps, 1, 1, metadata.shared)
+    parameters = (ctypes.c_char_p * len(values))(*values)
+    return not _libcuda().cuLaunchKernel(
+        function, *map(int, sizes), c_void_p(launch.stream), parameters, None
+    )
+
+
+def _checked_parameters(launch: Launch) -> list[tuple[bytes, Any]] | None:
     kernel, metadata = launch.kernel, getattr(launch.kernel, "metadata", None)
     if not (metadata and metadata.target.backend == "cuda" and _libcuda() and all(launch.grid)):
         return None
@@ -78,19 +112,7 @@ def pack(launch: Launch, locate: Callable[[Any], tuple[int, int]]) -> PackedLaun
         return None
     sizes = _parameter_sizes(kernel.function)
     found += [(bytes(_POINTER), None)] * min(len(sizes) - len(found), _SCRATCH_POINTERS)
-    if sizes != [len(value) for value, _ in found]:
-        return None
-    data, places, addresses = b"", [], []
-    for value, pointer in found:
-        data += bytes(-len(data) % len(value))
-        places.append(len(data))
-        if pointer is not None:
-            addresses.append((len(data), *locate(pointer), len(value) == _TENSOR_MAP))
-        data += value
-    threads = _WARP * metadata.num_warps
-    return PackedLaunch(
-        kernel.function, launch.grid, threads, metadata.shared, data, places, addresses
-    )
+    return found if sizes == [len(value) for value, _ in found] else None
 
 
 def _parameter_sizes(function: int) -> list[int]:
@@ -107,8 +129,12 @@ def _parameters(kind: Any, value: Any, descriptors: Iterator[Any]) -> Iterator[t
     if isinstance(kind, tuple) and len(kind) == len(value):
         for pair in zip(kind, value, strict=True):
             yield from _parameters(*pair, descriptors)
-    elif kind in _NUMBERS and isinstance(value, int | float):
-        yield bytes(_NUMBERS[kind](value)), None
+    elif kind in _NUMBERS and isinstance(value, int | float if "fp" in kind else int):
+        number = _NUMBERS[kind](value)
+        # FlagGems may launch a cached kernel with a wider integer, which Triton's launcher refuses.
+        if "fp" not in kind and number.value != value:
+            raise _Unknown
+        yield bytes(number), None
     elif str(kind).startswith("*") and hasattr(value, "data_ptr"):
         yield bytes(_POINTER), value
     elif str(kind).startswith("tensordesc") and (described := next(descriptors, None)):

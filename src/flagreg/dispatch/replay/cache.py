@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.compat import torch_runtime
+from flagreg.compat import cuda_launch, deferred_launchers, torch_runtime
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kernel, Kwargs, Op, Step
 from flagreg.dispatch import signature
@@ -57,6 +57,8 @@ class ReplayCache:
         if self.compiles and (module := compiled.load(prebuilt)):
             how = self._device, self._capacity, self._current_device, self._capturing
             changes.set(self, "compiled", CompiledRoute(module, *how, changes))
+            if cuda_launch.driver(self._device):
+                deferred_launchers.install(changes, lambda: self._thread.in_op)
 
     def clear(self) -> None:
         (self.compiled or self.ops).clear()
