@@ -9,10 +9,12 @@ import sys
 import pytest
 import torch
 from support import flagreg as command
-from support import python
+from support import python, write_overlay
+from targets import BOTH, on
 
+import flagreg
 from flagreg import FlagregWarning, files, progress
-from flagreg.compat import triton_hooks
+from flagreg.compat import triton_hooks, triton_launch
 from flagreg.device import warm_cache
 from flagreg.review.results.warm import Index
 
@@ -61,6 +63,19 @@ def test_a_tuner_takes_the_nearest_choice_and_times_nothing(activate, blocks):
         blocks(3)
     activate(tuned())
     assert blocks(3) == [16]
+
+
+@on(*BOTH)
+def test_generated_kernels_take_the_tile_until_the_patch_is_undone(target):
+    x, seen = torch.arange(5000.0), []
+    for tile in ("pointwise-tile = 2048\n", ""):
+        path = write_overlay(target.folder, tuned() + tile, target.manifest)
+        with (
+            flagreg.activate(path, simulate=target.simulated, strict=True),
+            triton_launch.watching(lambda launch: seen.append(launch.grid[0])),
+        ):
+            assert torch.equal(target.put(x)[0].neg().cpu(), -x)
+    assert seen == [3, 20]
 
 
 @pytest.fixture

@@ -151,6 +151,9 @@ class TunedConfigs(PatchEntry):
     name: Literal["tuned-configs"]
     is_stock: ClassVar[bool] = False
     choices: tuple[Choice, ...] = ()
+    pointwise_tile: Literal[128, 256, 512, 1024, 2048, 4096, 8192] | None = Field(
+        None, description="The most elements that a program of a generated pointwise kernel takes."
+    )
 
 
 Patch: TypeAlias = Annotated[

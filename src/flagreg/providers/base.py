@@ -136,6 +136,9 @@ class Provider(ABC):
     def follow_tuners(self, changes: Changes) -> None:  # noqa: B027
         """Keeps the library's launch caches from outliving a drawn or guessed configuration."""
 
+    def use_pointwise_tile(self, changes: Changes, tile: int) -> None:  # noqa: B027
+        """Gives each program of the library's generated pointwise kernels so many elements."""
+
     def prepare_replay(  # noqa: B027
         self, changes: Changes, capacity: int, wrap: PointwiseWrapper
     ) -> None:

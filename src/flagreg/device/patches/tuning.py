@@ -19,6 +19,8 @@ def tuned_configs(spec: TunedConfigs, accelerator: Accelerator, changes: Changes
     own = accelerator.warmed.choices if accelerator.warmed else ()
     use(changes, (*own, *spec.choices), always=True)
     changes.note(f"every autotuner: takes one of {len(spec.choices)} listed choices, or its first")
+    if spec.pointwise_tile:
+        accelerator.provider.use_pointwise_tile(changes, spec.pointwise_tile)
 
 
 def use(changes: Changes, choices: Iterable[Choice], *, always: bool) -> None:

@@ -4,7 +4,7 @@ import ast
 import inspect
 import sys
 import textwrap
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from flagreg.compat import modules
@@ -12,6 +12,7 @@ from flagreg.compat.changes import Changes
 from flagreg.providers.base import PointwiseWrapper
 
 _LIBENTRY = "flag_gems.utils.libentry"
+_POINTWISE = "flag_gems.utils.pointwise_dynamic"
 
 
 def _find(module: str, name: str) -> Any:
@@ -77,9 +78,29 @@ def bound_caches(changes: Changes, most: int) -> None:
     changes.set(entry, "run", bounded, f"remembers at most {most} launches of each kernel")
 
 
+def use_tile(changes: Changes, tile: int) -> None:
+    """Sets the tile of generated kernels. Their files are shared, so the text stays as it is."""
+    function = _find(_POINTWISE, "PointwiseDynamicFunction")
+    stock, name = function.instantiate, "heuristics_for_tile_size"
+    divide = _find("flag_gems.utils.shape_utils", name)
+
+    def tile_sizes(most: int, *shape: int) -> Any:
+        return divide(tile, *shape)
+
+    @wraps(stock)
+    def instantiate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        names = (wrapper := stock(self, *args, **kwargs)).__globals__
+        if names.get(name) is divide:
+            names[name] = tile_sizes
+            changes.on_undo(partial(names.update, {name: divide}))
+        return wrapper
+
+    changes.set(function, "instantiate", instantiate, f"takes tiles of {tile} elements")
+
+
 def wrap_pointwise(changes: Changes, wrap: PointwiseWrapper) -> None:
     """Wraps each call of a generated kernel. A vendor's own generator is left alone."""
-    function = _find("flag_gems.utils.pointwise_dynamic", "PointwiseDynamicFunction")
+    function = _find(_POINTWISE, "PointwiseDynamicFunction")
     how = "repeats a known launch with other numbers"
     changes.set(
         function, "__call__", wrap(function.__call__, lambda own: own.config.max_grid_size[0]), how

@@ -177,6 +177,9 @@ class FlagGems(Provider):
     def follow_tuners(self, changes: Changes) -> None:
         launching.follow_tuners(changes)
 
+    def use_pointwise_tile(self, changes: Changes, tile: int) -> None:
+        launching.use_tile(changes, tile)
+
     def prepare_replay(self, changes: Changes, capacity: int, wrap: PointwiseWrapper) -> None:
         launching.bound_caches(changes, capacity)
         launching.wrap_pointwise(changes, wrap)
