@@ -75,7 +75,7 @@ def test_the_variance_of_nothing_is_nan_under_any_correction(repair):
     assert not left_the_device(act)
 
 
-def test_integers_are_counted_into_bins_which_the_cpu_cannot_do(repair):
+def test_integers_are_counted_into_bins_on_the_device(repair):
     act = repair(defects=DEFECTS)
     for dtype in (torch.int32, torch.int64):
         counts = torch.histc(torch.tensor([0, 3, 3, 1, 9], dtype=dtype).to(DEVICE), 4, 0, 3)

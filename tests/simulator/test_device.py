@@ -37,6 +37,11 @@ def test_lazy_conjugates_and_negations(simulator):
     assert (z.clone().item(), z.imag.clone().item()) == (1 - 2j, -2)
 
 
+def test_its_host_counts_integers_into_bins_as_a_gpu_does(simulator):
+    counts = torch.histc(torch.tensor([0, 3, 3, 1, 9], dtype=torch.int32).to("flagos"), 4, 0, 3)
+    assert (counts.tolist(), counts.dtype) == ([1, 1, 0, 2], torch.int32)
+
+
 def saved(value):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))

@@ -11,6 +11,8 @@ from flagreg.compat.torch_runtime import tree_map
 from flagreg.dispatch import refusals
 from flagreg.dispatch.operands import finder
 
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
 
 def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Copies the operands over, and the results back. Operands that the op writes are written."""
@@ -31,7 +33,7 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return copies[id(value)][1]
 
     cpu_kwargs = tree_map(to_cpu, kwargs)
-    result = op.dispatch(*tree_map(to_cpu, args), **cpu_kwargs)
+    result = _dispatch(op, tree_map(to_cpu, args), cpu_kwargs)
 
     # An op that returns an operand, written or not, must return the caller's own.
     originals = {id(copy): operand for operand, copy in copies.values()}
@@ -47,6 +49,13 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return value.to(devices[0]) if isinstance(value, Tensor) and devices else value
 
     return tree_map(to_device, result)
+
+
+def _dispatch(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    # A GPU counts integers into bins, as a mixture of experts needs, and the CPU does not.
+    if op.key == "histc.default" and args[0].dtype in _INTEGERS:
+        return op.dispatch(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    return op.dispatch(*args, **kwargs)
 
 
 def _copier_of_storages() -> Callable[[Tensor], Tensor]:

@@ -7,7 +7,7 @@ from flagreg.dispatch.observer import Target
 
 # Moving data is no arithmetic, and it is how operands get to the CPU.
 _TRANSFERS = ("_to_copy.default", "copy_.default", "_local_scalar_dense.default")
-# The CPU cannot count integers into bins, as a mixture of experts does.
+# The CPU has no kernel that counts integers into bins, and a portable one does it in 32 bits.
 _NOT_ON_THE_CPU = ("histc.default", "histc.out")
 
 
