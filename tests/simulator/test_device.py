@@ -42,6 +42,13 @@ def test_its_host_counts_integers_into_bins_as_a_gpu_does(simulator):
     assert (counts.tolist(), counts.dtype) == ([1, 1, 0, 2], torch.int32)
 
 
+def test_its_host_fills_an_out_whose_batches_are_permuted(simulator):
+    x = torch.randn(2, 3, 4, 10, 5)
+    out = torch.empty(x.shape, device="flagos", memory_format=torch.channels_last_3d)
+    assert torch.tril(x.to("flagos"), out=out) is out
+    assert torch.equal(out.cpu(), x.tril())
+
+
 def saved(value):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))

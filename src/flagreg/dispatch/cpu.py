@@ -21,6 +21,13 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     is_overlapping = op.mutates and refusals.overlapping(op)(args, kwargs)
     copy_of = _copier_of_storages() if is_overlapping else Tensor.cpu
 
+    # The CPU's `tril` and `triu` write past the end of an `out=` whose batches are permuted.
+    for out in (
+        () if is_overlapping else finder([a for a in op.arguments if a.is_out])(args, kwargs)
+    ):
+        if not out.is_cpu:
+            copies[id(out)] = out, out.cpu().contiguous()
+
     def to_cpu(value: Any) -> Any:
         if isinstance(value, torch.device) and value.type != "cpu":
             devices.insert(0, value)
