@@ -18,6 +18,7 @@ from common import (
     decibels,
     in_turns,
     machine,
+    side_by_side,
     spread,
     triton_kernels,
 )
@@ -28,10 +29,15 @@ import flagreg
 ROWS, GATE = (1, 2, 4, 8, 16, 32), 40
 ROUTERS = [(8, 4096), (32, 2880), (64, 2048), (128, 2048), (128, 4096), (160, 5120), (256, 7168)]
 PROJECTIONS = [
-    *((512, 2048), (512, 3584), (576, 7168), (896, 4864), (1024, 4096), (1024, 8192), (1536, 7168)),
+    *((512, 2048), (512, 3584), (576, 7168), (896, 4864), (1024, 4096), (1536, 7168)),
     *((2048, 2048), (3584, 3584), (4096, 4096), (6144, 4096), (4096, 14336), (14336, 4096)),
 ]
-"""N and K."""
+"""N and K. The kernel's blocks and `sm90`'s route were fitted to these and to some forty more."""
+UNSEEN = [
+    *((16, 6144), (60, 2048), (256, 2048), (512, 2880), (768, 2048), (1024, 3072), (1024, 8192)),
+    *((1408, 2048), (1536, 1536), (2048, 1408), (2048, 7168), (2304, 2048), (2560, 4096)),
+    *((3072, 8192), (4096, 2880)),
+]
 
 
 def operands(m: int, n: int, k: int, copies: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -56,9 +62,20 @@ def is_routed(m: int, n: int, k: int) -> bool:
     return not names.isdisjoint({"split_k", "dot_products"})
 
 
+def outside_graphs() -> None:
+    works = {}
+    for m, n, k in ((1, 64, 2048), (8, 1024, 4096), (32, 2048, 8192)):
+        x, (weight,) = operands(m, n, k, 1)
+        works[f"M={m}, N={n}, K={k}"] = partial(linear, x, weight), 1000
+    eager = Path(__file__).with_name("eager-split-k.toml")
+    for shape, times in side_by_side(works, {"cuBLAS": None, "split-K": eager}).items():
+        cells = (f"{name} {seconds * 1e6:.1f} us" for name, seconds in times.items())
+        print(f"Outside a graph, {shape}: {', '.join(cells)}")
+
+
 def main() -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
-    bandwidth, shapes = bytes_per_microsecond(), [*ROUTERS, *PROJECTIONS]
+    bandwidth, shapes = bytes_per_microsecond(), [*ROUTERS, *PROJECTIONS, *UNSEEN]
     print(f"{machine()}; a copy moves {bandwidth / 1e6:.2f} TB/s")
     print(f"| N | K | Over cuBLAS, for M of {', '.join(map(str, ROWS))} | Bandwidth | Routed |")
     with flagreg.activate("sm90", strict=True):
@@ -74,8 +91,11 @@ def main() -> None:
             cells += [", ".join(str(m) for m in ROWS if (m, n, k) in routed)]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
     print(spread("Every shape", list(ratios.values())))
-    if routed:
-        print(spread("The routed shapes", [ratios[shape] for shape in routed]))
+    unseen = {shape for shape in routed if shape[1:] in UNSEEN}
+    for label, chosen in (("The routed shapes", routed), ("Those of them not fitted to", unseen)):
+        if chosen:
+            print(spread(label, [ratios[shape] for shape in chosen]))
+    outside_graphs()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The speed of a manifest beside native PyTorch: small calls, whole steps, and the first step.
 
-    python benchmarks/speed.py [MANIFEST] [--json FILE] [--only NAME...] [--jobs N]
+    python benchmarks/speed.py [MANIFEST] [--json FILE] [--only NAME...] [--jobs N] [--no-warm]
     python benchmarks/speed.py --memory
 
 Each step runs in processes of its own. First steps run side by side, and all else has the machine
@@ -19,7 +19,6 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +47,7 @@ def small_calls(manifest: str, folder: Path) -> dict[str, dict[str, float]]:
         "diverted, a new number": lambda: turned * random.random(),
         "add, a new number": lambda: x + random.random(),
         "neg, a new size": lambda: long[: next(sizes)].neg(),
+        "softmax, a new size": lambda: long[: 2**15 + next(sizes)].softmax(0),
         "sum, a new size": lambda: long[: 2**18 + next(sizes)].sum(),
     }
     parent = Path(manifest).resolve() if Path(manifest).exists() else manifest
@@ -106,14 +106,33 @@ def result(process: "subprocess.Popen[str]") -> Any:
     return json.loads(output.splitlines()[-1])
 
 
+def caches(folder: Path) -> dict[str, Path]:
+    return {"TRITON_CACHE_DIR": folder / "triton", "FLAGGEMS_CACHE_DIR": folder / "gems"}
+
+
+def first_steps(
+    manifest: str, names: list[str], folder: Path, jobs: int, **env: Path
+) -> dict[str, float]:
+    def first(name: str) -> float:
+        return result(start(manifest, "--first", name, **caches(folder / name), **env))
+
+    with ThreadPoolExecutor(jobs) as pool:
+        found = dict(zip(names, pool.map(first, names), strict=True))
+    print(f"first steps: {found}", file=sys.stderr)
+    return found
+
+
 def steps(manifest: str, names: list[str], folder: Path, jobs: int) -> dict[str, Any]:
-    def caches(name: str) -> dict[str, Path]:
-        return {"TRITON_CACHE_DIR": folder / name, "FLAGGEMS_CACHE_DIR": folder / f"{name}-gems"}
+    rows = {}
+    for at in range(0, len(names), jobs):
+        group = {n: start(manifest, "--steady", n, **caches(folder / n)) for n in names[at:][:jobs]}
+        for process in group.values():
+            process.stdout.readline()
+        rows |= {name: result(process) for name, process in group.items()}
+    return rows
 
-    def first(kind: str, name: str) -> float:
-        env = caches(f"{kind}-{name}") | ({"FLAGREG_CACHE": warmed} if kind == "warmed" else {})
-        return result(start("native" if kind == "native" else manifest, "--first", name, **env))
 
+def warm(manifest: str, names: list[str], folder: Path, jobs: int) -> Path:
     def record(name: str) -> str:
         program = [sys.executable, __file__, "native", "--first", name]
         path = folder / f"{name}.jsonl"
@@ -121,34 +140,23 @@ def steps(manifest: str, names: list[str], folder: Path, jobs: int) -> dict[str,
         subprocess.run(command, check=True, stdout=sys.stderr, cwd=folder)
         return f"--calls={path}"
 
-    warmed, rows = folder / "warmed", {}
     with ThreadPoolExecutor(jobs) as pool:
-        calls = pool.map(record, names)
-        firsts = {kind: pool.map(partial(first, kind), names) for kind in ("native", "cold")}
-        firsts = {kind: list(found) for kind, found in firsts.items()}
-        command = [*FLAGREG, "warm", manifest, "-o", warmed, *calls]
-        subprocess.run(command, check=True, stdout=sys.stderr, cwd=folder)
-        firsts["warmed"] = list(pool.map(partial(first, "warmed"), names))
-    for at in range(0, len(names), jobs):
-        group = {
-            n: start(manifest, "--steady", n, **caches(f"cold-{n}")) for n in names[at:][:jobs]
-        }
-        for process in group.values():
-            process.stdout.readline()
-        rows |= {name: result(process) for name, process in group.items()}
-    for kind, found in firsts.items():
-        for name, seconds in zip(names, found, strict=True):
-            rows[name].setdefault("first", {})[kind] = seconds
-    return rows
+        command = [*FLAGREG, "warm", manifest, "-o", folder / "cache", *pool.map(record, names)]
+    # It says which calls it has left out, and those then count against the warmed step.
+    subprocess.run(command, check=False, stdout=sys.stderr, cwd=folder)
+    return folder / "cache"
 
 
-def show(small: dict[str, dict[str, float]], rows: dict[str, Any]) -> None:
+def show_small(small: dict[str, dict[str, float]]) -> None:
     print("| Microseconds | Native | flagreg | Without fast-launch |")
     for name, times in small.items():
         print(f"| {name} | {' | '.join(f'{seconds * 1e6:.1f}' for seconds in times.values())} |")
     mean = statistics.geometric_mean(small[n]["flagreg"] / small[n]["native"] for n in SMALL)
-    print(f"The first five take {mean:.2f} of native's time, in geometric mean.\n")
-    print("| Step | Native ms | flagreg ms | Time | Triton | Memory | Error | First steps |")
+    print(f"The first five take {mean:.2f} of native's time, in geometric mean.\n", flush=True)
+
+
+def show_steps(rows: dict[str, Any]) -> None:
+    print("| Step | Native ms | flagreg ms | Time | Triton | Memory | Error |")
     ratios = []
     for name, row in rows.items():
         ours, native = row["flagreg"], row["native"]
@@ -156,7 +164,6 @@ def show(small: dict[str, dict[str, float]], rows: dict[str, Any]) -> None:
         cells = [f"{each['seconds'] * 1e3:.1f}" for each in (native, ours)]
         cells += [f"{over['seconds']:.2f}", f"{row['triton'][0] / row['triton'][1]:.0%}"]
         cells += [f"{over['bytes']:.2f}", f"{over['error']:.2f}"]
-        cells += [f"{seconds:.1f}" for seconds in row["first"].values()]
         print(f"| {name} | {' | '.join(cells)} |")
         ratios.append(over["seconds"])
     triton, total = map(sum, zip(*(row["triton"] for row in rows.values()), strict=True))
@@ -181,6 +188,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     parser.add_argument("--only", nargs="+", choices=models.NAMES, default=list(models.NAMES))
     parser.add_argument("--jobs", type=int, default=max(os.cpu_count() * 3 // 4, 1))
+    parser.add_argument("--no-warm", action="store_true", help="leave out the warmed first steps")
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--first", help=argparse.SUPPRESS)
     parser.add_argument("--steady", help=argparse.SUPPRESS)
@@ -195,12 +203,23 @@ def main() -> None:
     if options.memory:
         return memory(manifest)
     subprocess.run([*FLAGREG, "build"], check=True, stdout=sys.stderr)
-    with tempfile.TemporaryDirectory() as folder:
-        small = small_calls(manifest, Path(folder))
-        rows = steps(manifest, options.only, Path(folder), options.jobs)
+    names, jobs, firsts = options.only, options.jobs, {}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        show_small(small := small_calls(manifest, folder))
+        for kind, own in (("Native", "native"), ("Cold", manifest)):
+            firsts[kind] = first_steps(own, names, folder / kind, jobs)
+        show_steps(rows := steps(manifest, names, folder / "Cold", jobs))
+        print(f"| First step, in seconds | {' | '.join(names)} |")
+        if not options.no_warm:
+            cache = warm(manifest, names, folder, jobs)
+            firsts["Warmed"] = first_steps(manifest, names, folder, jobs, FLAGREG_CACHE=cache)
+    for kind, found in firsts.items():
+        print(f"| {kind} | {' | '.join(f'{seconds:.1f}' for seconds in found.values())} |")
     if options.json:
-        options.json.write_text(json.dumps({"machine": machine(), "small": small, "steps": rows}))
-    return show(small, rows)
+        found = {"machine": machine(), "small": small, "steps": rows, "first": firsts}
+        options.json.write_text(json.dumps(found))
+    return None
 
 
 if __name__ == "__main__":

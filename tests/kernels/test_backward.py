@@ -215,7 +215,7 @@ def test_hoppers_launcher_and_last_passes_with_a_model_of_its_kernel(target, wid
     with target.activate(KEEP), pytest.MonkeyPatch.context() as patch:
         module = vendored_module("sm90_backward")
         names = module.attention_backward_sm90.arg_names
-        patch.setattr(module, "attention_backward_sm90", {(8,): kernel})
+        patch.setattr(module, "attention_backward_sm90", {(8, 1, 1): kernel})
         q, k, v, stats = target.put(*tensors, torch.zeros(2, 4, 256))
         found = module.backward(q, q, k, v, q, stats, causal=False, scale=0.5, layout="bshd")
     expected = d_q[:, :, :130, :-8] * 0.5, *parts.float().unflatten(2, (2, 2)).sum(3)

@@ -170,8 +170,9 @@ def test_both_sides_of_every_limit(target):
 def test_no_shape_needs_more_than_the_bundled_workspace(target):
     with target.activate():
         plan, buffers = launcher().plan, flagreg.workspace("split-k").buffers
-    for m, n, k in itertools.product((1, 5, 16, 17, 64, 256), range(1, 9000, 31), (600, 2**20)):
-        if (launch := plan(m, n, k, k, k)).counters:
+    sizes = (1, 5, 16, 17, 64, 256), range(1, 9000, 31), (600, 2**20)
+    for m, n, k, is_hopper in itertools.product(*sizes, (False, True)):
+        if (launch := plan(m, n, k, k, k, is_hopper)).counters:
             assert launch.counters <= buffers["counters"].size
             assert launch.partials <= buffers["partials"].size
 
@@ -190,7 +191,7 @@ def test_a_workspace_that_does_not_suit_it_is_refused(target, change):
 @pytest.mark.parametrize("sizes", [(1, 384), (4, 384), (8, 384), (64, 1024), (256, 8192)], ids=str)
 def test_it_compiles_for_gfx950_with_no_spills(target, sizes):
     with target.activate():
-        launch = launcher().plan(*sizes, 7168, 7168, 7168)
+        launch = launcher().plan(*sizes, 7168, 7168, 7168, is_hopper=False)
     tensors = [torch.empty(1, dtype=torch.bfloat16)] * 4
     if launch.kernel.__name__ == "split_k":
         tensors += [torch.empty(1), torch.empty(1, dtype=torch.int32)]

@@ -96,7 +96,7 @@ def test_explain_covers_kernels_routes_and_workspaces():
     for text in ('backend="split-k"', "Written for flagreg", "M is at most 256", "starting at 0"):
         assert text in kernel
     assert "go to linear.split-k" in op
-    assert "only if K is 7,168" in op
+    assert "only if K is at most 8,192" in op
 
 
 LINES = (ROOT / "configs/shared/kernels.toml").read_text().split("\n")

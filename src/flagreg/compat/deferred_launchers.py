@@ -26,13 +26,20 @@ class _Launcher:
     def __init__(self, build: Callable[..., Any], src: Any, metadata: Any) -> None:
         self._built = _builders.submit(build, src, metadata)
         self._src, self._metadata = src, metadata
+        self._launch: Callable[..., None] = self._while_building
 
-    def __call__(self, x: int, y: int, z: int, stream: int, function: int, *rest: Any) -> None:
+    def __call__(self, *arguments: Any) -> None:
+        self._launch(*arguments)
+
+    def _while_building(
+        self, x: int, y: int, z: int, stream: int, function: int, *rest: Any
+    ) -> None:
         if not (self._built.done() or triton_hooks.launch_hooks_test()()):
             kernel = SimpleNamespace(src=self._src, metadata=self._metadata, function=function)
             if cuda_launch.run(Launch(kernel, (x, y, z), stream, rest[_BEFORE_THE_ARGUMENTS:])):
                 return
-        self._built.result()(x, y, z, stream, function, *rest)
+        self._launch = self._built.result()
+        self._launch(x, y, z, stream, function, *rest)
 
 
 def install(changes: Changes, applies: Callable[[], bool]) -> None:

@@ -117,15 +117,14 @@ class ReplayCache:
         take, tag, operands = route.take, id(op), finder(op.arguments)
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            lost, call = take(tag), partial(kernel, keyset, args, kwargs)
-            if self._capturing() or tracing.launches() is not None:
-                return call()
-            if lost is None:
-                return self._run_op(call)[0]
-
-            def record() -> tuple[Any, Trace | None]:
-                return self._trace(call, operands(args, kwargs), has_out)
-
+            # Only a signature that was seen before pays for more than this.
+            if not (lost := take(tag)) or self._capturing() or tracing.launches() is not None:
+                result, loss = self._run_op(kernel, keyset, args, kwargs)
+                if lost == 0:
+                    route.lose(loss)
+                return result
+            call = partial(kernel, keyset, args, kwargs)
+            record = partial(self._trace, call, operands(args, kwargs), has_out)
             return run_or_record(lost, partial(self._run_op, call), record, route.lose, route.keep)
 
         return launch
@@ -152,6 +151,8 @@ class ReplayCache:
                 key = shared
             if (trace := table.traces.get(key)) is None:
                 call = partial(stock, function, *args, **kwargs)
+                if self._capturing():
+                    return call()
 
                 def record() -> tuple[Any, Trace | FlatTrace | None]:
                     result, made = self._trace(call, tensors, True, args)
@@ -165,11 +166,11 @@ class ReplayCache:
 
         return launch
 
-    def _run_op(self, call: Kernel) -> tuple[Any, int]:
+    def _run_op(self, call: Kernel, *args: Any) -> tuple[Any, int]:
         thread, replays = self._thread, self.kernels.replays
         before, thread.in_op = thread.in_op, True
         try:
-            return call(), TRACE_COST if self.kernels.replays == replays else 1
+            return call(*args), TRACE_COST if self.kernels.replays == replays else 1
         finally:
             thread.in_op = before
 

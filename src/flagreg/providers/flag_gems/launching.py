@@ -67,15 +67,16 @@ def follow_tuners(changes: Changes) -> None:
 def bound_caches(changes: Changes, most: int) -> None:
     """Bounds each kernel's table of launches, which is keyed by exact sizes and never shrinks."""
     entry = _find(_LIBENTRY, "LibEntry")
-    run = entry.run
+    key = entry.key
 
-    @wraps(run)
-    def bounded(self: Any, *args: Any, **kwargs: Any) -> Any:
+    # Each launch asks for its key before it reads the table, and `run` would cost more to wrap.
+    @wraps(key)
+    def bounded(self: Any, specialised: Any, others: Any, constants: Any) -> Any:
         if sum(map(len, self.kernel_cache)) > most:
             _forget(self)
-        return run(self, *args, **kwargs)
+        return key(self, specialised, others, constants)
 
-    changes.set(entry, "run", bounded, f"remembers at most {most} launches of each kernel")
+    changes.set(entry, "key", bounded, f"remembers at most {most} launches of each kernel")
 
 
 def use_tile(changes: Changes, tile: int) -> None:
