@@ -120,6 +120,8 @@ def _in_worker(file, name, manifest, simulated, kwargs):
             *_, (frame, _) = traceback.walk_tb(failure.__traceback__)
             values = {name: reprlib.repr(value) for name, value in frame.f_locals.items()}
             raise AssertionError(f"{failure} with {values}") from failure
+        except Exception as error:  # Dynamo's, for one, cannot be pickled
+            raise RuntimeError(repr(error)) from error
 
 
 def on(*targets):

@@ -68,8 +68,9 @@ def test_a_tuner_takes_the_nearest_choice_and_times_nothing(activate, blocks):
 @on(*BOTH)
 def test_generated_kernels_take_the_tile_until_the_patch_is_undone(target):
     x, seen = torch.arange(5000.0), []
+    drop = '[[drop]]\nid = "tuned-configs"\nreason = "Replaced."\n' * (target.manifest == "sm90")
     for tile in ("pointwise-tile = 2048\n", ""):
-        path = write_overlay(target.folder, tuned() + tile, target.manifest)
+        path = write_overlay(target.folder, f'{drop}{tuned()}id = "tile"\n{tile}', target.manifest)
         with (
             flagreg.activate(path, simulate=target.simulated, strict=True),
             triton_launch.watching(lambda launch: seen.append(launch.grid[0])),

@@ -160,7 +160,7 @@ def test_what_lies_beside_an_operand_is_never_read(target):
 
 @on(*BOTH)
 def test_any_scale_and_large_scores(target):
-    tensors = operands()
+    tensors = operands(Skv=300)  # several blocks, so that a row's maximum grows
     with target.activate():
         for scale in (0.0, -0.3, 1e-3, 40.0):
             result = gluon(*target.put(*tensors), causal=True, scale=scale)
@@ -236,6 +236,12 @@ def test_the_sm90_kernel_compiles_to_tma_and_wgmma(target):
     kernel = triton_ir.compile_for("sm90", module.attention_sm90, arguments, {})
     assert all(word in kernel.asm["ptx"] for word in ("wgmma.mma_async", "cp.async.bulk.tensor"))
     assert kernel.metadata.shared <= 227 * 1024
+    # A warp skips the rescaling only if it has tested every factor that it would use.
+    rescalings = [line for line in kernel.asm["ptx"].splitlines() if "vote.sync.any" in line]
+    assert rescalings
+    for line in rescalings:
+        tested = set(re.findall(r"f32 p, (%\w+), 1.0", line))
+        assert tested == set(re.findall(r"mul.f32 %\w+, %\w+, (%\w+);", line))
 
 
 @on(SIMULATED)

@@ -57,6 +57,8 @@ PROGRAMS = {
     "s_cmpk_gt_i32 s6, 0xffff / s_cselect_b32 s8, 1, 2" + SCALAR: 1,
     "s_orn2_b32 s8, 1, -5 / s_or_b32 s8, s8, 8" + SCALAR: 13,
     "v_bfe_u32 v1, v0, 2, 3": LANE >> 2 & 7,
+    "v_alignbit_b32 v1, v0, -1, 28": LANE << 4 | 15,
+    "v_alignbit_b32 v1, -1, v0, 32": LANE,
     "v_and_or_b32 v1, v0, 3, 8 / v_or3_b32 v1, v1, 16, 32": LANE & 3 | 56,
     "v_xad_u32 v1, v0, 1, 2 / v_lshl_add_u32 v1, v1, 1, 3": ((LANE ^ 1) + 2) * 2 + 3,
     "v_not_b32_e32 v1, v0 / v_max_i32_e32 v1, -9, v1": np.maximum(~LANE, -9),

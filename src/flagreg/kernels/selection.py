@@ -70,7 +70,7 @@ class Operation:
         if backend == BUILT_IN or (backend is None and self.name not in vendored.active.defaults):
             return self._built_in(*args, *more)
         label = f"{self.name}.{backend}"
-        is_opaque = label not in vendored.active.trained or bool(more)
+        is_opaque = label not in vendored.active.trained or len(more) > 0
         if torch.compiler.is_compiling() and _needs_gradient(args) and is_opaque:
             # The op has no derivative to trace.
             if backend is None:

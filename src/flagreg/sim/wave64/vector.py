@@ -52,6 +52,7 @@ _LANEWISE: dict[str, dict[str, Callable[..., Array]]] = {
         "bfe_u32": lambda a, start, width: a >> (start & 31) & (1 << (width & 31)) - 1,
         "lshlrev_b32": lambda shift, a: a << (shift & 31),
         "lshrrev_b32": lambda shift, a: a >> (shift & 31),
+        "alignbit_b32": lambda a, b, shift: a << 1 << 31 - (shift & 31) | b >> (shift & 31),
         "lshl_or_b32": lambda a, shift, b: a << (shift & 31) | b,
         "lshl_add_u32": lambda a, shift, b: (a << (shift & 31)) + b,
         "add_lshl_u32": lambda a, b, shift: a + b << (shift & 31),
