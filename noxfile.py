@@ -89,7 +89,7 @@ def quick(session: nox.Session) -> None:
 
 @nox.session(default=False, venv_backend="micromamba|mamba|conda", python="3.11")
 def oldest(session: nox.Session) -> None:
-    """Test torch 2.7 with Triton 3.1, and then with the oldest that the simulator and Gluon take."""
+    """Test torch 2.7 with Triton 3.1, and the oldest Tritons that the simulator and Gluon take."""
     # PyPI's torch 2.7 is a CUDA build of several GB, and insists on a newer Triton.
     session.conda_install("pytorch=2.7.0=cpu_generic*", "numpy=1.26.4", channel="conda-forge")
     session.install("--no-compile", "-e", ".[runtime]", "flag_gems==5.0.2", "hypothesis", "pytest")

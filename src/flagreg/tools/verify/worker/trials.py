@@ -230,6 +230,7 @@ class TrialRunner:
             if call.captured:  # raises if PyTorch's own kernel cannot be captured
                 observe_replays(call, self.observer.device)
             _check_agreement(sample.call, truth or {}, native.values)
+            _check_promotion(sample.call, native.values)
             return truth or native.values, native
         native = replace(observe(sample.call, torch.device("cpu")), devices={})
         return truth or native.values, native
@@ -247,6 +248,14 @@ def _check_agreement(call: Call, *references: dict[str, Any]) -> None:
     for name in ("result", "result[0]"):
         if len({getattr(values.get(name), "shape", None) for values in references} - {None}) > 1:
             raise ValueError("PyTorch's own kernels disagree on the result's shape")
+
+
+def _check_promotion(call: Call, native: dict[str, Any]) -> None:
+    """Raises if the composite that a bare device gets promotes otherwise than the CPU's kernel."""
+    if all(map(call.op.has_kernel, ("CPU", "CompositeImplicitAutograd"))) and "result" in native:
+        own = observe(call, torch.device("cpu")).values["result"]
+        if getattr(own, "dtype", None) != getattr(native["result"], "dtype", None):
+            raise ValueError("PyTorch's own kernels disagree on the result's dtype")
 
 
 @contextmanager
