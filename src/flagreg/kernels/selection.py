@@ -1,6 +1,7 @@
 """Chooses a backend for a call, behind a custom op that `torch.compile` does not look into."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -89,6 +90,8 @@ class Operation:
             if f"{self.name}.{backend}" in vendored.active.trained and not more:
                 return training.attention(self._complete(args), backend)
         # Gradient mode stays on in `_run`, where an envelope refuses it or a kernel supports it.
+        if _plain_call_test(given[0].device)(keyset):
+            return self._run(*given)  # a second dispatch would add a fifth to the host's time
         return self._op.redispatch(torch_runtime.after_autograd(keyset), *given)
 
     def _run(self, *given: Any) -> Tensor:
@@ -100,6 +103,14 @@ class Operation:
     def _fake(self, *given: Any) -> Tensor:
         first: Tensor = given[0]
         return first.new_empty(self._shape(*given[: self._count]))
+
+
+@cache
+def _plain_call_test(device: torch.device) -> Callable[[Any], bool]:
+    if device.type == "meta":  # it has the fake kernel
+        return lambda keyset: False
+    backend = torch_runtime.dispatch_key(device)
+    return torch_runtime.plain_call_test(backend, backend)
 
 
 def _needs_gradient(args: Args) -> bool:
