@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from attending import gluon, is_right, operands, reference
+from attending import gluon, is_right, operands, reference, vendored_module
 from targets import BOTH, SIMULATED, decibels, on
 
 import flagreg
@@ -130,6 +130,23 @@ def test_both_kernels_compile_and_fit(target, arch):
         arguments = launch["arguments"] | {"EARLY": arch == "sm90"}
         kernel = triton_ir.compile_for(arch, launch["function"], arguments, {"num_stages": 3})
         assert kernel.metadata.shared <= 160 * 1024
+
+
+@pytest.mark.long
+@on(SIMULATED)
+@pytest.mark.parametrize(
+    ("batch", "expected"), [(4, (64, 4)), (32, (128, 3)), (40, (64, 3)), (60, (64, 4))]
+)
+def test_each_of_hoppers_plans_is_right(target, batch, expected):
+    tensors = operands(batch, 2, 140, 2, 1, 16)
+    with target.activate():
+        module, common = vendored_module("decoding"), vendored_module("common")
+        placed = target.put(*tensors, tensors[0] * math.nan)
+        call = common.describe(*placed, causal=True, scale=0.25, layout="bshd")
+        how = module.plan(call, 32, is_hopper=True)
+        module.launch(call, None, how._replace(early=False))
+    assert (how.block, how.stages) == expected
+    assert is_right(placed[3], *tensors, causal=True)
 
 
 @pytest.mark.long

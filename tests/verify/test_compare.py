@@ -14,6 +14,7 @@ from flagreg.testing.comparison.compare import compare
 from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.outcome import observe, same_bits
 from flagreg.testing.samples import tiling
+from flagreg.tools.verify.worker.trials import _check_promotion
 
 CPU = torch.device("cpu")
 X = torch.linspace(-4, 4, 24).view(4, 6)
@@ -193,3 +194,12 @@ def test_a_wider_out_is_held_to_the_precision_of_the_inputs(dtype, error, is_wro
     during = planted("add.out", lambda native, *args, out: native(*args, out=out).mul_(1 + error))
     found = compare(call, observe(call, CPU, during), observe(call, CPU), exact(call))
     assert bool(found) == is_wrong
+
+
+def test_a_call_is_no_sample_if_pytorchs_kernels_promote_it_differently():
+    call = Call(
+        "silu_backward.default", {"grad_output": torch.ones(3).half(), "self": torch.arange(3)}
+    )
+    _check_promotion(call, {"result": torch.ones(3).half()})
+    with pytest.raises(ValueError, match="disagree on the result's dtype"):
+        _check_promotion(call, {"result": torch.ones(3)})

@@ -22,10 +22,8 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     copy_of = _copier_of_storages() if is_overlapping else Tensor.cpu
 
     # The CPU's `tril` and `triu` write past the end of an `out=` whose batches are permuted.
-    for out in (
-        () if is_overlapping else finder([a for a in op.arguments if a.is_out])(args, kwargs)
-    ):
-        if not out.is_cpu:
+    for out in finder(a for a in op.written if a.is_out)(args, kwargs):
+        if not (out.is_cpu or is_overlapping):
             copies[id(out)] = out, out.cpu().contiguous()
 
     def to_cpu(value: Any) -> Any:
