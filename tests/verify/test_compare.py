@@ -13,6 +13,7 @@ from flagreg.testing.comparison import distributions
 from flagreg.testing.comparison.compare import compare
 from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.outcome import observe, same_bits
+from flagreg.testing.comparison.tolerance import Tolerance
 from flagreg.testing.samples import tiling
 from flagreg.tools.verify.worker.trials import _check_promotion
 
@@ -203,3 +204,13 @@ def test_a_call_is_no_sample_if_pytorchs_kernels_promote_it_differently():
     _check_promotion(call, {"result": torch.ones(3).half()})
     with pytest.raises(ValueError, match="disagree on the result's dtype"):
         _check_promotion(call, {"result": torch.ones(3)})
+
+
+def test_integers_into_a_wider_out_are_held_to_the_dtype_that_they_are_computed_in():
+    x, out = torch.tensor([2**24 + 1]), torch.ones(1, dtype=torch.float64)
+    rounded, exact = (
+        Call("sinh.out", {"self": x, "out": out}),
+        Call("neg.out", {"self": x, "out": out}),
+    )
+    wrong = [Tolerance(c, "result", out).exceeded(out + 1e-7, out, None) for c in (rounded, exact)]
+    assert list(map(bool, wrong)) == [False, True]

@@ -4,8 +4,10 @@ from dataclasses import replace
 import torch
 from support import forked
 
+from flagreg.testing.calls import Call
 from flagreg.testing.proposals import facts as finding
 from flagreg.testing.samples import bases, generator
+from flagreg.testing.samples.variations import KINDS
 
 
 def facts(call):
@@ -105,3 +107,10 @@ def test_samples():
     the_seed_decides_the_samples()
     no_sample_is_enormous()
     every_size_goes_past_each_grid_limit()
+
+
+def test_nan_reaches_what_a_pointwise_backward_saved():
+    grad, saved = torch.ones(2, 6)
+    call = Call("threshold_backward.default", {"grad_output": grad, "self": saved, "threshold": 0})
+    grad, saved = KINDS["nan"].apply(call, "").data.values()
+    assert (saved.isnan() & ~grad.isnan()).any()

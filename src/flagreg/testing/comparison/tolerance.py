@@ -7,9 +7,10 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from flagreg.dispatch.refusals import run_on_meta
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.exact import sensitivity
-from flagreg.testing.samples.forms import is_pointwise
+from flagreg.testing.samples.forms import is_pointwise, without_outputs
 
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5}
 _SLACK = 4
@@ -58,6 +59,15 @@ def _magnitudes(tensor: Tensor, below: float = math.inf) -> tuple[float, float]:
     return max(tops), typical if math.isfinite(typical) else 0.0
 
 
+def _tolerance_of_arithmetic(call: Call) -> float:
+    """That of the dtype which a pointwise call would give with no `out=`."""
+    inputs = {name: v for name, v in call.arguments.items() if not call.argument(name).is_out}
+    with suppress(Exception):
+        functional = without_outputs(Call(call.key, inputs))
+        return tolerance(run_on_meta(functional.op, *functional.bound_for("meta").split()).dtype)
+    return 0
+
+
 class Tolerance:
     """The error allowed in one result of one call. A `coarse` one catches only gross errors."""
 
@@ -66,8 +76,7 @@ class Tolerance:
         self._relative, self._largest = tolerance(native.dtype), torch.finfo(native.dtype).max
         if self._pointwise and len(call.inputs) < len(call.operands):
             # It computes in its inputs' common dtype, and only then casts to that of `out=`.
-            given = (tolerance(tensor.dtype) for tensor in call.data.values())
-            self._relative = max(self._relative, min(filter(None, given), default=0))
+            self._relative = max(self._relative, _tolerance_of_arithmetic(call))
         if coarse:
             self._relative = max(_COARSE_FACTOR * self._relative, _COARSE_LEAST)
         top, typical = _magnitudes(native, self._largest)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flagreg.compat.numbers import NUMBERS
 from flagreg.testing.calls import Call
-from flagreg.testing.samples.forms import Inapplicable, with_outputs
+from flagreg.testing.samples.forms import Inapplicable, is_pointwise, with_outputs
 
 # What a forward pass saves for its backward. CUDA keeps these in float32 for half-precision data.
 STATISTICS = re.compile(r"mean|rstd|(save|running)_\w+|saved_norms")
@@ -30,9 +30,9 @@ _EDGES = (89.0, -89.0)
 
 
 def _floats(call: Call) -> dict[str, Tensor]:
-    """The operands whose values may change. What a backward op was given to save stays as it is."""
+    """The operands whose values may change. What a backward saved stays, if it must agree."""
     found = {at: t for at, t in call.data.items() if t.is_floating_point() and t.numel()}
-    if "backward" in call.key:
+    if "backward" in call.key and not (is_pointwise(call.key) and len(found) == 2):
         return dict(list(found.items())[:1])
     return {at: tensor for at, tensor in found.items() if not STATISTICS.fullmatch(at)}
 

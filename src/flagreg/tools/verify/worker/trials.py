@@ -251,11 +251,16 @@ def _check_agreement(call: Call, *references: dict[str, Any]) -> None:
 
 
 def _check_promotion(call: Call, native: dict[str, Any]) -> None:
-    """Raises if the composite that a bare device gets promotes otherwise than the CPU's kernel."""
-    if all(map(call.op.has_kernel, ("CPU", "CompositeImplicitAutograd"))) and "result" in native:
-        own = observe(call, torch.device("cpu")).values["result"]
-        if getattr(own, "dtype", None) != getattr(native["result"], "dtype", None):
-            raise ValueError("PyTorch's own kernels disagree on the result's dtype")
+    """Raises if PyTorch's kernels disagree on a dtype, as a composite or a shortcut may."""
+    others = []
+    with suppress(Exception):
+        if all(map(call.op.has_kernel, ("CPU", "CompositeImplicitAutograd"))):
+            others.append(observe(call, torch.device("cpu")).values)
+        inputs = call.inputs.values()
+        if not all(t.numel() for t in inputs) and len({t.dtype for t in call.data.values()}) > 1:
+            others.append(named(run_on_meta(call.op, *call.bound_for("meta").split())))
+    if len({getattr(values.get("result"), "dtype", None) for values in (native, *others)}) > 1:
+        raise ValueError("PyTorch's own kernels disagree on the result's dtype")
 
 
 @contextmanager
