@@ -243,7 +243,7 @@ def test_files_written_in_place_are_recorded_and_hashed_again(upstream, tmp_path
 @pytest.mark.slow
 def test_an_unrecorded_change_warns_at_activation(activate, tmp_path):
     shutil.copytree(ROOT / "vendor" / "split_k", tmp_path / "vendor" / "split_k")
-    edit(tmp_path / "vendor/split_k/launch.py", "_DEPTH = 128", "_DEPTH = 64")
+    edit(tmp_path / "vendor/split_k/launch.py", "_MOST_SPLITS = 8", "_MOST_SPLITS = 4")
     with pytest.warns(UserWarning, match="`launch.py` has changed"):
         assert activate().active
 

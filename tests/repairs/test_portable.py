@@ -75,6 +75,14 @@ def test_the_variance_of_nothing_is_nan_under_any_correction(repair):
     assert not left_the_device(act)
 
 
+def test_relus_gradient_passes_at_nan_and_is_promoted(repair):
+    act = repair()
+    grad, x = torch.full((3,), 2.0).half(), torch.tensor([-1.0, torch.nan, 1.0])
+    found = torch.ops.aten.threshold_backward(grad.to(DEVICE), x.to(DEVICE), 0)
+    assert (found.tolist(), found.dtype) == ([0, 2, 2], torch.float32)
+    assert not left_the_device(act)
+
+
 def test_integers_are_counted_into_bins_on_the_device(repair):
     act = repair(defects=DEFECTS)
     for dtype in (torch.int32, torch.int64):

@@ -87,6 +87,9 @@ def _corrected(op: Op, values: Kwargs, layouts: list[Layout | None]) -> list[Lay
     """Follows PyTorch's real kernels where their meta kernels differ from them."""
     if op.key == "native_group_norm_backward.default" and layouts[0]:
         layouts[0] = layouts[0]._replace(dtype=values["input"].dtype)
+    if op.key == "threshold_backward.default" and layouts[0]:
+        promoted = torch.result_type(values["grad_output"], values["self"])
+        layouts[0] = layouts[0]._replace(dtype=promoted)
     if op.key == "native_group_norm.default" and values["weight"] is not None:
         layouts[1:] = [x and x._replace(dtype=values["weight"].dtype) for x in layouts[1:]]
     if op.key == "log_sigmoid_forward.default" and layouts[1] and values["self"].is_cuda:

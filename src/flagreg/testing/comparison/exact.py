@@ -44,6 +44,9 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
         raise ValueError("a search of unsorted boundaries has no one answer")
     if call.key == "native_group_norm.default" and not call.value("HxW"):
         raise ValueError("PyTorch's own kernels differ on the statistics of an empty group")
+    is_clamped = family(call.key) == "logit_backward" and call.value("eps") is not None
+    if is_clamped and call.value("self").isnan().any():
+        raise ValueError("PyTorch's CPU kernel gives 0 or NaN for NaN, by its place in a vector")
     values = _values(_widened(call))
     sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
     if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
