@@ -12,6 +12,7 @@ from flagreg.aten.schema import Argument
 from flagreg.compat import ops
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.compat.torch_runtime import negative_view
+from flagreg.dispatch import refusals
 from flagreg.dispatch.operands import span
 from flagreg.text import one_line
 
@@ -186,6 +187,9 @@ class Call:
         """Dispatches the call on its operands as they are."""
         args, kwargs = self.split()
         return self.op.dispatch(*args, **kwargs)
+
+    def run_on_meta(self) -> Any:
+        return refusals.run_on_meta(self.op, *self.bound_for("meta").split())
 
     def run_on_copies(self) -> Any:
         return self.mapped(torch.clone).bound_for("cpu").run()

@@ -7,7 +7,6 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from flagreg.dispatch.refusals import run_on_meta
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.exact import sensitivity
 from flagreg.testing.samples.forms import is_pointwise, without_outputs
@@ -63,8 +62,7 @@ def _tolerance_of_arithmetic(call: Call) -> float:
     """That of the dtype which a pointwise call would give with no `out=`."""
     inputs = {name: v for name, v in call.arguments.items() if not call.argument(name).is_out}
     with suppress(Exception):
-        functional = without_outputs(Call(call.key, inputs))
-        return tolerance(run_on_meta(functional.op, *functional.bound_for("meta").split()).dtype)
+        return tolerance(without_outputs(Call(call.key, inputs)).run_on_meta().dtype)
     return 0
 
 

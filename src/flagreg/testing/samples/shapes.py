@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from flagreg.compat.torch_runtime import tree_leaves
-from flagreg.dispatch.refusals import run_on_meta
 from flagreg.testing.calls import Call
 from flagreg.testing.samples.forms import Inapplicable, is_pointwise
 
@@ -60,7 +59,7 @@ def room(call: Call, grown: list[int], elements: int) -> int:
 def has_enormous_result(call: Call) -> bool:
     """Whether running a call could exhaust memory, as the outer product of long operands would."""
     with suppress(Exception):
-        result = run_on_meta(call.op, *call.bound_for("meta").split())
+        result = call.run_on_meta()
         return any(each.numel() > _LARGEST for each in tree_leaves(result))
     return False
 

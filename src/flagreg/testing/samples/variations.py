@@ -8,7 +8,6 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from flagreg.dispatch.refusals import run_on_meta
 from flagreg.testing.calls import Call
 from flagreg.testing.samples import indices, layouts, shapes, values
 from flagreg.testing.samples.forms import Inapplicable
@@ -107,7 +106,7 @@ def _defaults(call: Call, target: str) -> Call:
 
 
 def _captured(call: Call, target: str) -> Call:
-    run_on_meta(call.op, *call.bound_for("meta").split())  # raises if a shape depends on values
+    call.run_on_meta()  # raises if a shape depends on values
     return replace(call, captured=True)
 
 

@@ -12,7 +12,6 @@ import torch
 from flagreg.compat import triton_hooks, triton_ir
 from flagreg.compat.ops import NoPreviousKernel
 from flagreg.dispatch import recovery
-from flagreg.dispatch.refusals import run_on_meta
 from flagreg.manifest.models import CompilerLimit
 from flagreg.testing import device, pool
 from flagreg.testing.calls import Call
@@ -244,7 +243,7 @@ def _check_agreement(call: Call, *references: dict[str, Any]) -> None:
     """Raises if PyTorch's kernels disagree on a shape, as their shortcuts for no input may."""
     if not all(tensor.numel() for tensor in call.inputs.values()):
         with suppress(Exception):
-            references += (named(run_on_meta(call.op, *call.bound_for("meta").split())),)
+            references += (named(call.run_on_meta()),)
     for name in ("result", "result[0]"):
         if len({getattr(values.get(name), "shape", None) for values in references} - {None}) > 1:
             raise ValueError("PyTorch's own kernels disagree on the result's shape")
@@ -258,7 +257,7 @@ def _check_promotion(call: Call, native: dict[str, Any]) -> None:
             others.append(observe(call, torch.device("cpu")).values)
         inputs = call.inputs.values()
         if not all(t.numel() for t in inputs) and len({t.dtype for t in call.data.values()}) > 1:
-            others.append(named(run_on_meta(call.op, *call.bound_for("meta").split())))
+            others.append(named(call.run_on_meta()))
     if len({getattr(values.get("result"), "dtype", None) for values in (native, *others)}) > 1:
         raise ValueError("PyTorch's own kernels disagree on the result's dtype")
 
