@@ -30,7 +30,7 @@ def main(source: str, target: str) -> None:
             for key in ("flagreg", "native")
         },
         "The first step, in seconds": {
-            label: results["first"][key] for key, label in firsts.items() if key in results["first"]
+            label: results["first"][key] for key, label in firsts.items()
         },
     }
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "flagreg", "font.size": 9})

@@ -1,6 +1,6 @@
 """The speed of a manifest beside native PyTorch: small calls, whole steps, and the first step.
 
-    python benchmarks/speed.py [MANIFEST] [--json FILE] [--only NAME...] [--jobs N] [--no-warm]
+    python benchmarks/speed.py [MANIFEST] [--json FILE] [--only NAME...] [--jobs N]
     python benchmarks/speed.py --memory
 
 Each step runs in processes of its own. First steps run side by side, and all else has the machine
@@ -117,9 +117,7 @@ def first_steps(
         return result(start(manifest, "--first", name, **caches(folder / name), **env))
 
     with ThreadPoolExecutor(jobs) as pool:
-        found = dict(zip(names, pool.map(first, names), strict=True))
-    print(f"first steps: {found}", file=sys.stderr)
-    return found
+        return dict(zip(names, pool.map(first, names), strict=True))
 
 
 def steps(manifest: str, names: list[str], folder: Path, jobs: int) -> dict[str, Any]:
@@ -142,8 +140,7 @@ def warm(manifest: str, names: list[str], folder: Path, jobs: int) -> Path:
 
     with ThreadPoolExecutor(jobs) as pool:
         command = [*FLAGREG, "warm", manifest, "-o", folder / "cache", *pool.map(record, names)]
-    # It says which calls it has left out, and those then count against the warmed step.
-    subprocess.run(command, check=False, stdout=sys.stderr, cwd=folder)
+    subprocess.run(command, check=True, stdout=sys.stderr, cwd=folder)
     return folder / "cache"
 
 
@@ -188,7 +185,6 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     parser.add_argument("--only", nargs="+", choices=models.NAMES, default=list(models.NAMES))
     parser.add_argument("--jobs", type=int, default=max(os.cpu_count() * 3 // 4, 1))
-    parser.add_argument("--no-warm", action="store_true", help="leave out the warmed first steps")
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--first", help=argparse.SUPPRESS)
     parser.add_argument("--steady", help=argparse.SUPPRESS)
@@ -210,10 +206,9 @@ def main() -> None:
         for kind, own in (("Native", "native"), ("Cold", manifest)):
             firsts[kind] = first_steps(own, names, folder / kind, jobs)
         show_steps(rows := steps(manifest, names, folder / "Cold", jobs))
-        print(f"| First step, in seconds | {' | '.join(names)} |")
-        if not options.no_warm:
-            cache = warm(manifest, names, folder, jobs)
-            firsts["Warmed"] = first_steps(manifest, names, folder, jobs, FLAGREG_CACHE=cache)
+        cache = warm(manifest, names, folder, jobs)
+        firsts["Warmed"] = first_steps(manifest, names, folder, jobs, FLAGREG_CACHE=cache)
+    print(f"| First step, in seconds | {' | '.join(names)} |")
     for kind, found in firsts.items():
         print(f"| {kind} | {' | '.join(f'{seconds:.1f}' for seconds in found.values())} |")
     if options.json:

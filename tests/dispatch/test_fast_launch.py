@@ -358,6 +358,7 @@ def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
         sizes = [len(e.kernel_cache[0]) for e in entries if "tan_" in e.jit_function.__name__]
         tables = [d for t in (cache.ops, cache.kernels) for d in (t._losses, t.traces)]
         assert 0 < max(*sizes, *map(len, tables)) <= 9
-        generated = PointwiseDynamicFunction.__call__
+        generated, bounded = PointwiseDynamicFunction.__call__, LibEntry.key
     assert (LibEntry.run is inspect.unwrap(patched), any(tables)) == (True, False)
     assert PointwiseDynamicFunction.__call__ is generated.__wrapped__
+    assert LibEntry.key is bounded.__wrapped__

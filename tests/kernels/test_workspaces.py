@@ -2,7 +2,6 @@
 
 import gc
 import random
-import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -257,8 +256,8 @@ def test_memory_is_flat_as_graphs_come_and_go(target):
                 reserved = 0 if target.simulated else torch.cuda.memory_reserved()
                 held.append((sum(h.nbytes for h in workspaces._held.values()), reserved))
         assert job.replays_right()
-        # On a busy machine, several graphs may not have been reported as destroyed yet.
-        assert statistics.median(ours for ours, _ in held) < 3 * LAUNCH
+        # The graph before may not have been reported as destroyed yet.
+        assert max(ours for ours, _ in held) < 4 * LAUNCH
         assert held[-1][1] <= held[0][1]
         del job
         assert captured_bytes(0) == 0
