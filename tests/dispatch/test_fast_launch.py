@@ -362,3 +362,14 @@ def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
     assert (LibEntry.run is inspect.unwrap(patched), any(tables)) == (True, False)
     assert PointwiseDynamicFunction.__call__ is generated.__wrapped__
     assert LibEntry.key is bounded.__wrapped__
+
+
+@EITHER_ROUTE
+@on(*BOTH)
+def test_an_integer_does_not_get_the_kernel_that_was_compiled_for_a_bool(target, compiled):
+    values = torch.randn(7, 11 + compiled)
+    (x,) = target.put(values)
+    activation, _ = fast(target, compiled=compiled)
+    with activation:
+        for number in (True, 10, 3, False, 1) * 3:
+            assert bits(x * number) == bits(values * number)

@@ -96,7 +96,7 @@ class Installation:
                 falls_back=self.manifest.provider.on_error == "fall-back" and not sees_errors,
             )
             tuners.install(changes := self._undoable())
-            self.provider.follow_tuners(changes)
+            self.provider.guard_launch_caches(changes)
             if warmed := self.accelerator.warmed:
                 tuning.use(changes, warmed.choices, always=False)
             self._patch("after-import")

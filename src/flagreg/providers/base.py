@@ -133,8 +133,8 @@ class Provider(ABC):
     def rebind_sub_ops(self, changes: Changes) -> None:  # noqa: B027
         """Points generic kernels' direct calls at the vendor's versions."""
 
-    def follow_tuners(self, changes: Changes) -> None:  # noqa: B027
-        """Keeps the library's launch caches from outliving a drawn or guessed configuration."""
+    def guard_launch_caches(self, changes: Changes) -> None:  # noqa: B027
+        """Keeps the library from relaunching a kernel of another configuration or signature."""
 
     def use_pointwise_tile(self, changes: Changes, tile: int) -> None:  # noqa: B027
         """Gives each program of the library's generated pointwise kernels so many elements."""

@@ -64,6 +64,22 @@ def follow_tuners(changes: Changes) -> None:
     changes.set(entry, "run", following)
 
 
+def separate_bools(changes: Changes) -> None:
+    """Keys each kernel's launches by the types of their numbers.
+
+    FlagGems takes a bool for an int32, so after `x * True` it runs `x * 10` on the kernel that was
+    compiled for one bit, and gives 0.
+    """
+    entry = _find(_LIBENTRY, "LibEntry")
+    key = entry.key
+
+    @wraps(key)
+    def typed(self: Any, specialised: Any, others: Any, constants: Any) -> Any:
+        return *key(self, specialised, others, constants), *map(type, others)
+
+    changes.set(entry, "key", typed)
+
+
 def bound_caches(changes: Changes, most: int) -> None:
     """Bounds each kernel's table of launches, which is keyed by exact sizes and never shrinks."""
     entry = _find(_LIBENTRY, "LibEntry")

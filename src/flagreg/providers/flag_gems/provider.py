@@ -174,8 +174,9 @@ class FlagGems(Provider):
     def rebind_sub_ops(self, changes: Changes) -> None:
         rebinding.rebind(changes, list(self.loaded_modules()), self._overridden())
 
-    def follow_tuners(self, changes: Changes) -> None:
+    def guard_launch_caches(self, changes: Changes) -> None:
         launching.follow_tuners(changes)
+        launching.separate_bools(changes)
 
     def use_pointwise_tile(self, changes: Changes, tile: int) -> None:
         launching.use_tile(changes, tile)

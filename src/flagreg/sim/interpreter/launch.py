@@ -48,10 +48,12 @@ class _Compiled(CompiledKernel):  # type: ignore[misc]
     module = src = metadata = packed_metadata = None
 
     def __init__(
-        self, interpreter: "Interpreter", function: Any, constants: Kwargs, options: Kwargs
+        self, interpreter: "Interpreter", function: Any, arguments: Kwargs, options: Kwargs
     ) -> None:
         self.function, self.name = function, function.__name__
-        self._interpreter, self._constants, self._options = interpreter, constants, options
+        self._interpreter, self._options = interpreter, options
+        self._constants = {p.name: arguments[p.name] for p in function.params if p.is_constexpr}
+        self._bools = [name for name, value in arguments.items() if type(value) is bool]
 
     def _init_handles(self) -> None:
         pass
@@ -75,6 +77,8 @@ class _Compiled(CompiledKernel):  # type: ignore[misc]
         if len(args) < len(names):  # some FlagGems releases leave the constants out
             names = [name for name in names if name not in self._constants]
         arguments = self._constants | dict(zip(names, args, strict=True))
+        # A parameter that was compiled for a bool keeps one bit of an integer, as on an H100.
+        arguments |= {n: bool(arguments[n] & 1) for n in self._bools if type(arguments[n]) is int}
         self._interpreter.launch(self.function, grid, arguments, self._options)
 
 
@@ -96,8 +100,7 @@ class Interpreter:
             bound = function.signature.bind(*args, **known)
             bound.apply_defaults()
             arguments = dict(bound.arguments)
-            constants = {p.name: arguments[p.name] for p in function.params if p.is_constexpr}
-            compiled = _Compiled(self, function, constants, options)
+            compiled = _Compiled(self, function, arguments, options)
             if not warmup:
                 for hook in function.pre_run_hooks:
                     hook(*args, **kwargs)
