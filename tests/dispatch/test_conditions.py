@@ -91,6 +91,8 @@ CASES = [
         lambda: t(2) + 1,
         lambda: t(2, 2) + 1,
     ),
+    ("bool-scalar = true", "add.Tensor", lambda: t(2) + True, lambda: t(2) + 1),
+    ("bool-scalar = true", "eq.Scalar", lambda: t(2) == True, lambda: t(2) == 1),  # noqa: E712
     ("complex-scalar = true", "add.Tensor", lambda: t(2) + 1j, lambda: t(2) + 1.0),
     (
         "lazy-bits = true",

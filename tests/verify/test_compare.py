@@ -9,7 +9,7 @@ import torch
 from flagreg.compat import ops
 from flagreg.compat.registration import Registrations
 from flagreg.testing.calls import Call
-from flagreg.testing.comparison import distributions
+from flagreg.testing.comparison import distributions, equivalence
 from flagreg.testing.comparison.compare import compare
 from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.outcome import observe, same_bits
@@ -214,3 +214,11 @@ def test_integers_into_a_wider_out_are_held_to_the_dtype_that_they_are_computed_
     )
     wrong = [Tolerance(c, "result", out).exceeded(out + 1e-7, out, None) for c in (rounded, exact)]
     assert list(map(bool, wrong)) == [False, True]
+
+
+@pytest.mark.parametrize(("weight", "count"), [(torch.ones(6), 3), (None, 1)])
+def test_batch_norm_has_gradients_only_for_a_weight_that_it_has(weight, count):
+    given = {"grad_out": X, "input": X, "weight": weight, "output_mask": [True] * 3}
+    results = {f"result[{index}]": X for index in range(3)}
+    found = equivalence.defined(Call("native_batch_norm_backward.default", given), results)
+    assert list(found) == list(results)[:count]

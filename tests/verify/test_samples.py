@@ -99,6 +99,16 @@ def every_size_goes_past_each_grid_limit():
         assert any(65_535 < size < 66_000 for size in sizes), dim
 
 
+def a_number_is_also_a_bool():
+    found = {call.dtype for call in calls("div.Tensor").values() if call.value("other") is True}
+    assert found == {"float32", "int32"}
+
+
+def foreach_lists_are_short_and_agree():
+    for call in bases.collect("_foreach_add.ScalarList", 0)[torch.float64]:
+        assert 0 < len(call.value("self")) == len(call.value("scalars")) <= 3
+
+
 @forked
 def test_samples():
     """In one process of its own: importing OpInfo is slow, and changes torch's global flags."""
@@ -107,6 +117,8 @@ def test_samples():
     the_seed_decides_the_samples()
     no_sample_is_enormous()
     every_size_goes_past_each_grid_limit()
+    a_number_is_also_a_bool()
+    foreach_lists_are_short_and_agree()
 
 
 def test_nan_reaches_what_a_pointwise_backward_saved():

@@ -163,6 +163,9 @@ def _source(
         case Flag("scalar", wanted):
             slots = [op.getter(argument) for argument in op.arguments if argument.is_tensor]
             yield on_call(lambda *call: any(type(get(*call)) in NUMBERS for get in slots), wanted)
+        case Flag("bool-scalar", wanted):
+            slots = [op.getter(a) for a in op.arguments if a.is_tensor or a.type == "Scalar"]
+            yield on_call(lambda *call: any(type(get(*call)) is bool for get in slots), wanted)
         case Flag("complex-scalar", wanted):
             yield holds(
                 "complex in map(type, args) or complex in map(type, kwargs.values())", wanted

@@ -115,6 +115,7 @@ FLAGS = {
     "empty": ("an input is empty", "no input is empty"),
     "broadcasting": ("the inputs' shapes differ", "the inputs share one shape"),
     "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
+    "bool-scalar": ("a Python number is a bool", "no Python number is a bool"),
     "complex-scalar": ("a Python number is complex", "no Python number is complex"),
     "capturing": ("a graph is being captured", "no graph is being captured"),
     "lazy-bits": (
@@ -177,6 +178,7 @@ class When(Conditions):
 
     dense: StrictBool | None = _flag("dense")
     aligned_strides: StrictBool | None = _flag("aligned-strides")
+    bool_scalar: StrictBool | None = _flag("bool-scalar")
     complex_scalar: StrictBool | None = _flag("complex-scalar")
     lazy_bits: StrictBool | None = _flag("lazy-bits")
     overlapping: StrictBool | None = _flag("overlapping")

@@ -88,6 +88,8 @@ def defined(call: Call, values: Values) -> Values:
     name, unwanted = family(call.key), set()
     if mask := call.value("output_mask"):
         unwanted = {f"result[{index}]" for index, wanted in enumerate(mask) if not wanted}
+        if name == "native_batch_norm_backward" and call.value("weight") is None:
+            unwanted |= {"result[1]", "result[2]"}  # CUDA gives them the absent weight's shape
     elif name in _BATCH_NORMS and not call.value("training"):
         unwanted = {"result[1]", "result[2]"}
     elif name.startswith("nll_loss") and name.endswith("forward") and call.value("reduction") != 1:

@@ -21,10 +21,8 @@ def in_range(key: str, least: int | None = None, most: int | None = None) -> InR
 
 REFUSED = Flag("refused", True)
 EDGE_CASES = (
-    *(
-        Flag(key, True)
-        for key in ("empty", "expanded", "mixed-devices", "complex-scalar", "scalar")
-    ),
+    *(Flag(key, True) for key in ("empty", "expanded", "mixed-devices")),
+    *(Flag(key, True) for key in ("complex-scalar", "bool-scalar", "scalar")),
     in_range("rank", 0, 0),
     Flag("contiguous", False),
     Flag("aligned", False),

@@ -333,6 +333,8 @@ class SampleGenerator:
             }
             yield from (SampleSpec(d).then(f"python-scalar:{name}={n}") for d, n in cases.items())
             yield ordinary.then(f"python-scalar:{name}=j")
+            for dtype in ("float32", "int32"):
+                yield SampleSpec(dtype).then(f"python-scalar:{name}=bool")
         if call.op.written and forms.is_pointwise(self.key):
             yield from (ordinary.then(f"same-view:{place}=0") for place in read[-1:])
             yield from (SampleSpec("int32").then(f"mixed-dtypes:{at}=float32") for at in read[-1:])

@@ -22,6 +22,7 @@ _SAMPLES_PER_ENTRY = 96
 _SAMPLES_TO_SCREEN = 3
 _ENTRIES_PER_OP = 4
 _LARGEST_OPERAND = 20_000
+_LONGEST_LIST = 3
 _NOISE = frozenset({"", "nn", "functional", "torch", "ops", "aten", "default", "native", "special"})
 
 
@@ -67,7 +68,7 @@ class _Recorder(DispatchMode):
         op, kwargs = ops.op_of(func), kwargs or {}
         self.families.add(family(op.key))
         if family(op.key) == self.wanted:
-            call = Call.bind(op, args, kwargs)
+            call = _with_short_lists(Call.bind(op, args, kwargs))
             if all(map(_is_usable, call.operands.values())):
                 self.calls.append(Call(call.key, call.mapped(_dense_copy).arguments))
         elif func.namespace == "aten" and not op.is_view and not op.has_kernel("CPU"):
@@ -76,6 +77,14 @@ class _Recorder(DispatchMode):
                     with self:
                         return op.run_kernel(kind, *args, **kwargs)
         return op.dispatch(*args, **kwargs)
+
+
+def _with_short_lists(call: Call) -> Call:
+    """Cuts a `_foreach` op's lists, which OpInfo makes 20 long. Each tensor costs a sample time."""
+    if not call.key.startswith("_foreach"):
+        return call
+    lists = {name: v for name, v in call.arguments.items() if isinstance(v, list | tuple)}
+    return Call(call.key, call.arguments | {name: v[:_LONGEST_LIST] for name, v in lists.items()})
 
 
 def _is_usable(tensor: torch.Tensor) -> bool:

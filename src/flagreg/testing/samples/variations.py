@@ -12,7 +12,10 @@ from flagreg.testing.calls import Call
 from flagreg.testing.samples import indices, layouts, shapes, values
 from flagreg.testing.samples.forms import Inapplicable
 
-_NUMBERS = {"float": 2.3, "int": 3, "fraction": 0.5, "negative": -3, "-inf": -math.inf, "j": 2j}
+_NUMBERS = {
+    **{"float": 2.3, "int": 3, "bool": True, "fraction": 0.5},
+    **{"negative": -3, "-inf": -math.inf, "j": 2j},
+}
 
 
 class Stage(IntEnum):

@@ -12,6 +12,7 @@ from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError, cause_of
 from flagreg.review.results.verify import OpResult, Platform, Unaided
 from flagreg.rules.check import check
+from flagreg.rules.table import Route
 from flagreg.sim import accelerator_for
 from flagreg.testing import pool
 from flagreg.text import one_line
@@ -72,11 +73,16 @@ def survey(worker: pool.WorkerInfo, settings: Settings) -> Survey:
     from flagreg.testing.device import platform
 
     keys = [key for key in observer.routes if observer.can_test(key)]
-    # Outright exclusions hang or kill a worker most often, and would be the run's long tail.
-    keys.sort(key=lambda key: observer.routes[key].status != "excluded")
+    keys.sort(key=lambda key: not _may_stall(observer.routes[key]))  # or they are the run's tail
     aten: dict[str, Unaided | Literal["routed"]] = {**observer.unaided}
     aten |= {key: "routed" for key, r in observer.routes.items() if r.routed or r.is_repaired}
     return Survey(platform(observer.accelerator), keys, aten, observer.warning)
+
+
+def _may_stall(route: Route) -> bool:
+    """Whether an op's retests are likely to hang or kill a worker."""
+    hangs = any(rule.entry.spec.symptom == "hang" for rule in route.all_exclusions)
+    return hangs or route.status == "excluded"
 
 
 def test_op(
