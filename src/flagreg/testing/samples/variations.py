@@ -13,8 +13,13 @@ from flagreg.testing.samples import indices, layouts, shapes, values
 from flagreg.testing.samples.forms import Inapplicable
 
 _NUMBERS = {
-    **{"float": 2.3, "int": 3, "bool": True, "fraction": 0.5},
-    **{"negative": -3, "-inf": -math.inf, "j": 2j},
+    "float": 2.3,
+    "int": 3,
+    "bool": True,
+    "fraction": 0.5,
+    "negative": -3,
+    "-inf": -math.inf,
+    "j": 2j,
 }
 
 
