@@ -134,6 +134,11 @@ def test_the_ops_option_takes_the_parts(capsys):
     assert "`softmax` into other ops, so it stands for _softmax.default" in capsys.readouterr().err
 
 
+def test_the_ops_option_keeps_an_op_that_is_supplied():
+    assert "convolution.default" in chosen_ops(["convolution.default"], check("gcu300"))[1]
+    assert "convolution.default" not in chosen_ops(["convolution.default"], check("gfx950"))[1]
+
+
 def test_the_command_fails_and_the_manifest_loads_with_one_warning(overlay):
     path = overlay(exclude("softmax", "layer_norm"))
     result = flagreg("check", path)

@@ -68,7 +68,7 @@ def _with_kernels(name: str, checked: Checked) -> list[str]:
     if not (parts := composites.of_name(name, inventory, backend).keys):
         return [name]
     say(f"PyTorch turns `{name}` into other ops, so it stands for {', '.join(parts)}")
-    has_kernel = not inventory.table(backend).keys().isdisjoint(inventory.resolve(name))
+    has_kernel = not checked.table.all_routes.keys().isdisjoint(inventory.resolve(name))
     return [*[name] * has_kernel, *parts]
 
 
