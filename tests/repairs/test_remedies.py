@@ -229,3 +229,9 @@ def test_the_bare_host_has_no_convolution(repair):
     repair('[provider]\nrepairs = "never"')
     with pytest.raises(NotImplementedError, match="overrideable"):
         F.conv1d(torch.ones(1, 1, 3).to(DEVICE), torch.ones(1, 1, 2).to(DEVICE))
+
+
+def test_bools_to_the_power_of_a_bool_stay_bools(repair):
+    repair("")
+    flags = torch.tensor([True, False])
+    same(flags.to(DEVICE).pow(True), flags.pow(True))

@@ -12,7 +12,7 @@ from flagreg.testing.calls import Call
 from flagreg.testing.comparison import distributions, equivalence
 from flagreg.testing.comparison.compare import compare
 from flagreg.testing.comparison.exact import exact
-from flagreg.testing.comparison.outcome import observe, same_bits
+from flagreg.testing.comparison.outcome import Placed, observe, same_bits
 from flagreg.testing.comparison.tolerance import Tolerance
 from flagreg.testing.samples import tiling
 from flagreg.tools.verify.worker.trials import _check_promotion
@@ -222,3 +222,23 @@ def test_batch_norm_has_gradients_only_for_a_weight_that_it_has(weight, count):
     results = {f"result[{index}]": X for index in range(3)}
     found = equivalence.defined(Call("native_batch_norm_backward.default", given), results)
     assert list(found) == list(results)[:count]
+
+
+def test_a_dense_write_to_an_expanded_output_stays_in_guarded_memory():
+    scores = torch.randn(20, 30)
+    given = {"self": scores, "dim": 1, "half_to_float": False, "out": X[0, :1].expand(20, 30)}
+    out = Placed(Call("_softmax.out", given), CPU).call.value("out")
+    assert out.untyped_storage().nbytes() >= (out.storage_offset() + out.numel()) * out.itemsize
+
+
+def test_a_float16_loss_that_overflows_in_some_order_is_not_judged():
+    def loss(size):
+        scores = torch.tensor([size, size, -size, -size]).half().view(4, 1, 1, 1)
+        given = {"self": scores, "target": torch.zeros(4, 1, 1).long(), "weight": None}
+        outs = {name: torch.zeros(()).half() for name in ("output", "total_weight")}
+        how = {"reduction": 2, "ignore_index": -100}
+        return exact(Call("nll_loss2d_forward.output", given | how | outs))["result[0]"]
+
+    assert loss(10_000) == 0
+    with pytest.raises(ValueError, match="no defined order"):
+        loss(40_000)

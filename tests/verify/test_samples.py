@@ -101,7 +101,7 @@ def every_size_goes_past_each_grid_limit():
 
 def a_number_is_also_a_bool():
     found = {call.dtype for call in calls("div.Tensor").values() if call.value("other") is True}
-    assert found == {"float32", "int32"}
+    assert found == {"float32", "int32", "bool"}
 
 
 def foreach_lists_are_short_and_agree():

@@ -47,6 +47,8 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
     is_clamped = family(call.key) == "logit_backward" and call.value("eps") is not None
     if is_clamped and call.value("self").isnan().any():
         raise ValueError("PyTorch's CPU kernel gives 0 or NaN for NaN, by its place in a vector")
+    if call.key == "nll_loss2d_forward.output" and _may_overflow(call):
+        raise ValueError("its sibling's CUDA kernel adds in float16, in no defined order")
     values = _values(_widened(call))
     sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
     if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
@@ -56,6 +58,15 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
 
 def _is_sorted(rows: Tensor) -> bool:
     return bool(rows.ndim and (rows[..., 1:] >= rows[..., :-1]).all() and not rows.isnan().any())
+
+
+def _may_overflow(call: Call) -> bool:
+    """Whether some order of summing a loss's terms leaves float16's range."""
+    if call.value("self").dtype is not torch.float16 or not call.value("reduction"):
+        return False
+    magnitudes = _widened(call).mapped(lambda t: t.abs() if t.is_floating_point() else t)
+    total = _values(magnitudes.having({"reduction": 2}))["result[0]"]
+    return bool(total.abs() > torch.finfo(torch.float16).max)
 
 
 def _has_a_gain_for_each(call: Call) -> bool:

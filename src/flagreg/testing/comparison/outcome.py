@@ -74,9 +74,12 @@ def named(result: Any) -> dict[str, Any]:
     return {"result": result}
 
 
-def _memory(tensor: Tensor) -> Tensor:
-    margin = torch.full((MARGIN,), surrounding(tensor), dtype=tensor.dtype)
-    return torch.cat([margin, margin[: misalignment(tensor)], cells(tensor), margin])
+def _memory(tensor: Tensor, *, is_written: bool) -> Tensor:
+    own = cells(tensor)
+    # Some kernels fill an expanded output as if it were dense, as PyTorch's softmax does.
+    spare = max(tensor.numel() - len(own), 0) if is_written else 0
+    after = torch.full((MARGIN + spare,), surrounding(tensor), dtype=tensor.dtype)
+    return torch.cat([after[:MARGIN], after[: misalignment(tensor)], own, after])
 
 
 def _view(memory: Tensor, like: Tensor) -> Tensor:
@@ -101,7 +104,9 @@ class Placed:
 
     def __init__(self, call: Call, device: torch.device) -> None:
         self._original, self._device = call, device
-        self._before = {place: _memory(tensor) for place, tensor in call.operands.items()}
+        self._before = {
+            at: _memory(tensor, is_written=call.writes(at)) for at, tensor in call.operands.items()
+        }
         self._memory = {
             at: memory.to("cpu" if at in call.on_cpu else device, copy=True)
             for at, memory in self._before.items()

@@ -333,7 +333,9 @@ class SampleGenerator:
             }
             yield from (SampleSpec(d).then(f"python-scalar:{name}={n}") for d, n in cases.items())
             yield ordinary.then(f"python-scalar:{name}=j")
-            for dtype in ("float32", "int32"):
+        scalars = [a.name for a in call.op.arguments if a.type == "Scalar"]
+        for name in (*scalars, *steps.numbers(call)):
+            for dtype in ("float32", "int32", "bool"):
                 yield SampleSpec(dtype).then(f"python-scalar:{name}=bool")
         if call.op.written and forms.is_pointwise(self.key):
             yield from (ordinary.then(f"same-view:{place}=0") for place in read[-1:])
