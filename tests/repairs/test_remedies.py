@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from support import exclude, left_the_device, places
 
 from flagreg import FlagregWarning
+from flagreg.compat import ops
+from flagreg.dispatch.repairs.prediction import Declined, predict
 
 DEVICE = "flagos"
 
 
-def entry(*ops, instead, when=None, name="mine"):
-    return exclude(*ops, when=when, more=f'id = "{name}"\ninstead = [{instead}]')
+def entry(*names, instead, when=None, name="mine"):
+    return exclude(*names, when=when, more=f'id = "{name}"\ninstead = [{instead}]')
 
 
 def same(ours, right, **options):
@@ -231,7 +233,8 @@ def test_the_bare_host_has_no_convolution(repair):
         F.conv1d(torch.ones(1, 1, 3).to(DEVICE), torch.ones(1, 1, 2).to(DEVICE))
 
 
-def test_bools_to_the_power_of_a_bool_stay_bools(repair):
-    repair("")
-    flags = torch.tensor([True, False])
-    same(flags.to(DEVICE).pow(True), flags.pow(True))
+def test_a_power_of_bools_is_declined_since_the_meta_kernel_has_its_dtype_wrong():
+    power, flags = ops.op("pow.Tensor_Scalar"), torch.tensor([True, False])
+    assert predict(power, {"self": flags, "exponent": 2})[0].dtype == flags.pow(2).dtype
+    with pytest.raises(Declined, match="int64"):
+        predict(power, {"self": flags, "exponent": True})

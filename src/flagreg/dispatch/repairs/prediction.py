@@ -116,6 +116,11 @@ def _refused_dtypes(op: Op, values: Kwargs) -> str | None:
     # The CPU promotes such a mask, the meta kernel does not, and CUDA's source refuses it.
     if family(op.key) == "native_dropout_backward" and values["mask"].dtype is not torch.bool:
         return "the mask is not bool"
+    if (
+        family(op.key) == "pow"
+        and torch.result_type(values["self"], values["exponent"]) is torch.bool
+    ):
+        return "the meta kernel gives int64 for bools, and the real ones do not"
     # A kernel may trust its sizes to match its operands, which are about to shrink.
     sizes = (a for a in op.arguments if a.type == "SymInt" or (a.type == "int" and a.is_list))
     has_sizes = any(argument.name != "dim" for argument in sizes)
