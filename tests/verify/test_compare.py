@@ -242,3 +242,10 @@ def test_a_float16_loss_that_overflows_in_some_order_is_not_judged():
     assert loss(10_000) == 0
     with pytest.raises(ValueError, match="no defined order"):
         loss(40_000)
+
+
+def test_a_wrong_float8_result_is_reported():
+    def doubled(native, x, *rest):
+        return (native(x, *rest).float() * 2).to(x.dtype)
+
+    assert "is wrong in" in verdict("t_copy.default", doubled, self=X.to(torch.float8_e4m3fn))

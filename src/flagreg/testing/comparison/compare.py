@@ -141,7 +141,8 @@ def _values(
 def _relative_error(ours: Tensor, native: Tensor) -> float | None:
     difference = size = 0.0
     for pair in pieces(ours, native):
-        mine, theirs = (widened(piece).where(pair[1].isfinite(), 0) for piece in pair)
+        mine, theirs = map(widened, pair)
+        mine, theirs = (each.where(theirs.isfinite(), 0) for each in (mine, theirs))
         difference += float((mine - theirs).square().sum())
         size += float(theirs.square().sum())
     error = math.sqrt(difference / size) if size else math.inf

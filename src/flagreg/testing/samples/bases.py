@@ -27,6 +27,10 @@ _SIMILAR_FAMILIES = 3
 def collect(key: str, seed: int, others: Sequence[Call] = ()) -> Bases:
     """Takes calls from OpInfo's entries for the op, or else `others`, or else a similar op's."""
 
+    # PyTorch trusts its `lengths`, so a varied call corrupts the worker's memory.
+    if family(key) == "_segment_reduce_backward":
+        return {}
+
     def sources() -> Iterator[Bases]:
         yield opinfo.recorded(family(key), GROUPS, seed)
         yield {torch.float64: [_in_float64(call) for call in others]}
