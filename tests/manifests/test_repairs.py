@@ -51,6 +51,11 @@ def test_check_refuses_what_cannot_apply(over, body, message):
         check(over(body))
 
 
+def test_an_entry_for_a_later_release_may_normalise_a_kernel_that_this_one_lacks(over):
+    later = entry("mode", '["normalise"]') + '\nversions = { flag_gems = ">5.0.2" }'
+    assert check(over(later)).problems == ()
+
+
 def test_an_entry_that_changes_the_remedies_is_not_redundant(over):
     assert check(over(exclude("relu"))).problems == ()
     assert check(over(entry("relu", '["decompose"]'), "sm90")).problems == ()

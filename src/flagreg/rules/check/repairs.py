@@ -38,10 +38,12 @@ def problems(
         if not (supply.keys or supply.entry.spec.ops):
             yield supply.entry.problem((), "`ops` is missing", 'add ops = ["..."] with aten names')
     rules: list[ExclusionRule | SupplyRule] = [*exclusions, *supplies]
+    versions = remedies.inventory.versions
     for rule in (rule for rule in rules if rule.keys):
         listed = rule.entry.spec.instead
-        # A file of generic defects also serves vendors for which FlagGems leaves these ops out.
-        is_idle = rule.entry.generic_only and not any(map(remedies.has_kernel, rule.keys))
+        # Its kernels may be in another release, or with a generic entry in another vendor's table.
+        is_shared = rule.entry.generic_only or rule.entry.spec.versions.mismatch(versions)
+        is_idle = is_shared and not any(map(remedies.has_kernel, rule.keys))
         for index, remedy in enumerate(listed):
             fault = _unknown(remedy, draft)
             if not (fault or (is_idle and remedy.name == "normalise")):
