@@ -83,6 +83,24 @@ def test_relus_gradient_passes_at_nan_and_is_promoted(repair):
     assert not left_the_device(act)
 
 
+def test_the_indices_of_a_mask_are_laid_out_as_the_cpus(repair):
+    repair(
+        '[[exclude]]\nops = ["nonzero"]\ninstead = [{ kernel = "portable" }]\nreason = "A test."'
+    )
+    mask = torch.rand(3, 5) > 0.3
+    found = mask.to(DEVICE).nonzero()
+    assert found.stride() == mask.nonzero().stride()
+    assert torch.equal(found.cpu(), mask.nonzero())
+
+
+def test_a_pooling_window_of_only_padding_has_the_cpus_index(repair):
+    repair()
+    x, options = torch.randn(1, 2, 3, 1, 5), ((3, 2, 3), 2, 1, (1, 2, 1))
+    ours = F.max_pool3d(x.to(DEVICE), *options, return_indices=True)
+    expected = F.max_pool3d(x, *options, return_indices=True)
+    torch.testing.assert_close(ours, expected, check_device=False)
+
+
 def test_integers_are_counted_into_bins_on_the_device(repair):
     act = repair(defects=DEFECTS)
     for dtype in (torch.int32, torch.int64):
