@@ -244,6 +244,18 @@ def test_a_float16_loss_that_overflows_in_some_order_is_not_judged():
         loss(40_000)
 
 
+@pytest.mark.parametrize("segments", [{"lengths": [1, 2]}, {"offsets": [0, 1, 3]}])
+def test_segments_that_end_past_the_data_are_not_judged(segments):
+    def sums(size):
+        given = {name: torch.tensor(values) for name, values in segments.items()}
+        how = {"data": torch.ones(size), "reduce": "sum", "unsafe": True}
+        return exact(Call("segment_reduce.default", given | how))["result"].tolist()
+
+    assert sums(3) == [1, 2]
+    with pytest.raises(ValueError, match="past the data"):
+        sums(2)
+
+
 def test_a_wrong_float8_result_is_reported():
     def doubled(native, x, *rest):
         return (native(x, *rest).float() * 2).to(x.dtype)

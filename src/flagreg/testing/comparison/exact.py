@@ -49,6 +49,8 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
         raise ValueError("PyTorch's CPU kernel gives 0 or NaN for NaN, by its place in a vector")
     if call.key == "nll_loss2d_forward.output" and _may_overflow(call):
         raise ValueError("its sibling's CUDA kernel adds in float16, in no defined order")
+    if family(call.key) == "segment_reduce" and _ends_past_the_data(call):
+        raise ValueError("PyTorch does not check the segments, and reads past the data")
     values = _values(_widened(call))
     sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
     if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
@@ -58,6 +60,12 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
 
 def _is_sorted(rows: Tensor) -> bool:
     return bool(rows.ndim and (rows[..., 1:] >= rows[..., :-1]).all() and not rows.isnan().any())
+
+
+def _ends_past_the_data(call: Call) -> bool:
+    offsets = call.value("offsets")
+    ends = call.value("lengths").cumsum(-1) if offsets is None else offsets
+    return bool((ends > call.value("data").size(call.value("axis"))).any())
 
 
 def _may_overflow(call: Call) -> bool:
