@@ -44,6 +44,18 @@ def test_a_distribution_makes_any_entry_lapse(cli, manifest, install, name):
     assert applicable_patches(checked.manifest, {}) == ()
 
 
+def test_plan_lists_lapsed_entries_by_cause(cli, manifest):
+    ranges = {"a": "<1", "b": "<2", "c": "<1"}
+    path = manifest(
+        "".join(
+            exclude("gelu", more=f'id = "{name}"\nversions.torch = "{wanted}"')
+            for name, wanted in ranges.items()
+        )
+    )
+    lines = [line.partition(", and")[0] for line in cli("plan", path).out.splitlines()]
+    assert {"lapsed a, c: needs torch <1", "lapsed b: needs torch <2"} <= set(lines)
+
+
 @pytest.mark.parametrize(
     ("wanted", "version", "applies"),
     [

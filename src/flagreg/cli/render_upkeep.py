@@ -30,8 +30,9 @@ def data(plan: RuleTable) -> dict[str, Any]:
 
 
 def summary(plan: RuleTable) -> Iterator[str]:
-    for entry, why in plan.lapsed.items():
-        yield f"lapsed {entry.label}: {why}"
+    for cause in dict.fromkeys(plan.lapsed.values()):
+        labels = (entry.label for entry, why in plan.lapsed.items() if why == cause)
+        yield f"lapsed {', '.join(labels)}: {cause}"
     for entry in plan.manifest.entries:
         if doubts := plan.doubts(entry):
             yield f"in force {entry.label}: {'; '.join(doubts)}"
