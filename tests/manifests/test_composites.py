@@ -102,6 +102,15 @@ def test_a_file_of_generic_defects_is_not_about_a_vendors_parts(overlay, tmp_pat
     assert "mm" not in suggested(problem)
 
 
+def test_a_generic_defect_may_name_a_kernel_that_one_vendor_leaves_unused(overlay, tmp_path):
+    parent = overlay('[provider]\ninventory = "5.3.4"\n', "gcu300")
+    text, path = f'schema = 1\nextends = "{parent}"\n', tmp_path / "mine.toml"
+    path.write_text(text + 'kernels = "generic"\n' + exclude("arccos.default"))
+    assert "ineffective" not in {problem.severity for problem in check(path).problems}
+    path.write_text(text + exclude("arccos.default"))
+    assert "ineffective" in {problem.severity for problem in check(path).problems}
+
+
 def test_a_kernel_for_the_out_form_alone_hides_nothing(problems, tmp_path):
     data = json.loads(inventory.load().dumps())
     data["tables"]["amd"]["matmul.out"] = {"kernel": "flag_gems.ops.matmul:matmul_out"}

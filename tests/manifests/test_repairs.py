@@ -51,8 +51,9 @@ def test_check_refuses_what_cannot_apply(over, body, message):
         check(over(body))
 
 
-def test_an_entry_for_a_later_release_may_normalise_a_kernel_that_this_one_lacks(over):
-    later = entry("mode", '["normalise"]') + '\nversions = { flag_gems = ">5.0.2" }'
+@pytest.mark.parametrize("releases", [">5.0.2", ">=5"])
+def test_an_entry_for_other_releases_may_normalise_a_kernel_that_this_one_lacks(over, releases):
+    later = entry("mode", '["normalise"]') + f'\nversions = {{ flag_gems = "{releases}" }}'
     assert check(over(later)).problems == ()
 
 

@@ -74,9 +74,12 @@ class Route:
     @property
     def reaches_kernel(self) -> bool:
         """Whether the provider's kernel gets some calls, if only once they are normalised."""
-        repairs = (repair for rule in self.diversions for repair in self.repairs.get(rule, ()))
-        normalises = any(r.remedy.name == "normalise" and r.key == self.key for r in repairs)
-        return self.routed or (normalises and not self.unusable)
+
+        def lets_by(rule: Rule) -> bool:
+            repairs = self.repairs.get(rule, ())
+            return any(r.remedy.name == "normalise" and r.key == self.key for r in repairs)
+
+        return self.routed or (not self.unusable and all(map(lets_by, self.exclusions)))
 
     @cached_property
     def exclusions(self) -> tuple[ExclusionRule, ...]:

@@ -34,7 +34,9 @@ def problems(
     for rule in rules:
         left: dict[str, list[str]] = {}
         for name, matched in zip(rule.entry.spec.ops, rule.matched, strict=True):
-            parts = parts_of(name) if matched else composites.Parts()
+            # Vendors share a file of generic defects, and some leave a kernel in it unused.
+            is_shared = rule.entry.generic_only and not rows.keys().isdisjoint(matched)
+            parts = parts_of(name) if matched and not is_shared else composites.Parts()
             routed = [key for key in parts.keys if is_routed(key, rule)]
             routed = [k for k in routed if not lock or is_reviewed(lock, k, rows[k], version)]
             if routed or parts.is_unknown:

@@ -38,11 +38,10 @@ def problems(
         if not (supply.keys or supply.entry.spec.ops):
             yield supply.entry.problem((), "`ops` is missing", 'add ops = ["..."] with aten names')
     rules: list[ExclusionRule | SupplyRule] = [*exclusions, *supplies]
-    versions = remedies.inventory.versions
     for rule in (rule for rule in rules if rule.keys):
         listed = rule.entry.spec.instead
         # Its kernels may be in another release, or with a generic entry in another vendor's table.
-        is_shared = rule.entry.generic_only or rule.entry.spec.versions.mismatch(versions)
+        is_shared = rule.entry.generic_only or rule.entry.spec.versions.ranges()
         is_idle = is_shared and not any(map(remedies.has_kernel, rule.keys))
         for index, remedy in enumerate(listed):
             fault = _unknown(remedy, draft)
