@@ -69,6 +69,18 @@ def test_each_bundled_manifest_is_locked_to_the_bundled_inventory(name):
     assert table.unreviewed == ()
 
 
+@pytest.mark.parametrize("name", ["gcu300", "gfx950", "torch-gcu"])
+def test_the_simulated_manifests_are_locked_to_5_3_4_too(name):
+    checked = check(name, Path("5.3.4"))
+    assert (checked.problems, checked.table.unreviewed) == ((), ())
+
+
+def test_gcu300_has_a_kernel_or_a_repair_for_as_many_ops_as_enflames_port():
+    table = check("gcu300", Path("5.3.4")).table
+    routes = (table.routes | table.other_routes).values()
+    assert sum(route.routed or route.is_repaired for route in routes) >= 666
+
+
 def test_plan_keeps_off_what_is_new_or_changed(cli, upgrade):
     plan = json.loads(cli("plan", "gcu300", "--json", "--inventory", upgrade)[1])
     marked = {key: route["status"] for key, route in plan["routes"].items() if route["unreviewed"]}
@@ -85,13 +97,21 @@ def test_no_repair_leads_to_an_unreviewed_kernel(my, upgrade):
     assert not any(table.routes[key].reaches_kernel for key in UNREVIEWED)
 
 
+def test_a_kernel_that_one_entry_normalises_and_another_bans_needs_no_review(my, upgrade):
+    my(exclude("neg"), "parent.toml")
+    strided = exclude("neg", when="contiguous = false", more='instead = ["normalise"]')
+    assert "neg.default" not in check(my(strided, extends="parent.toml"), upgrade).table.unreviewed
+    assert "neg.default" in check(my(strided), upgrade).table.unreviewed
+
+
 def test_a_generic_exclusion_holds_until_the_vendors_kernel_is_reviewed(cli, my, upgrade):
     path = my('[provider]\nunreviewed = "register"')
     routes = check(path, upgrade).table.routes
     assert routes["frac.default"].routed
     assert "flat-addressing" in labels(routes["slice_backward.default"])
     assert cli("lock", path, "--ops", "slice_backward", "--inventory", upgrade)[0] == 0
-    assert labels(check(path, upgrade).table.routes["slice_backward.default"]) == []
+    exclusions = check(path, upgrade).table.routes["slice_backward.default"].exclusions
+    assert not any(rule.entry.generic_only for rule in exclusions)
 
 
 def test_an_overlay_adds_to_its_parents_lock_and_both_releases_hold(cli, my, upgrade):
