@@ -361,7 +361,7 @@ def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
         generated, bounded = PointwiseDynamicFunction.__call__, LibEntry.key
     assert (LibEntry.run is inspect.unwrap(patched), any(tables)) == (True, False)
     assert PointwiseDynamicFunction.__call__ is generated.__wrapped__
-    assert LibEntry.key is bounded.__wrapped__
+    assert LibEntry.key is inspect.unwrap(bounded)
 
 
 @EITHER_ROUTE
