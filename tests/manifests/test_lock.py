@@ -134,6 +134,14 @@ def test_an_overlay_adds_to_its_parents_lock_and_both_releases_hold(cli, my, upg
     assert "2 ops leave FlagGems until" in cli("diff", path, before, "--inventory", upgrade)[1]
 
 
+def test_a_release_is_written_against_the_nearest_one_and_read_back_whole(cli, my, upgrade):
+    assert cli("lock", my(), "--ops", "abs", "--inventory", upgrade)[0] == 0
+    (oldest, _), *_, (added, digests) = check(my(), upgrade).manifest.lock.builds()
+    assert (added.base, list(added.kernels)) == (oldest.seal, ["abs.default"])
+    rows = inventory.load(upgrade).table(BACKEND)
+    assert digests == {key: row.digest for key, row in rows.items()}
+
+
 def test_dropping_an_exclusion_lets_in_only_the_kernel_that_was_reviewed(my, upgrade):
     path = my(drop("int64-widening"))
     assert "sort.default" not in check(path, inventory.BUNDLED).table.unreviewed

@@ -25,7 +25,7 @@ Digests = Mapping[str, str]
 
 
 class Release(BaseModel):
-    """One build of the provider, for one vendor. It lists what differs from those before it."""
+    """One build of the provider, for one vendor. It lists what differs from an earlier one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -33,6 +33,8 @@ class Release(BaseModel):
     backend: str
     seal: str = ""
     """Identifies the build, so that its digests can be read here rather than worked out."""
+    base: str = ""
+    """The seal of that earlier build. By default it is the one before."""
     reviews: tuple[str, ...] = ()
     """How its kernels came to be accepted."""
     kernels: dict[str, _Digest] = {}
@@ -75,9 +77,11 @@ class Lock:
 
 def builds(releases: Iterable[Release]) -> Iterator[tuple[Release, Digests]]:
     """Each release, with the digests that it lists or carries over."""
-    digests: dict[str, str] = {}
+    bases: dict[str, dict[str, str]] = {}
     for release in releases:
-        yield release, (digests := digests | release.unreviewed | release.kernels)
+        digests = bases.get(release.base, {}) | release.unreviewed | release.kernels
+        bases[""] = bases[release.seal] = digests
+        yield release, digests
 
 
 def seal(source: str, backend: str, functions: Mapping[str, str], digests: Digests) -> str:
@@ -124,7 +128,7 @@ def dumps(releases: Iterable[Release]) -> str:
     ]
     for release in releases:
         lines += ["", "[[release]]"]
-        fields = ("version", "backend", "seal")
+        fields = ["version", "backend", "seal", *["base"] * bool(release.base)]
         lines += [f"{name} = {quoted(getattr(release, name))}" for name in fields]
         lines += ["reviews = [", *(f"  {quoted(review)}," for review in release.reviews), "]"]
         for name, digests in (("kernels", release.kernels), ("unreviewed", release.unreviewed)):

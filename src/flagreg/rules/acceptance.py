@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +59,10 @@ def accept(manifest: Manifest, build: Build, keys: Collection[str], review: str)
 def _extended(
     release: Release, earlier: list[Release], digests: Digests, keys: Collection[str], review: str
 ) -> Release:
-    carried: Mapping[str, str] = [{}, *(found for _, found in locks.builds(earlier))][-1]
+    # The nearest build is the base, so that a small change is a small diff.
+    bases: dict[str, Digests] = {each.seal: found for each, found in locks.builds(earlier)}
+    base = min(bases, key=lambda seal: len(digests.items() - bases[seal].items()), default="")
+    carried = bases.get(base, {})
     differing = {key: digest for key, digest in digests.items() if carried.get(key) != digest}
     known = {pair for each in earlier for pair in each.kernels.items()}
     kernels = (
@@ -69,6 +72,7 @@ def _extended(
     )
     return release.model_copy(
         update={
+            "base": base,
             "reviews": tuple(dict.fromkeys([*release.reviews, review])),
             "kernels": kernels,
             "unreviewed": {k: d for k, d in differing.items() if kernels.get(k) != d},
