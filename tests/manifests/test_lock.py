@@ -110,8 +110,8 @@ def test_a_generic_exclusion_holds_until_the_vendors_kernel_is_reviewed(cli, my,
     assert routes["frac.default"].routed
     assert "flat-addressing" in labels(routes["slice_backward.default"])
     assert cli("lock", path, "--ops", "slice_backward", "--inventory", upgrade)[0] == 0
-    exclusions = check(path, upgrade).table.routes["slice_backward.default"].exclusions
-    assert not any(rule.entry.generic_only for rule in exclusions)
+    own = ["enflame-complex-5.3", "enflame-layouts-5.3"]
+    assert labels(check(path, upgrade).table.routes["slice_backward.default"]) == own
 
 
 def test_an_overlay_adds_to_its_parents_lock_and_both_releases_hold(cli, my, upgrade):
