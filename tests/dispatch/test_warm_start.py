@@ -65,6 +65,11 @@ def test_a_tuner_takes_the_nearest_choice_and_times_nothing(activate, blocks):
     assert blocks(3) == [16]
 
 
+def test_a_choice_may_leave_settings_out(activate, blocks):
+    activate(tuned(("float32", 10, 64)).replace(", num_stages = 3", ""))
+    assert blocks(10) == [64]
+
+
 @on(*BOTH)
 def test_generated_kernels_take_the_tile_until_the_patch_is_undone(target):
     x, seen = torch.arange(5000.0), []

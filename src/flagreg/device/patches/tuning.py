@@ -45,8 +45,14 @@ def chooser(choices: Iterable[Choice], *, always: bool) -> tuners.Chooser:
             listed = by_kernel.get(request.kernel, ())
             nearest = ranked[request] = sorted(listed, key=partial(distance, request))
         # `verify` draws from what the tuner offers, so no other configuration is ever checked.
-        offered = list(map(search.settings, range(len(search.configs))))
-        order = [offered.index(each.config) for each in nearest if each.config in offered]
+        offered = [search.settings(index).items() for index in range(len(search.configs))]
+        # A release may give its configurations more settings than a choice names.
+        order = [
+            index
+            for each in nearest
+            for index, settings in enumerate(offered)
+            if each.config.items() <= settings
+        ]
         return list(dict.fromkeys([*order, *range(len(offered))]))
 
     return choose
