@@ -111,6 +111,21 @@ def adds_a_hair(kernel):
     return lambda x: sys.modules["torch"].nextafter(kernel(x).cpu(), x.cpu() + 99).to(x.device)
 
 
+def shares_a_tuned_kernel(kernel):
+    """For `neg` and `neg_`. Only the second is wrong when a tuner launches it twice."""
+
+    def planted(x):
+        if str(x.dtype) != "torch.float32" or not x.is_contiguous() or not x.numel():
+            return kernel(x)
+        from tuned_negation import negate
+
+        out = x if kernel.__name__.endswith("_") else x.new_empty(x.shape)
+        negate[lambda meta: (-(-x.numel() // meta["BLOCK"]),)](x, out, x.numel())
+        return out
+
+    return planted
+
+
 def _plant(flag_gems):
     plants = dict(plant.split("=") for plant in os.environ["PLANTS"].split())
 

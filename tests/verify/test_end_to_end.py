@@ -88,6 +88,14 @@ def test_each_planted_fault_is_blamed_on_its_own_op(bare, tmp_path):
 
 
 @pytest.mark.long
+def test_an_op_is_tuned_afresh_though_another_has_run_its_kernel(bare, tmp_path):
+    plants = dict.fromkeys(["neg.default", "neg_.default"], "shares_a_tuned_kernel")
+    _, results = verify(bare, tmp_path, "--ops", ",".join(plants), env=planting(tmp_path, plants))
+    assert results["ops"]["neg.default"]["status"] == "passed"
+    assert ("neg_.default", "wrong-result") in blamed(results)
+
+
+@pytest.mark.long
 def test_a_death_that_does_not_recur_blames_no_op_and_is_not_clean(bare, tmp_path):
     env = planting(tmp_path, {"neg.default": "aborts_once"})
     result, results = verify(bare, tmp_path, "--ops", "neg.default", env=env)

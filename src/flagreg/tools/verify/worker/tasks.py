@@ -43,6 +43,8 @@ def _observer(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
             _installed.popitem()[1].close()
         _installed[setup] = _start(worker, setup)
     observer = _installed[setup]
+    # A new draw for each op. `mul_` shares its kernel with `mul`, and needs its own trial launch.
+    observer.accelerator.draw_configs(None)
     observer.accelerator.draw_configs(None if settings.autotune else settings.seed)
     observer.candidates = settings.proposed or {}
     return observer
