@@ -31,6 +31,12 @@ def layer_norm_gradient(device):
     return torch.autograd.grad(F.layer_norm(x, (16,)), x, normal(device, 10, 16).view_as(x))[0]
 
 
+def frozen_batch_norm_gradient(device):
+    """With no weight, CUDA's backward reads the statistics that the forward saved."""
+    x, mean = normal(device, 4, 6, 5).requires_grad_(), normal(device, 6)
+    return torch.autograd.grad(F.batch_norm(x, mean, mean.exp()), x, x.detach())[0]
+
+
 def is_refused(call):
     try:
         call()
@@ -77,6 +83,7 @@ KINDS = {
     ],
     "optional argument": [lambda d: F.rms_norm(normal(d, 3, 8), (8,))],
     "three dimensions": [layer_norm_gradient],
+    "saved for the backward": [frozen_batch_norm_gradient],
     "negative index": [lambda d: normal(d, 7, 3)[torch.tensor([-2, 1, -7]).to(d)]],
     "ignored operand": [
         lambda d: torch.addmv(normal(d, 6) * torch.nan, normal(d, 6, 4), normal(d, 4), beta=0)

@@ -224,6 +224,24 @@ def test_batch_norm_has_gradients_only_for_a_weight_that_it_has(weight, count):
     assert list(found) == list(results)[:count]
 
 
+@pytest.mark.parametrize(
+    ("saved", "wrong"),
+    [
+        ((torch.empty(0), torch.empty(0)), None),
+        ((X[0], torch.full((6,), 0.5)), None),
+        ((X[1], torch.full((6,), 0.5)), "result[1]"),
+        ((X[0], torch.zeros(6)), "result[2]"),
+    ],
+)
+def test_a_frozen_batch_norm_saves_the_running_statistics_or_nothing(saved, wrong):
+    given = {"input": X, "weight": None, "bias": None, "training": False, "momentum": 0.1}
+    given |= {"running_mean": X[0], "running_var": torch.full((6,), 3.0), "eps": 1.0}
+    call = Call("native_batch_norm.default", given)
+    kernel = planted(call.key, lambda native, *args: (native(*args)[0], *map(torch.clone, saved)))
+    found = compare(call, observe(call, CPU, kernel), observe(call, CPU), exact(call))
+    assert (found and found.text.split()[0]) == wrong
+
+
 def test_a_dense_write_to_an_expanded_output_stays_in_guarded_memory():
     scores = torch.randn(20, 30)
     given = {"self": scores, "dim": 1, "half_to_float": False, "out": X[0, :1].expand(20, 30)}

@@ -91,7 +91,7 @@ def defined(call: Call, values: Values) -> Values:
         if name == "native_batch_norm_backward" and call.value("weight") is None:
             unwanted |= {"result[1]", "result[2]"}  # CUDA gives them the absent weight's shape
     elif name in _BATCH_NORMS and not call.value("training"):
-        unwanted = {"result[1]", "result[2]"}
+        values = _with_running_statistics(call, values)
     elif name.startswith("nll_loss") and name.endswith("forward") and call.value("reduction") != 1:
         unwanted = {"result[1]"}  # the total weight, which only a mean divides by
     elif name == "log_sigmoid_forward":  # the rest is a buffer, which only the CPU fills
@@ -108,6 +108,19 @@ def defined(call: Call, values: Values) -> Values:
         saved = {k: v for k, v in values.items() if k in ("result[1]", "result[2]")}
         values |= {k: v.flatten() for k, v in saved.items() if isinstance(v, Tensor)}
     return values
+
+
+def _with_running_statistics(call: Call, values: Values) -> Values:
+    """Gives a frozen batch norm's saved statistics as CUDA's backward takes them.
+
+    It uses those that were saved, and the running ones only where the saved ones are empty.
+    """
+    result = values["result[0]"]
+    dtype = torch.promote_types(result.dtype, torch.float32)
+    mean, variance = (call.value(f"running_{s}").to(result.device, dtype) for s in ("mean", "var"))
+    running = {"result[1]": mean, "result[2]": (variance + call.value("eps")).rsqrt()}
+    running |= {"save_mean": mean, "save_invstd": running["result[2]"]}
+    return values | {k: v for k, v in running.items() if k in values and not values[k].numel()}
 
 
 def with_statistics_narrowed(call: Call, values: Values, reference: Values) -> Values:

@@ -117,6 +117,7 @@ def _ordinary(calls: list[Call]) -> Call:
             not forms.is_pointwise(call.key) or len({tensor.shape for tensor in tensors}) < 2,
             main is None or main.numel() > 1,
             (call.value("eps") or 0) >= 0,
+            call.value("training") is not False,  # a frozen norm computes no statistics
             all(tensor.ndim for tensor in tensors),
             main.ndim if main is not None and re.search(r"\dd", call.key) else 0,  # batched
             len(call.inputs) if len(call.inputs) < 8 else 0,
