@@ -74,7 +74,7 @@ class UNet(nn.Module):
         self.time = nn.Linear(10, 12)
 
     def forward(self, pixel_values: Tensor, steps: Tensor, labels: Tensor) -> Tensor:
-        angles = steps[:, None] * torch.linspace(0, -4, 5).exp()
+        angles = steps[:, None] * torch.linspace(0, -4, 5).exp().to(steps.device)
         time = self.time(torch.cat([angles.sin(), angles.cos()], -1).to(pixel_values.dtype))
         skip = self.first(pixel_values)
         low = self.second(F.max_pool2d(skip, 2)) + time[..., None, None]

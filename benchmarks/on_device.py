@@ -33,6 +33,9 @@ ROW = "{:34} {:>8} {:>6} {:>9} {:>9} {:>9} {:>6}  {}"
 def train(model: nn.Module, batch: families.Batch, device: torch.device | str) -> models.Results:
     """One step with dropout off, so that two devices can be compared."""
     model = copy.deepcopy(model).to(device).eval()
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.train()  # cuDNN has no backward otherwise, and these have no dropout
     getattr(model, "tie_weights", bool)()  # a move to another kind of device unties them
     optimiser = torch.optim.AdamW(model.parameters())
     result = model(**{name: tensor.to(device) for name, tensor in batch.items()})
