@@ -69,8 +69,8 @@ def test_each_bundled_manifest_is_locked_to_the_bundled_inventory(name):
     assert table.unreviewed == ()
 
 
-@pytest.mark.parametrize("name", ["gcu300", "gfx950", "torch-gcu"])
-def test_the_simulated_manifests_are_locked_to_5_3_4_too(name):
+@pytest.mark.parametrize("name", ["gcu300", "gfx950", "sm90", "torch-gcu"])
+def test_the_bundled_manifests_are_locked_to_5_3_4_too(name):
     checked = check(name, Path("5.3.4"))
     assert (checked.problems, checked.table.unreviewed) == ((), ())
 
