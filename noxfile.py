@@ -52,13 +52,16 @@ def add_stack(session: nox.Session) -> None:
         return
     venv = Path(session.virtualenv.location)
     site, cache = next(venv.glob("lib/python*/site-packages")), venv.parent / ".cache"
-    folder, partial = cache / "-".join([site.parent.name, *STACK]), cache / "partial"
+    # Outside a `site-packages`, Hypothesis takes them for our own source, and parses each module.
+    folder = cache / "-".join([site.parent.name, *STACK]) / "site-packages"
+    partial = cache / "partial"
     cache.mkdir(exist_ok=True)
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             shutil.rmtree(partial, ignore_errors=True)
             session.install("--no-compile", "--target", str(partial), *STACK)
+            folder.parent.mkdir(exist_ok=True)
             partial.rename(folder)
     (site / "stack.pth").write_text(f"{folder}\n")
 

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 from support import execute, flagreg
 
 # The kind of fault: an op that has it, a kind of sample that shows it, and part of the finding.
@@ -28,21 +29,34 @@ FAULTS = {
     "a large stride": ("bmm.default", "large-stride", "is wrong"),
     "a large index": ("index.Tensor", "large-index", "is wrong"),
 }
+SLOW = {"native_layer_norm_backward.default", "_weight_norm_interface.default", "bmm.default"}
+SLOW |= {"addmm.default", "normal_.default", "native_dropout.default"}
 
 
-def test_each_kind_is_found_unaided(tmp_path):
-    ops = ",".join({op for op, _, _ in FAULTS.values()})
-    options = "--simulate", "--no-compile", "--no-exclusions", "--workers", 2
-    options += "--json", "-o", tmp_path
-    results = json.loads(flagreg("verify", "sm90", "--ops", ops, *options, timeout=600).stdout)
+def findings(ops, folder):
+    """Verifies some of the ops, and gives the finding for each of their faults."""
+    options = "--ops", ",".join(ops), "--simulate", "--no-compile", "--no-exclusions"
+    options += "--workers", 1, "--json", "-o", folder
+    results = json.loads(flagreg("verify", "sm90", *options, timeout=600).stdout)
 
     def finding(op, kind, text):
         shown = (f for f in results["findings"] if kind in (f["dtype"], *f["kinds"]))
         return next((f for f in shown if f["op"] == op and text in f["detail"]), None)
 
-    assert [fault for fault, how in FAULTS.items() if not finding(*how)] == []
     assert results["incidents"] == []
+    return {fault: finding(*how) for fault, how in FAULTS.items() if how[0] in ops}
 
-    (script := tmp_path / "script.py").write_text(finding(*FAULTS["a missing error"])["reproducer"])
+
+def test_each_kind_is_found_unaided(tmp_path):
+    found = findings({op for op, _, _ in FAULTS.values()} - SLOW, tmp_path)
+    assert [fault for fault in found if not found[fault]] == []
+
+    (script := tmp_path / "script.py").write_text(found["a missing error"]["reproducer"])
     ran = execute(sys.executable, script)
     assert (ran.returncode, "accept" in ran.stderr) == (1, True), ran.stderr
+
+
+@pytest.mark.long
+def test_each_kind_is_found_in_the_ops_that_are_slow_to_simulate(tmp_path):
+    found = findings(SLOW, tmp_path)
+    assert [fault for fault in found if not found[fault]] == []

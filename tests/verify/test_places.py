@@ -1,5 +1,6 @@
 """What `verify` records for the matrix is where a program's calls really run."""
 
+import pytest
 import torch
 from support import flagreg
 
@@ -13,6 +14,7 @@ def test_the_matrix_has_a_column_for_each_dtype_that_is_tested():
     assert sorted(DTYPES) == sorted(generator.DTYPES)
 
 
+@pytest.mark.long
 def test_the_matrix_agrees_with_usage(simulator, tmp_path):
     options = "--simulate", "--workers", 1, "--ops", "tanh.default,tanh.out", "-o", tmp_path
     assert flagreg("verify", "gcu300", *options).returncode == 0
