@@ -3,6 +3,7 @@
 import fcntl
 import importlib.metadata
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
@@ -114,7 +115,12 @@ def lint(session: nox.Session) -> None:
     session.run("mypy")
     session.run("lint-imports")
     session.run("flagreg", "check")
-    session.run("flagreg", "inventory", "--check")
+    # What composite ops call takes a minute to derive, so a `long` test compares that.
+    bundled = json.loads((ROOT / "src/flagreg/ops/inventory.json").read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        tables = Path(folder, "inventory.json")
+        tables.write_text(json.dumps(bundled | {"composites": {}}))
+        session.run("flagreg", "inventory", "--check", "-o", str(tables))
 
 
 @nox.session(default=False)

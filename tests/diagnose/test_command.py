@@ -180,6 +180,7 @@ def test_what_shows_nothing_is_no_clean_bill(diagnose, tmp_path, head, source, o
     assert not (tmp_path / "fix.toml").exists()
 
 
+@pytest.mark.long
 def test_a_missing_command_and_a_missing_device(tmp_path):
     result = flagreg("diagnose", "gcu300", "--", "no-such-program", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")

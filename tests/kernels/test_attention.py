@@ -529,6 +529,7 @@ def test_one_graph_compiles_for_all_sizes(target, backend):
                 compiled(q.requires_grad_(), k, v)
 
 
+@pytest.mark.long
 @on(*BOTH)
 def test_graph_capture_of_a_shape_that_has_not_been_tuned(target):
     sizes = (1, 17, 2100, 3, 1) if target.simulated else (3, 70, 2100, 6, 2)

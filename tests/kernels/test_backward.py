@@ -230,6 +230,7 @@ def sdpa(*tensors, **options):
     return F.scaled_dot_product_attention(*heads_first, enable_gqa=True, **options).transpose(1, 2)
 
 
+@pytest.mark.long
 @on(*BOTH)
 def test_the_route_takes_the_calls_inside_the_envelope_and_no_others(target):
     mask = torch.rand(33, 40) < 0.8

@@ -300,6 +300,7 @@ def test_running_out_is_an_error_at_capture(target, name):
             jobs[2].capture()
 
 
+@pytest.mark.long
 @on(*BOTH)
 @pytest.mark.parametrize("name", POLICIES)
 def test_closing_frees_nothing_that_a_live_graph_uses(target, name):

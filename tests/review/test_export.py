@@ -97,6 +97,7 @@ def test_it_replaces_only_its_own_output(cli, tmp_path):
         assert cli("export", "sm90", "--to", target, "-o", "mine.yaml").status == 0
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gcu300", "sm90"])
 @forked

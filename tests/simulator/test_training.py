@@ -41,6 +41,7 @@ def test_a_scaler_skips_a_step_that_overflows(simulator):
         assert (weight.tolist(), scaler.get_scale()) == ([[expected] * 2] * 2, 2**13)
 
 
+@pytest.mark.long
 def test_bert_trains_in_mixed_precision(activate):
     transformers = pytest.importorskip("transformers")
     act = activate(exclude("native_layer_norm_backward"))

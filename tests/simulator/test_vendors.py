@@ -68,6 +68,7 @@ def test_generic_kernels_never_stand_for_a_vendors_in_silence(tmp_path, monkeypa
         acme.require_its_kernels()
 
 
+@pytest.mark.long
 @forked
 def test_a_vendors_plain_kernels_run_and_the_rest_name_their_extension(tmp_path):
     (path := Path(tmp_path, "mine.toml")).write_text(MTHREADS)

@@ -49,6 +49,7 @@ def test_survey_propose_and_trial(bare, tmp_path, monkeypatch):
     assert summary.text(result).splitlines()[1].startswith("neg_.default")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("rows", "idle"), [(9, ["linear.split-k"]), (1, [])])
 def test_a_route_that_takes_no_call_is_turned_off(overlay, tmp_path, rows, idle):
     route = """

@@ -159,6 +159,7 @@ def test_untested_is_not_passed(bare, tmp_path):
     assert "UNTESTED _grouped_mm.default: RuntimeError: Expected mat_a" in result.stdout
 
 
+@pytest.mark.long
 def test_own_calls_scratch_memory_and_thin_coverage(bare, tmp_path):
     plants = {
         "abs.default": "wrong_at_width_37",
@@ -180,6 +181,7 @@ def test_own_calls_scratch_memory_and_thin_coverage(bare, tmp_path):
     assert "THIN, by calls judged: sin.default (float16 0 of " in result.stdout
 
 
+@pytest.mark.long
 def test_a_revision_with_no_change_says_that_nothing_was_tested(bare, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Add a manifest"]):
