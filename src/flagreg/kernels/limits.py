@@ -1,16 +1,21 @@
 """`flagreg.limits`."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from flagreg.dispatch import vendored
+from flagreg.manifest.tiles import Tile
 
 
 class Limits(NamedTuple):
-    grid: tuple[int, ...] | None
-    compiler_cannot: tuple[str, ...]
+    grid: tuple[int, ...] | None = None
+    compiler_cannot: tuple[str, ...] = ()
+    libdevice: tuple[str, ...] | None = None
+    tiles: Mapping[str, tuple[Tile, ...]] = {}
 
 
 def limits() -> Limits:
-    """The active manifest's `device.grid-limits` and `device.compiler-cannot`, for a kernel."""
-    device = vendored.active.device
-    return Limits(device.grid_limits, device.compiler_cannot) if device else Limits(None, ())
+    """What the active manifest's `[device]` says of the chip, for a kernel to keep to."""
+    if (device := vendored.active.device) is None:
+        return Limits()
+    return Limits(device.grid_limits, device.compiler_cannot, device.libdevice, device.tiles)

@@ -35,7 +35,7 @@ def shipped(name: str) -> Path:
 
 def bundled() -> dict[str, Path]:
     """The manifests that ship with flagreg, by name."""
-    return {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
+    return dict(sorted((path.stem, path) for path in shipped("configs").glob("*.toml")))
 
 
 def find(reference: Reference, relative_to: Path = Path()) -> Path:
@@ -230,7 +230,10 @@ def _merge_section(name: str, model: Any, result: Draft, *, whole: bool) -> Any:
             problem = source.problem((name,), f"`{name}` must be one table", f"write [{name}]")
             result.problems.append(problem)
             return None
+        tiles = merged.get("tiles"), own.get("tiles")
         merged |= own
+        if isinstance(tiles[0], dict) and isinstance(tiles[1], dict):
+            merged["tiles"] = tiles[0] | tiles[1]  # tuning one template keeps the others' tiles
         final = whole and source is result.sources[-1] and not broken
         if final and not merged:
             suggestion = f'add it, or inherit it with extends = "{next(iter(bundled()))}"'

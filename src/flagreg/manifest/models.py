@@ -24,13 +24,14 @@ from flagreg.manifest.lock import Lock
 from flagreg.manifest.patches import Patch
 from flagreg.manifest.repairs import AtenKernel
 from flagreg.manifest.source import Location, Source
+from flagreg.manifest.tiles import Tile
 
 SCHEMA_VERSION = 1
 
 PROVIDERS = {"flag_gems": "FlagGems"}
 """The name of each provider's folder in `flagreg.providers`, and its name in messages."""
 
-CompilerLimit = Literal["int64-widening", "float-modulo"]
+CompilerLimit = Literal["int64-widening", "float-modulo", "64-bit-arguments", "tuple-arguments"]
 
 
 def _three_axes(limits: tuple[int, ...]) -> tuple[int, ...]:
@@ -74,6 +75,12 @@ class Device(Model):
     )
     grid_limits: GridLimits | None = Field(
         None, description="The most programs that a launch may have along x, y and z."
+    )
+    libdevice: tuple[Name, ...] | None = Field(
+        None, description="The libdevice functions that its compiler has. By default, all."
+    )
+    tiles: dict[Id, tuple[Tile, ...]] = Field(
+        {}, description="By template. A launch takes the first tile whose `when` holds."
     )
 
     def refuses(self, grid: tuple[int, ...]) -> bool:
