@@ -101,19 +101,33 @@ def test_sitecustomize_still_runs_and_torch_is_not_imported(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("mark = 'theirs'")
     source = "import sys, sitecustomize as s; print(s.mark, {'torch', 'flagreg'} & {*sys.modules})"
     result = simulate(sys.executable, "-c", source, env=on_path(tmp_path))
-    assert (result.returncode, result.stdout) == (0, "theirs set()\n")
+    assert (result.returncode, result.stdout) == (1, "theirs set()\n")
     assert "never applied: no process imported torch" in result.stderr
 
 
 @pytest.mark.long
-def test_without_the_stack_the_program_runs_unless_strict():
+def test_without_the_stack_the_program_runs_only_with_no_strict():
     command = ("--", sys.executable, "-c", "import torch; print('ran')")
-    result = flagreg("run", "gcu300", *command)
+    result = flagreg("run", "gcu300", "--no-strict", *command)
     assert (result.returncode, result.stdout) == (0, "ran\n")
     assert "gcu300 is inactive: the Triton plugin is not installed" in result.stderr
-    result = flagreg("run", "gcu300", "--strict", *command)
+    result = flagreg("run", "gcu300", *command)
     assert (result.returncode, result.stdout) == (1, "")
     assert "Traceback" not in result.stderr
+    assert "--no-strict" in result.stderr
+
+
+@pytest.mark.parametrize(("options", "status"), [((), 1), (["--strict"], 1), (["--no-strict"], 0)])
+def test_a_command_that_never_applies_the_manifest_fails(options, status):
+    result = flagreg("run", "gcu300", *options, "--", "true")
+    assert (result.returncode, "never applied" in result.stderr) == (status, True)
+
+
+def test_a_program_cannot_hide_that_activation_failed():
+    source = "try: import torch\nexcept SystemExit: pass"
+    result = flagreg("run", "gcu300", "--", sys.executable, "-c", source)
+    assert result.returncode == 1
+    assert re.search(r"process \d+: cannot activate gcu300: the Triton plugin", result.stderr)
 
 
 def test_an_invalid_manifest_stops_the_command(overlay):

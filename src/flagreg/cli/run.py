@@ -33,8 +33,8 @@ def run(
         typer.Option("--report", help="Print which ops ran where, and rank what left the device."),
     ] = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail if the manifest cannot be activated.")
-    ] = False,
+        bool, typer.Option(help="Fail if a process cannot apply the manifest, or none does.")
+    ] = True,
     no_exclusions: NoExclusionsOption = False,
     defect: DefectOption = None,
     usage: Annotated[

@@ -64,7 +64,9 @@ def _activate(settings: Settings) -> None:
     if not activation.active:
         print(f"flagreg: {activation.report()}", file=sys.stderr)
         reports.write(inactive=activation.report())
-    elif settings["record"]:
+        return
+    reports.write(applied=True)
+    if settings["record"]:
         _report_at_exit(activation)
 
 
@@ -75,7 +77,7 @@ def _report_at_exit(activation: Activation) -> None:
         # A forked worker that ran no op, such as a data loader, has nothing to say.
         calls = activation.usage()
         if os.getpid() == owner or calls["calls"] or activation.stats():
-            reports.write(summary=activation._summary(), usage=calls)
+            reports.write(applied=True, summary=activation._summary(), usage=calls)
 
     os.register_at_fork(after_in_child=activation._restart_counts)
     exits.before_leaving(report)

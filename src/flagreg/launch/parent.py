@@ -22,9 +22,19 @@ def environment(settings: Settings, folder: str) -> dict[str, str]:
     }
 
 
-def never_applied(settings: Settings) -> str:
+def unapplied(settings: Settings, left: list[reports.Report]) -> str | None:
+    """Why a command did not run under its manifest, given its processes' reports.
+
+    Its exit status does not tell: a script or a thread can outlive a failed activation.
+    """
+    for report in left:
+        if report.failure:
+            return f"{report.name}: {report.failure}"
+    if any(report.applied for report in left):
+        return None
     needed = "imported torch" + " and used CUDA" * settings["wait_for_cuda"]
-    return f"the manifest was never applied: no process {needed} with flagreg on its PYTHONPATH"
+    cause = "finished activating" if left else f"{needed} with flagreg on its PYTHONPATH"
+    return f"the manifest was never applied: no process {cause}"
 
 
 def run(command: list[str], settings: Settings) -> tuple[int, list[reports.Report]]:
@@ -37,9 +47,14 @@ def run(command: list[str], settings: Settings) -> tuple[int, list[reports.Repor
             return 127 if isinstance(error, FileNotFoundError) else 126, []
         status = _wait(process)
         left = reports.read(folder)
-    if not left:
-        say(never_applied(settings))
-    return status or int(settings["strict"] and not left), left
+    problem = unapplied(settings, left)
+    # A process that could not activate has said why, and has usually ended the command.
+    if problem and not (left and (status or not settings["strict"])):
+        say(problem)
+    if problem and settings["strict"]:
+        say("to run a command even so, pass --no-strict")
+        return status or 1, left
+    return status, left
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

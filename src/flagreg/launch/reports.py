@@ -16,6 +16,8 @@ from flagreg.review.usage.summary import Summary
 class Report(BaseModel):
     process: int
     rank: str | None
+    applied: bool = False
+    """Whether the manifest took effect in it."""
     failure: str | None = None
     """Why it could not activate, if that ended it."""
     inactive: str | None = None

@@ -164,13 +164,12 @@ class Program:
                 raise CannotStart(f"cannot run `{self.command[0]}`: {error.strerror}") from None
 
     def _require_activation(self, run: Run, left: list[reports.Report]) -> None:
-        if not left:
-            ending = f"; {run.outcome()}" if run.failed else ""
-            raise Inconclusive(parent.never_applied(self.settings) + ending)
         for report in left:
             if cause := report.failure:
                 hint = "; --simulate uses the simulator" * (not self.settings["simulate"])
                 raise Inconclusive(cause + hint)
+        if problem := parent.unapplied(self.settings, left):
+            raise Inconclusive(problem + (f"; {run.outcome()}" if run.failed else ""))
 
 
 def _watch(
