@@ -163,7 +163,9 @@ def _encoded(descriptor: Any, described: Any) -> bytes:
 
     if not hasattr(nvidia, "PyCUtensorMap"):
         raise _Unknown
-    encoded = nvidia.make_tensordesc_arg(descriptor, described)[0]
+    # From Triton 3.8 it also takes the launch's other arguments, which only AMD's backend reads.
+    unread = [None] * (nvidia.make_tensordesc_arg.__code__.co_argcount - 2)
+    encoded = nvidia.make_tensordesc_arg(descriptor, described, *unread)[0]
     if type(encoded).__basicsize__ != 2 * _TENSOR_MAP:  # a header, padded, and then the map
         raise _Unknown
     return ctypes.string_at(id(encoded) + _TENSOR_MAP, _TENSOR_MAP)
