@@ -107,8 +107,13 @@ def test_a_whole_stack_is_activated_by_the_same_path(simulator, tmp_path, monkey
     monkeypatch.setenv("TRITON_GCU_PATH", str(tmp_path))
     libentry = sys.modules["flag_gems.utils.libentry"]
     monkeypatch.setattr(libentry, "minor_version", 7)
-    with pytest.warns(flagreg.FlagregWarning, match=r"supports Triton up to 3\.6"):
-        act = flagreg.activate("gcu300", record=True, strict=True)
-    with act:
+    stock = libentry.LibEntry.run
+    with pytest.raises(flagreg.ActivationError, match=r"supports Triton up to 3\.6"):
+        flagreg.activate("gcu300", strict=True)
+    with pytest.warns(flagreg.FlagregWarning, match="cannot activate"):
+        assert not flagreg.activate("gcu300").active
+    assert libentry.LibEntry.run is stock
+    monkeypatch.setattr(libentry, "minor_version", 6)
+    with flagreg.activate("gcu300", record=True, strict=True) as act:
         assert torch.tensor([-1.0]).to(act.device).abs().item() == 1
     assert act.stats()["abs.default"]["kernel"] == 1

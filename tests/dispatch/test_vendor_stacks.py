@@ -76,9 +76,11 @@ def benchmark(launch, quantiles=(), **options):
 
 def install_driver():
     """Sets up a vendor's stack in this process. Returns the list of its launches."""
+    from flagreg.providers.flag_gems import launching
     from flagreg.sim import backend
     from flagreg.sim.host import Host
 
+    launching.relaunch_problem = lambda: None  # this driver's launcher takes any arguments
     backend.register(host := Host("flagos", (8, 0)))
     triton.runtime.driver.set_active(driver := Driver(host))
     triton.runtime.autotuner.do_bench = benchmark  # Triton 3.1 does not ask the driver

@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from flagreg.compat.changes import Changes
+
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
@@ -49,6 +51,29 @@ def may_have_gpu() -> bool:
 def after_cuda_starts(callback: Callable[[], object]) -> None:
     """Calls back now if CUDA is initialised, or else as part of its initialisation."""
     torch.cuda._lazy_call(callback)
+
+
+def let_checkpoints_save_generators(host: Any, changes: Changes) -> None:
+    """Gives a device's module what `torch.utils.checkpoint` needs to draw the same numbers again.
+
+    Unless the module has a true `_initialized`, a recomputed dropout silently has another mask.
+    """
+    if hasattr(host, "_initialized"):
+        return
+
+    def generator(device: Any) -> Any:
+        index = device if device is None or isinstance(device, int) else torch.device(device).index
+        return host.default_generators[host.current_device() if index is None else index]
+
+    def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+        generator(device).set_state(state)
+
+    if not hasattr(host, "get_rng_state"):
+        if not hasattr(host, "default_generators"):
+            return  # it has no generator, so its random ops use the CPU's, which is always saved
+        changes.set(host, "get_rng_state", lambda device=None: generator(device).get_state())
+        changes.set(host, "set_rng_state", set_rng_state)
+    changes.set(host, "_initialized", True)
 
 
 def _keyset(*names: str) -> Any:

@@ -40,6 +40,11 @@ def _bind(
     return (function, target, str(specialisation), str(settings)), specialise
 
 
+def has_block_pointers() -> bool:
+    """Whether a block pointer is a type of the IR. Triton 3.8 emulates them, and 3.9 has none."""
+    return hasattr(ir.builder, "create_make_block_ptr")
+
+
 def target_of(arch: str) -> Any:
     if arch.startswith("gfx"):
         return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)

@@ -21,6 +21,7 @@ Trial = Callable[[Callable[[], None]], None]
 # larger bound is for operands that fill such a tile.
 _QUICK_VOLUMES = (2**14, 2**16)
 _LARGE_OPERAND = 2**12
+_MOST_RESULTS = 4096
 _WIDE = ("torch.float32", "torch.float64")
 
 
@@ -146,9 +147,17 @@ def _steered(stock: Callable[..., Any]) -> Callable[..., Any]:
                 return _run_untimed(stock, tuner, args, kwargs)
             if drawing and (config := _drawn(drawing, tuner, args, kwargs)):
                 return _run_as(stock, tuner, args, kwargs, configs=[config])
+            _trim(tuner.cache)
         return stock(tuner, *args, **kwargs)
 
     return run
+
+
+def _trim(results: Any) -> None:
+    """Drops a tuner's oldest result once it has too many. FlagGems' tuner keeps them on disk."""
+    if isinstance(results, dict) and len(results) > _MOST_RESULTS:
+        with suppress(RuntimeError):  # another thread has just added one
+            results.pop(next(iter(results)), None)
 
 
 def _variant(tuner: Any, args: Args, **attributes: Any) -> Any:

@@ -105,9 +105,14 @@ class Accelerator:
     def before_import(self, changes: Changes) -> None:
         """Runs before the provider is imported, ahead of the manifest's patches."""
 
-    def after_import(self) -> str | None:
-        """Runs once the provider is imported. Returns a warning for the user, if there is one."""
-        return self.provider.warning()
+    def after_import(self) -> None:
+        """Runs once the provider is imported."""
+
+    def check_stack(self) -> str | None:
+        """Raises if the provider is known not to work with this Triton. May return a warning."""
+        if problem := self.provider.launch_problem():
+            raise ActivationError(problem)
+        return None
 
     def is_own_error(self, error: Exception) -> bool:
         """Whether an error from a kernel is the simulator's doing, and not the kernel's."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from flagreg.aten.names import family
-from flagreg.compat import ops, registration, tuners
+from flagreg.compat import deprecations, ops, registration, torch_runtime, tuners
 from flagreg.compat.changes import Changes
 from flagreg.device import patches, warm_cache
 from flagreg.device.accelerator import Accelerator
@@ -83,6 +83,8 @@ class Installation:
     def install(self) -> None:
         try:
             self.load_provider()
+            self.warning = self.accelerator.check_stack()
+            torch_runtime.let_checkpoints_save_generators(self.accelerator.host, self._undoable())
             if self._vendored.manifest is None:
                 self._vendored = Registry.of(self.manifest, self.accelerator)
             sees_errors = self._observer and self._observer.sees_errors
@@ -132,8 +134,9 @@ class Installation:
         self.accelerator.before_import(self._undoable())
         self._patch("before-import")
         self.accelerator.warmed = warm_cache.start(self.accelerator, self._undoable())
+        deprecations.silence(self._undoable(), self.provider.owns_warning)
         self.provider.load()
-        self.warning = self.accelerator.after_import()
+        self.accelerator.after_import()
 
     def _undoable(self) -> Changes:
         self._undo.callback((changes := Changes()).undo)

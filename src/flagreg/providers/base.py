@@ -92,9 +92,17 @@ class Provider(ABC):
         """The modules of a host or of Triton that the vendor's own kernels import."""
         return []
 
-    def warning(self) -> str | None:
-        """Why the library is expected to fail with the installed Triton."""
+    def launch_problem(self) -> str | None:
+        """Why the library cannot launch the installed Triton's binaries on a real device."""
         return None
+
+    def language_problem(self) -> str | None:
+        """Why some of the library's kernels do not compile with the installed Triton."""
+        return None
+
+    def owns_warning(self, file: str) -> bool | None:
+        """Whether a call from this file is the library's doing. None leaves it to the caller."""
+        return Path(file).is_relative_to(self.root)
 
     def direct_calls(self, functions: Iterable[Function]) -> dict[Function, set[Function]]:
         """For each of these kernels, the others that it calls without the dispatcher."""
@@ -134,7 +142,7 @@ class Provider(ABC):
         """Points generic kernels' direct calls at the vendor's versions."""
 
     def guard_launch_caches(self, changes: Changes) -> None:  # noqa: B027
-        """Keeps the library from relaunching a kernel of another configuration or signature."""
+        """Bounds the library's launch caches, and keeps a launch from getting a wrong binary."""
 
     def use_pointwise_tile(self, changes: Changes, tile: int) -> None:  # noqa: B027
         """Gives each program of the library's generated pointwise kernels so many elements."""
@@ -142,4 +150,4 @@ class Provider(ABC):
     def prepare_replay(  # noqa: B027
         self, changes: Changes, capacity: int, wrap: PointwiseWrapper
     ) -> None:
-        """Bounds the library's launch caches, and wraps the calls of its generated kernels."""
+        """Sizes the library's launch caches, and wraps the calls of its generated kernels."""

@@ -206,18 +206,14 @@ def _adapt_pinning(aten: torch.library.Library) -> None:
 def _adapt_accelerator(host: Host) -> None:
     """Points `torch.accelerator` at the host. A device guard in Python cannot do that."""
 
-    def set_device(index: int) -> None:
-        if index >= 0:
-            host.set_device(index)
-
     def exchange(index: int) -> int:
         before = host.current_device()
-        set_device(index)
+        host.set_device(index)
         return before
 
     functions = {
         "getDeviceIndex": host.current_device,
-        "setDeviceIndex": set_device,
+        "setDeviceIndex": host.set_device,
         "exchangeDevice": exchange,
         "maybeExchangeDevice": exchange,
         "synchronizeDevice": host.synchronize,

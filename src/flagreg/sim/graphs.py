@@ -65,7 +65,7 @@ class Stream(torch.Stream):
         refuse_under_capture("synchronising")
 
 
-_DEFAULT_STREAM = Stream()
+DEFAULT_STREAM = Stream()
 
 
 class _Address:
@@ -205,7 +205,7 @@ def set_stream(stream: Stream | None) -> None:
 
 
 def current_stream() -> Stream:
-    return getattr(_thread, "stream", None) or _DEFAULT_STREAM
+    return getattr(_thread, "stream", None) or DEFAULT_STREAM
 
 
 def recording() -> Recording | None:

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -29,10 +29,11 @@ class Host(ModuleType):
         super().__init__(f"torch.{name}")
         self.name, self._capability = name, capability
         self._thread = threading.local()
+        self._initialized = True  # checkpointing saves the generators only if this is true
         self.default_generators = tuple(map(self.Generator, range(DEVICES)))
         self.Event: Any = wall_clock(self)
         self._DeviceGuard = self.device
-        self.Stream, self.stream = graphs.Stream, graphs.on_stream
+        self.Stream = graphs.Stream
         self.CUDAGraph, self.graph = graphs.Graph, graphs.capturing
 
     def packed_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -52,7 +53,9 @@ class Host(ModuleType):
         return getattr(self._thread, "index", 0)
 
     def set_device(self, device: Any) -> None:
-        self._thread.index = self.index(device)
+        """Makes a device current. As for CUDA, a negative index changes nothing."""
+        if not (isinstance(device, int) and device < 0):
+            self._thread.index = self.index(device)
 
     @contextmanager
     def device(self, device: Any) -> Iterator[None]:
@@ -72,6 +75,12 @@ class Host(ModuleType):
     def is_initialized(self) -> bool:
         return True
 
+    def init(self) -> None:
+        """Does nothing, since the device is ready from the start."""
+
+    def empty_cache(self) -> None:
+        """Does nothing, since memory is freed with its tensor."""
+
     def _is_in_bad_fork(self) -> bool:
         return False
 
@@ -82,6 +91,13 @@ class Host(ModuleType):
 
     def current_stream(self, device: Any = None) -> graphs.Stream:
         return graphs.current_stream()
+
+    def default_stream(self, device: Any = None) -> graphs.Stream:
+        return graphs.DEFAULT_STREAM
+
+    def stream(self, stream: graphs.Stream | None) -> AbstractContextManager[None]:
+        """Makes a stream current for a block. None keeps the current one."""
+        return graphs.on_stream(stream or graphs.current_stream())
 
     def set_stream(self, stream: Any) -> None:
         """Makes a stream current. A plain `torch.Stream` stands for the default one."""
@@ -100,11 +116,33 @@ class Host(ModuleType):
         for generator in self.default_generators:
             generator.manual_seed(seed)
 
+    def seed(self) -> None:
+        self._get_generator(None).seed()
+
+    def seed_all(self) -> None:
+        self.manual_seed_all(self._get_generator(None).seed())
+
+    def initial_seed(self) -> int:
+        return self._get_generator(None).initial_seed()
+
+    def _get_generator(self, device: Any) -> torch.Generator:
+        return self.default_generators[self.index(device)]
+
     def get_rng_state(self, device: Any = None) -> Any:
-        return self.default_generators[self.index(device)].get_state()
+        return self._get_generator(device).get_state()
 
     def set_rng_state(self, state: torch.Tensor, device: Any = None) -> None:
-        self.default_generators[self.index(device)].set_state(state)
+        self._get_generator(device).set_state(state)
+
+    def get_rng_state_all(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self.default_generators]
+
+    def set_rng_state_all(self, states: Iterable[torch.Tensor]) -> None:
+        for index, state in enumerate(states):
+            self.set_rng_state(state, index)
+
+    def is_bf16_supported(self, including_emulation: bool = True) -> bool:
+        return True
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]

@@ -98,6 +98,9 @@ class Simulator(Accelerator):
         if self._is_renamed:
             machine.current().pose_as_cuda(self.provider)
 
+    def check_stack(self) -> str | None:
+        return self.provider.language_problem()  # its launches take either form of arguments
+
     def is_own_error(self, error: Exception) -> bool:
         from flagreg.compat.triton_hooks import is_compile_error
 

@@ -4,8 +4,11 @@ import ast
 import inspect
 import sys
 import textwrap
-from functools import partial, wraps
+import threading
+from collections.abc import Hashable
+from functools import cache, partial, wraps
 from typing import Any
+from weakref import WeakValueDictionary
 
 from flagreg.compat import modules
 from flagreg.compat.changes import Changes
@@ -13,6 +16,9 @@ from flagreg.providers.base import PointwiseWrapper
 
 _LIBENTRY = "flag_gems.utils.libentry"
 _POINTWISE = "flag_gems.utils.pointwise_dynamic"
+_DESCRIPTOR = "TensorDescriptor"
+_CAPACITY = 1024
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 def _find(module: str, name: str) -> Any:
@@ -21,7 +27,7 @@ def _find(module: str, name: str) -> Any:
     return found
 
 
-def triton_problem() -> str | None:
+def relaunch_problem() -> str | None:
     """Why FlagGems' cached relaunch will pass the wrong arguments to this Triton's kernels."""
     source = textwrap.dedent(inspect.getsource(_find(_LIBENTRY, "LibEntry").run))
     version = _find(_LIBENTRY, "major_version"), _find(_LIBENTRY, "minor_version")
@@ -31,68 +37,97 @@ def triton_problem() -> str | None:
                 ops=[*_, ast.LtE()], comparators=[*others, ast.Constant(int(newest))]
             ) if ast.unparse([node.left, *others][-1]) == "minor_version" and version > (3, newest):
                 return (
-                    f"expect FlagGems to fail on Triton {modules.version('triton')}: "
-                    f"its cached relaunch supports Triton up to 3.{newest}"
+                    f"FlagGems passes the wrong arguments to Triton {modules.version('triton')} "
+                    f"when it launches a kernel again; it supports Triton up to 3.{newest}"
                 )
     return None
+
+
+def block_pointer_problem() -> str | None:
+    """Why FlagGems' generated pointwise kernels will not compile with this Triton."""
+    from flagreg.compat import triton_ir
+
+    config = _find("flag_gems.utils.codegen_config_utils", "get_codegen_config")()
+    if triton_ir.has_block_pointers() or not config.prefer_block_pointer:
+        return None
+    return (
+        f"FlagGems' pointwise kernels use block pointers, which Triton {modules.version('triton')} "
+        "no longer has in that form; install triton<3.8"
+    )
 
 
 def _forget(entry: Any) -> None:
     # Another thread may be reading the old tables.
     entry.kernel_cache = tuple({} for _ in entry.kernel_cache)
+    if hasattr(entry, "_cpu_cache"):
+        entry._cpu_cache = {}
 
 
-def follow_tuners(changes: Changes) -> None:
-    """Empties a kernel's table of launches after a guessed configuration, or in a new epoch."""
-    from flagreg.compat import tuners
+def guard_cache(changes: Changes) -> None:
+    """Keeps each kernel's table of launches small, and each hit in it right.
+
+    FlagGems keys the table by exact sizes, never shrinks it, and leaves things out of the key that
+    Triton compiles in. So after `x * True` it would run `x * 10` on a kernel for one bit, and on an
+    AMD GPU it would read a table of 3 GiB with the 32-bit offsets that served a small one.
+    """
+    from flagreg.compat import specialisation, triton_launch, tuners
 
     entry = _find(_LIBENTRY, "LibEntry")
-    run, thread = entry.run, tuners.thread
+    run, key, tuning = entry.run, entry.key, tuners.thread
+    launch = threading.local()
+    of_pointers = cache(specialisation.of_pointers)  # not yet, since it starts the driver
+
+    def describe(argument: Any) -> Hashable:
+        if (kind := type(argument)) in _PLAIN:
+            return kind
+        if hasattr(argument, "data_ptr"):
+            return of_pointers()(argument)
+        if isinstance(argument, tuple):
+            return tuple(map(describe, argument))
+        if triton_launch.is_descriptor(argument):
+            return argument.base.dtype, getattr(argument, "round_f32_to_tf32", None)
+        return kind
 
     @wraps(run)
-    def following(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(self, "flagreg_epoch", 0) != tuners.epoch:
             self.flagreg_epoch = tuners.epoch
             _forget(self)
-        guesses = thread.guesses
+        if _size(self) > self.flagreg_capacity:
+            _forget(self)
+        # `key` gets descriptors without their dtypes.
+        launch.descriptors = tuple(describe(a) for a in args if type(a).__name__ == _DESCRIPTOR)
+        guesses = tuning.guesses
         try:
             return run(self, *args, **kwargs)
         finally:
-            if thread.guesses != guesses:
+            if tuning.guesses != guesses:  # the configuration was only good enough for a capture
                 _forget(self)
 
-    changes.set(entry, "run", following)
-
-
-def separate_bools(changes: Changes) -> None:
-    """Keys each kernel's launches by the types of their numbers.
-
-    FlagGems takes a bool for an int32, so after `x * True` it runs `x * 10` on the kernel that was
-    compiled for one bit, and gives 0.
-    """
-    entry = _find(_LIBENTRY, "LibEntry")
-    key = entry.key
-
     @wraps(key)
-    def typed(self: Any, specialised: Any, others: Any, constants: Any) -> Any:
-        return *key(self, specialised, others, constants), *map(type, others)
+    def whole_key(self: Any, specialised: Any, others: Any, constants: Any) -> Any:
+        return (
+            key(self, specialised, others, constants),
+            getattr(launch, "descriptors", ()),
+            *map(describe, specialised),
+            *map(type, (*others, *constants)),
+        )
 
-    changes.set(entry, "key", typed)
+    changes.set(entry, "run", guarded)
+    changes.set(entry, "key", whole_key)
+    bound_cache(changes, _CAPACITY)
+    # It holds an object for each tuning key. They only point at the database, and are made anew.
+    changes.set(_find(_LIBENTRY, "libcache"), "benchmark_cache_pool", WeakValueDictionary())
 
 
-def bound_caches(changes: Changes, most: int) -> None:
-    """Bounds each kernel's table of launches, which is keyed by exact sizes and never shrinks."""
+def _size(entry: Any) -> int:
+    return sum(map(len, entry.kernel_cache)) + len(getattr(entry, "_cpu_cache", ()))
+
+
+def bound_cache(changes: Changes, most: int) -> None:
+    """Sets how many launches of each kernel are remembered, once `guard_cache` is in place."""
     entry = _find(_LIBENTRY, "LibEntry")
-    key = entry.key
-
-    # Each launch asks for its key before it reads the table, and `run` would cost more to wrap.
-    @wraps(key)
-    def bounded(self: Any, specialised: Any, others: Any, constants: Any) -> Any:
-        if sum(map(len, self.kernel_cache)) > most:
-            _forget(self)
-        return key(self, specialised, others, constants)
-
-    changes.set(entry, "key", bounded, f"remembers at most {most} launches of each kernel")
+    changes.set(entry, "flagreg_capacity", most, f"at most {most} launches of each kernel")
 
 
 def use_tile(changes: Changes, tile: int) -> None:

@@ -130,8 +130,17 @@ class FlagGems(Provider):
     def vendors_imports(self) -> list[str]:
         return Vendor(self._backends / f"_{self.spec.vendor}").imports
 
-    def warning(self) -> str | None:
-        return launching.triton_problem()
+    def launch_problem(self) -> str | None:
+        return launching.relaunch_problem()
+
+    def language_problem(self) -> str | None:
+        return launching.block_pointer_problem()
+
+    def owns_warning(self, file: str) -> bool | None:
+        path = Path(file)
+        if path == self.root / "utils" / "libentry.py":  # a user's kernel may go through it too
+            return None
+        return path.is_relative_to(self.root) or path.parent.name == "code_cache"
 
     def missed(self, variable: str) -> bool:
         return bool(self.imported) and variable not in (_environment_at_import or os.environ)
@@ -175,12 +184,11 @@ class FlagGems(Provider):
         rebinding.rebind(changes, list(self.loaded_modules()), self._overridden())
 
     def guard_launch_caches(self, changes: Changes) -> None:
-        launching.follow_tuners(changes)
-        launching.separate_bools(changes)
+        launching.guard_cache(changes)
 
     def use_pointwise_tile(self, changes: Changes, tile: int) -> None:
         launching.use_tile(changes, tile)
 
     def prepare_replay(self, changes: Changes, capacity: int, wrap: PointwiseWrapper) -> None:
-        launching.bound_caches(changes, capacity)
+        launching.bound_cache(changes, capacity)
         launching.wrap_pointwise(changes, wrap)

@@ -21,6 +21,7 @@ from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Kwargs
 from flagreg.compat.torch_runtime import tree_leaves
 from flagreg.compat.triton_launch import tensor_behind
+from flagreg.dispatch.operands import span
 from flagreg.manifest.models import Device
 from flagreg.sim import graphs
 from flagreg.sim.faults import DeviceFault
@@ -39,6 +40,7 @@ from flagreg.sim.interpreter.builder import handle_of
 # The block volume at which a program's arithmetic takes as long as interpreting its statements.
 _BREAK_EVEN = 2**14
 _STEPS_FOR_A_TRIAL = 4000
+_BUFFER_BYTES = 2**31
 _BEFORE_ARGUMENTS = 5  # a launcher takes the function, two kinds of metadata and two hooks
 
 
@@ -54,6 +56,13 @@ class _Compiled(CompiledKernel):  # type: ignore[misc]
         self._interpreter, self._options = interpreter, options
         self._constants = {p.name: arguments[p.name] for p in function.params if p.is_constexpr}
         self._bools = [name for name, value in arguments.items() if type(value) is bool]
+        # AMD's compiler addresses a small storage with 32-bit offsets.
+        found = {name: tensor_behind(value) for name, value in arguments.items()}
+        self._narrow = [
+            name
+            for name, tensor in (found.items() if str(interpreter.arch).startswith("gfx") else ())
+            if tensor is not None and tensor.untyped_storage().nbytes() < _BUFFER_BYTES
+        ]
 
     def _init_handles(self) -> None:
         pass
@@ -79,6 +88,11 @@ class _Compiled(CompiledKernel):  # type: ignore[misc]
         arguments = self._constants | dict(zip(names, args, strict=True))
         # A parameter that was compiled for a bool keeps one bit of an integer, as on an H100.
         arguments |= {n: bool(arguments[n] & 1) for n in self._bools if type(arguments[n]) is int}
+        for name in self._narrow:
+            if isinstance(tensor := arguments[name], torch.Tensor) and (
+                span(tensor.shape, tensor.stride()) * tensor.element_size() >= _BUFFER_BYTES
+            ):
+                raise DeviceFault(f"{self.name} was compiled for a `{name}` of less than 2 GiB")
         self._interpreter.launch(self.function, grid, arguments, self._options)
 
 
