@@ -1,5 +1,6 @@
 """Reads versioned JSON files, and writes files atomically."""
 
+import errno
 import hashlib
 import json
 import os
@@ -72,6 +73,10 @@ def staged(path: Path) -> Iterator[Path]:
     """
     with writing(path):
         target = Path(os.path.realpath(path))
+        if target.exists() and not os.access(target, os.W_OK):  # a rename would ignore its mode
+            raise PermissionError(errno.EACCES, "it is read-only")
+        if target.parent.exists() and not os.access(target.parent, os.W_OK):
+            raise PermissionError(errno.EACCES, "its folder is read-only")
         # The name is cut, so that the draft's is never too long where the file's is not.
         draft = target.with_name(f".{target.name[:48]}.{os.getpid()}.tmp")
         try:
@@ -85,13 +90,10 @@ def staged(path: Path) -> Iterator[Path]:
 
 def replace(path: Path, content: bytes) -> None:
     """Writes a file whole, or else leaves it as it was and raises `WriteError`."""
-    with writing(path), nullcontext(path) if _stays_in_place(path) else staged(path) as file:
+    with writing(path), nullcontext(path) if _is_stream(path) else staged(path) as file:
         file.write_bytes(content)
 
 
-def _stays_in_place(path: Path) -> bool:
-    """Whether a rename must not or cannot replace a path: a device, a pipe, or a protected file."""
-    if not path.exists():
-        return False
-    is_stream = not path.is_file() or path.parent in _DESCRIPTORS
-    return is_stream or not all(os.access(p, os.W_OK) for p in (path, path.resolve().parent))
+def _is_stream(path: Path) -> bool:
+    """Whether a path is a device, a pipe or an open descriptor, which a rename must not replace."""
+    return path.exists() and (not path.is_file() or path.parent in _DESCRIPTORS)

@@ -89,3 +89,21 @@ def test_a_link_a_mode_and_a_long_name_are_kept(tmp_path):
     (link := tmp_path / "link").symlink_to(target)
     files.replace(link, b"text")
     assert (target.read_text(), target.stat().st_mode & 0o777) == ("text", 0o600)
+
+
+@pytest.mark.parametrize(("protected", "why"), [(".", "its folder is"), ("my.lock", "it is")])
+def test_a_read_only_place_is_refused(overlay, tmp_path, monkeypatch, capsys, protected, why):
+    def lock(*options):
+        monkeypatch.setattr(sys, "argv", ["flagreg", "lock", str(manifest), *options])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code
+
+    manifest, access = overlay(name="my.toml"), os.access
+    assert not lock("--ops", "abs")
+    before = (tmp_path / "my.lock").read_bytes()
+    # Root may write anywhere, so a mode would not do.
+    monkeypatch.setattr(os, "access", lambda p, how: p != tmp_path / protected and access(p, how))
+    assert lock("--all") == 2
+    assert f"{why} read-only" in capsys.readouterr().err
+    assert (tmp_path / "my.lock").read_bytes() == before

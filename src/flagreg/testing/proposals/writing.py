@@ -55,6 +55,8 @@ def check_target(path: Path, base: Checked) -> None:
     """Raises now, rather than after a long run, if proposals could not be written to `path`."""
     if not os.access(path.resolve().parent, os.W_OK):
         raise ValueError(f"cannot write {path}: its folder does not exist, or is read-only")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise ValueError(f"cannot write {path}: it is read-only")
     if path.exists() and check(path).manifest.provider.backend != base.manifest.provider.backend:
         raise ValueError(f"{path} is a manifest for another vendor than {base.manifest.name}")
 
