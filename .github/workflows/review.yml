@@ -20,7 +20,7 @@ jobs:
           python-version: "3.12"
       - name: Install flagreg
         id: install
-        # Editable, so that a change to the bundled inventory is compared too.
+        # Editable, so that `check` and `report` read the bundled files from this checkout.
         run: pip install -e .
       - name: Annotate problems
         run: flagreg check --all --format github

@@ -297,7 +297,7 @@ def test_an_upgrade_under_a_manifest(cli, manifest, upgraded):
 
 def test_an_upgrade_takes_each_vendor_that_both_inventories_have(cli, tmp_path, upgraded):
     found = json.loads(cli("diff", inventory.BUNDLED, upgraded, "--json").out)
-    assert [each["name"] for each in found["comparisons"]] == ["sm90"]
+    assert [each["name"] for each in found["comparisons"]] == ["sm90", "sm90-bare"]
     for name, path in ("a.json", inventory.BUNDLED), ("b.json", tmp_path / upgraded):
         (tmp_path / name).write_text(path.read_text().replace('"nvidia/hopper"', '"acme"'))
     text = cli("diff", "a.json", "b.json").out

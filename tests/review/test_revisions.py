@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import exclude
+from support import ROOT, exclude
 
 from flagreg.rules import inventory
 
@@ -200,3 +200,17 @@ def test_vendored_files(git, since, cli, manifest, tmp_path, name):
         "licence: 0BSD",
         "file attention.py is edited: 1 line added, 0 removed",
     ]
+
+
+@pytest.mark.parametrize("named", [(), ("torch-gcu",), ("configs/torch-gcu.toml",)])
+def test_an_edit_in_a_checkout_reaches_what_extends_its_bundled_name(cli, git, tmp_path, named):
+    (tmp_path / "src" / "flagreg").mkdir(parents=True)
+    path = shutil.copytree(ROOT / "configs", tmp_path / "configs") / "gcu300.toml"
+    for other in (*path.parent.glob("sm90*"), *path.parent.glob("gfx950*")):
+        other.unlink()
+    git("add", ".")
+    git("commit", "-m", "A checkout")
+    path.write_text(path.read_text() + exclude("sin", more='instead = [{ kernel = "portable" }]'))
+    found = json.loads(cli("diff", "--base", "main", *named, "--json").out)["comparisons"]
+    (changes,) = [each["changes"] for each in found if each["name"] == "configs/torch-gcu.toml"]
+    assert any("sin.default" in change["ops"] for change in changes)

@@ -100,11 +100,11 @@ def _compare(
     if manifests and (base is not None or not snapshots):
         fail("--manifest goes with two inventories", 2)
     named = [name for name in (*files, *manifests) if name not in snapshots]
-    warn_of_differences(named or (bundled() if snapshots else ()))
     if base is not None:
         if snapshots:
             fail("--base takes manifests, and finds each one's inventory at the revision", 2)
         return revision.since(base, files, inventory)
+    warn_of_differences(named or (bundled() if snapshots else ()))
     if len(files) != 2:
         fail("give OLD and NEW, or --base REV", 2)
     old, new = files

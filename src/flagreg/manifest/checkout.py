@@ -1,19 +1,34 @@
 """Notices when the working directory is in a checkout whose `configs/` is not the one in use."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from flagreg.errors import Problem
 
+in_use: ContextVar[Path | None] = ContextVar("in_use", default=None)
+"""The root of a checkout whose manifests, vendor/ and inventories replace the installed ones."""
 
-def configs() -> Path | None:
-    """The `configs` folder of the flagreg checkout that the working directory is in."""
+
+def configs(start: Path = Path()) -> Path | None:
+    """The `configs` folder of the flagreg checkout around a folder, by default the working one."""
     with suppress(OSError):  # the working directory may be gone, or unreadable
-        for folder in (Path.cwd(), *Path.cwd().parents):
+        for folder in (start.resolve(), *start.resolve().parents):
             if (folder / "src" / "flagreg").is_dir() and (folder / "configs").is_dir():
                 return folder / "configs"
     return None
+
+
+@contextmanager
+def standing_in(start: Path) -> Iterator[None]:
+    """Makes bundled names mean the files of the checkout around a folder, if there is one."""
+    found = configs(start)
+    before = in_use.set(found and found.parent)
+    try:
+        yield
+    finally:
+        in_use.reset(before)
 
 
 def difference(name: str, files: Iterable[Path], installed: Path) -> Problem | None:

@@ -28,6 +28,8 @@ Reference = str | os.PathLike[str]
 
 def shipped(name: str) -> Path:
     """The `configs` or `vendor` folder that comes with flagreg."""
+    if (root := checkout.in_use.get()) and (root / name).is_dir():
+        return root / name
     package = Path(__file__).resolve().parents[1]
     is_installed = (package / "configs").is_dir()
     return (package if is_installed else package.parents[1]) / name
@@ -91,7 +93,7 @@ class Draft:
         if self.bundled_name is None:
             return []
         installed = shipped("configs")
-        files = [source.path for source in self.sources if _is_bundled(source)]
+        files = [source.path for source in self.sources if is_bundled(source)]
         files = [file for path in reversed(files) for file in (path, locks.beside(path))]
         found = checkout.difference(self.bundled_name, files, installed)
         return [found] if found else []
@@ -245,7 +247,7 @@ def _merge_section(name: str, model: Any, result: Draft, *, whole: bool) -> Any:
     return section
 
 
-def _is_bundled(source: Source) -> bool:
+def is_bundled(source: Source) -> bool:
     return source.path.resolve().is_relative_to(shipped("configs"))
 
 
@@ -270,7 +272,7 @@ def _apply_drops(result: Draft) -> None:
             elif 0 < len(by_handle) < 500:
                 suggestion = choose_from(entry.spec.id, list(by_handle))
         elif (handle := entry.spec.handle) and by_handle.setdefault(handle, entry) is not entry:
-            if _is_bundled(by_handle[handle].source) and not _is_bundled(entry.source):
+            if is_bundled(by_handle[handle].source) and not is_bundled(entry.source):
                 # A later release may bundle an id that a user's file has had all along.
                 by_handle[handle] = entry
                 continue

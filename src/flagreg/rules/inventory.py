@@ -15,6 +15,7 @@ from flagreg import files
 from flagreg.aten import forms, names
 from flagreg.aten.schema import Arguments, from_rows
 from flagreg.errors import ManifestError, Problem
+from flagreg.manifest import checkout
 from flagreg.rules import installed, migration
 from flagreg.text import closest, one_line
 
@@ -198,8 +199,8 @@ def find(path: Path | None = None) -> Path:
         with suppress(InvalidVersion):
             version = Version(Version((root and version_of(root)) or "").base_version)
             suitable = [name for name in later if Version(name) <= version]
-            return later[max(suitable, key=Version)] if suitable else BUNDLED
-        return BUNDLED
+            return _in_use(later[max(suitable, key=Version)] if suitable else BUNDLED)
+        return _in_use(BUNDLED)
     if is_version(path):
         name = path.name
         known = {_bundled(BUNDLED).versions[_PACKAGE]: BUNDLED} | later
@@ -208,6 +209,13 @@ def find(path: Path | None = None) -> Path:
             raise ManifestError([Problem(path, None, "", "no such inventory is bundled", fix)])
         return known[name]
     return path
+
+
+def _in_use(bundled: Path) -> Path:
+    """A bundled inventory, or its copy in the checkout that stands in for the installed files."""
+    root = checkout.in_use.get()
+    copy = root and root / "src" / "flagreg" / "ops" / bundled.name
+    return copy if copy and copy.is_file() else bundled
 
 
 def is_version(path: Path) -> bool:

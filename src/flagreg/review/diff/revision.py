@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flagreg.errors import ManifestError
-from flagreg.manifest import loading
+from flagreg.manifest import checkout, loading
 from flagreg.provenance import record
 from flagreg.provenance.history import Repository, Revision
 from flagreg.review import discovery
@@ -21,6 +21,13 @@ _ALIKE = 0.5
 
 def since(revision: str, references: Sequence[str], inventory: Path | None) -> Diff:
     """Compares these manifests, or else all, with a revision. Raises `GitError` or `ValueError`."""
+    paths = (Path(reference) for reference in references if reference not in loading.bundled())
+    # An installed copy is the same at every revision, so an edit would not reach what extends it.
+    with checkout.standing_in(next((path.parent for path in paths if path.exists()), Path())):
+        return _since(revision, references, inventory)
+
+
+def _since(revision: str, references: Sequence[str], inventory: Path | None) -> Diff:
     named = [loading.find(reference).resolve() for reference in references]
     start = next((path.parent for path in named if path.exists()), Path())
     repository = Repository(start.resolve())
