@@ -26,6 +26,11 @@ class Remedy:
         casts = " and ".join(f"{source} to {target}" for source, target in self.casts)
         return f"{self.name} {self.kernel or casts}".rstrip()
 
+    @property
+    def toml(self) -> str:
+        """A remedy other than a cast, as it is written in an `instead`."""
+        return f'{{ kernel = "{self.kernel}" }}' if self.kernel else f'"{self.name}"'
+
     def data(self) -> object:
         """The remedy as a manifest spells it."""
         detail = self.kernel or dict(self.casts)

@@ -50,6 +50,7 @@ Callout = Literal[
     "route widened",
     "vendored file not recorded",
     "repair added",
+    "repair overridden",
     "lossy cast added",
     "kernel let in",
     "lock removed",

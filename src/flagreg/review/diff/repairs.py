@@ -1,18 +1,21 @@
 """Compares two manifests' remedies, supplies and aten kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from flagreg.manifest.entries import Exclusion, Supply
 from flagreg.manifest.models import Entry, Manifest
 from flagreg.review.diff.model import Callout, Change, Fact
 from flagreg.review.diff.settings import verb
+from flagreg.rules import overrides
 from flagreg.rules.conditions import Condition
+from flagreg.rules.rule import ExclusionRule
 from flagreg.rules.table import RuleTable
 
 _Repairing = Entry[Exclusion | Supply]
 
 
 def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
+    yield from _newly_overridden(old, new)
     was, now = _entries(old), _entries(new)
     for name in dict.fromkeys([*now, *was]):
         before, after = was.get(name), now.get(name)
@@ -43,6 +46,31 @@ def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
                 before=_facts(lost or [], gained or []),
                 after=_facts(gained or [], lost or []),
             )
+
+
+def _newly_overridden(old: RuleTable, new: RuleTable) -> Iterator[Change]:
+    """Finds the new exclusions with no `instead` that keep calls from an inherited repair."""
+
+    def plain(plan: RuleTable) -> list[ExclusionRule]:
+        return [r for r in plan.exclusions if not (r.entry.spec.instead or r.entry in plan.lapsed)]
+
+    known = {(key, rule.condition) for rule in plain(old) for key in rule.keys}
+
+    def added(rule: ExclusionRule, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if (key, rule.condition) not in known]
+
+    edited = {rule.entry.source.path for rule in plain(new) if added(rule, rule.keys)}
+    for source in (source for source in new.manifest.sources if source.path in edited):
+        for found in overrides.in_file(new, source):
+            if keys := added(found.rule, found.keys):
+                entry = found.rule.entry
+                yield Change(
+                    kind="repair",
+                    title=f"The exclusion {entry.label} has no `instead`",
+                    callouts=["repair overridden"],
+                    ops=sorted(keys),
+                    after=[Fact(text=found.effect, origin=entry.origin), Fact(text=found.advice)],
+                )
 
 
 def _entries(plan: RuleTable) -> dict[str, _Repairing]:

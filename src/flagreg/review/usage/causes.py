@@ -83,7 +83,7 @@ class Causes:
         ]
         for remedy in (*candidates, DECOMPOSE):
             if self._remedies.repair(remedy, condition, key):
-                return f'{{ kernel = "{remedy.kernel}" }}' if remedy.kernel else f'"{remedy.name}"'
+                return remedy.toml
         return None
 
     def _if_repairing(self, advice: str | None) -> str:

@@ -83,9 +83,13 @@ def check(
     problems += kernels.problems(draft)
     problems += upkeep.problems(draft, versions, today) if today else ()
 
+    is_valid = all(problem.severity != "error" for problem in problems)
+    if is_valid and today:
+        problems += repairs.overridden(draft.manifest(), inventory, excluded)
+
     order = {source.path: number for number, source in enumerate(draft.sources)}
     problems.sort(key=lambda problem: (order.get(problem.path, -1), problem.line or 0))
-    if any(problem.severity == "error" for problem in problems):
+    if not is_valid:
         raise ManifestError(problems)
     return Checked(draft.manifest(), inventory, tuple(problems), excluded)
 

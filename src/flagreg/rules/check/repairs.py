@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from flagreg.aten.names import family
 from flagreg.errors import Problem
 from flagreg.manifest.entries import Supply
-from flagreg.manifest.loading import Draft
-from flagreg.manifest.models import Declaration, Entry
+from flagreg.manifest.loading import Draft, is_bundled
+from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.repairs import Remedy
-from flagreg.rules import repairs
+from flagreg.rules import overrides, repairs
 from flagreg.rules.applicability import contradiction, obstacle
 from flagreg.rules.conditions import Condition
 from flagreg.rules.inventory import Inventory
 from flagreg.rules.repairs import Remedies
 from flagreg.rules.rule import ExclusionRule, SupplyRule, for_supply
+from flagreg.rules.table import build_table
 from flagreg.text import choose_from, one_line
 
 _Error = tuple[str, str]
@@ -51,6 +53,18 @@ def problems(
                 fault = f"`{remedy}` is listed twice", "delete one"
             if fault:
                 yield rule.entry.problem(("instead", index), *fault)
+
+
+def overridden(
+    manifest: Manifest, inventory: Inventory, exclusions: Sequence[ExclusionRule]
+) -> Iterator[Problem]:
+    """Warns of each exclusion in the user's own files that overrides an inherited repair."""
+    if own := [source for source in manifest.sources[1:] if not is_bundled(source)]:
+        table = build_table(manifest, inventory, exclusions=exclusions)
+        for found in (each for source in own for each in overrides.in_file(table, source)):
+            names = one_line(", ".join(dict.fromkeys(map(family, found.keys))), 80)
+            message = f"this excludes {names} with no `instead`: {found.effect}"
+            yield found.rule.entry.problem(("ops",), message, found.advice, "warning")
 
 
 def _unknown(remedy: Remedy, draft: Draft) -> _Error | None:
