@@ -14,11 +14,21 @@ def cache_of(activation):
     return activation._installation.replay_cache
 
 
+def patch(compiled, capacity=4096):
+    body = f'[[patch]]\nname = "fast-launch"\ncapacity = {capacity}\nreason = "It is faster."\n'
+    return f"{body}compiled = {str(compiled).lower()}\n"
+
+
+def repairing(target, compiled):
+    """The bundled manifest, with every call repaired that can be."""
+    body = drop("fast-launch") * (target.manifest == "sm90") + patch(compiled)
+    activation = target.activate(f'{body}[provider]\nrepairs = "always"\n')
+    return activation, cache_of(activation)
+
+
 def fast(target, capacity=4096, compiled=False, more=""):
     """With no exclusions in the way. Returns the activation, and what the patch remembers."""
-    body = drop("fast-launch") * (target.manifest == "sm90")
-    body += f'[[patch]]\nname = "fast-launch"\ncapacity = {capacity}\nreason = "It is faster."\n'
-    body += f"compiled = {str(compiled).lower()}\n"
+    body = drop("fast-launch") * (target.manifest == "sm90") + patch(compiled, capacity)
     path = write_overlay(target.folder, body + more, target.manifest)
     activation = flagreg.activate(path, simulate=target.simulated, strict=True)
     return activation, cache_of(activation)

@@ -260,18 +260,37 @@ def test_a_replay_keeps_a_kernels_assertions(activate, plant, compiled):
     assert table.replays > before
 
 
-def test_an_error_in_a_launch_reaches_the_caller_and_no_tensor_is_kept(activate, monkeypatch):
+@EITHER_ROUTE
+def test_an_error_in_a_replay_falls_back_unless_an_operand_may_have_changed(
+    activate, monkeypatch, compiled
+):
     from flagreg.sim.interpreter.launch import Interpreter
 
-    cache, x = cache_of(activate(PATCH, record=False)), X.to("flagos")
-    x.neg(), x.neg()
-    monkeypatch.setattr(Interpreter, "launch", lambda *args: 1 / 0)
+    def launch(*args):
+        if is_late:
+            stock(*args)
+        raise error
+
+    cache = cache_of(activate(f"{PATCH}compiled = {str(compiled).lower()}\n", record=False))
+    x, table = X.to("flagos"), cache.compiled or cache.ops
+    x.neg(), x.neg(), x.abs(), x.abs(), x.neg_(), x.neg_()
+    stock, error, is_late = Interpreter.launch, ZeroDivisionError, False
+    monkeypatch.setattr(Interpreter, "launch", launch)
+    with pytest.warns(flagreg.FlagregWarning, match="neg_.default fell back"):
+        assert torch.equal(x.neg_().neg_().cpu(), X)
+    is_late = True
+    with pytest.warns(flagreg.FlagregWarning, match="neg.default fell back"):
+        assert torch.equal(x.neg().cpu(), -X)
     with pytest.raises(ZeroDivisionError):
-        x.neg()
+        x.neg_()
+    assert torch.equal(x.cpu(), -X)
+    error = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        x.abs()
     storage = weakref.ref(x.untyped_storage())
     del x
     gc.collect()
-    assert (cache.compiled.replays, storage()) == (1, None)
+    assert (table.replays >= 3, storage()) == (True, None)
 
 
 def test_counting_calls_keeps_them_in_python(activate):

@@ -11,7 +11,7 @@ import torch
 
 from flagreg.aten import forms, names
 from flagreg.aten.schema import Argument, Arguments
-from flagreg.compat import backports
+from flagreg.compat import backports, torch_runtime
 from flagreg.compat.numbers import NUMBERS, with_numbers
 
 Args = tuple[Any, ...]
@@ -135,7 +135,17 @@ class Op:
         tensors = [a for a in self.arguments if a.is_tensor and not (a.is_list or a.is_optional)]
         slots = [a.position for a in tensors if a.position is not None]
 
+        is_below_modes, count_modes = (
+            torch_runtime.is_below_modes(dispatch_key),
+            torch_runtime.modes,
+        )
+
         def previous(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            # While a mode is on the stack, torch calls the newest Python kernel of an op and a key
+            # in place of any older one. That would be flagreg's own.
+            if is_below_modes and count_modes():
+                with torch_runtime.outside_modes():
+                    return previous(keyset, args, kwargs)
             for slot in slots:
                 if type(args[slot]) in NUMBERS:
                     return with_numbers(partial(call, keyset, *args, **kwargs))

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,8 @@ EXACT_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_
 
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 negative_view = torch._neg_view
+modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+"""Counts the dispatch modes on this thread's stack."""
 
 
 def extension_path() -> str:
@@ -99,6 +101,12 @@ def plain_call_test(backend: str, key: str) -> Callable[[Any], bool]:
 def precedes_autograd(backend: str, key: str) -> bool:
     """Whether a kernel at `key` runs before, or in place of, the backend's autograd kernel."""
     return str(_keyset(key, f"Autograd{backend}").highestPriorityTypeId().name) == key
+
+
+def is_below_modes(key: str) -> bool:
+    """Whether every dispatch mode has seen a call by the time that it reaches a key."""
+    first = _keyset("Python") | torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
+    return first.highestPriorityTypeId() == torch._C.DispatchKey.Python
 
 
 def needs_gradient(tensors: Iterable[torch.Tensor]) -> bool:
@@ -179,7 +187,7 @@ def modes_are_off() -> bool:
 
 
 def outside_modes() -> AbstractContextManager[object]:
-    return _disable_current_modes()
+    return _disable_current_modes() if modes() else nullcontext()
 
 
 class DispatchMode(TorchDispatchMode):

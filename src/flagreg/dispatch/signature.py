@@ -40,7 +40,7 @@ def extend(key: list[Any], values: Iterable[Any], tensors: list[Tensor], seen: l
                     value.dtype,
                     value.get_device(),
                     address % 16 if address else None,
-                    value.is_neg(),
+                    value.is_neg() + 2 * value.is_conj(),
                     value.storage_offset(),
                     seen.index(address),
                 )

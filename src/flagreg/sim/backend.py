@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from flagreg.compat import backports, ops
 from flagreg.dispatch.operands import span
@@ -251,6 +252,27 @@ def _adapt_autograd() -> None:
         vars(module)["_engine_run_backward"] = on_this_thread
 
 
+def _adapt_no_dispatch() -> None:
+    """Makes `no_dispatch()` take the program's modes off the stack, and not only hide them.
+
+    While a mode is on the stack, torch cannot find a fallback that is written in Python.
+    """
+    guard: Any = torch._C._DisableTorchDispatch
+    enter, leave, hidden = guard.__enter__, guard.__exit__, dict[int, list[Any]]()
+
+    def entering(self: Any) -> None:
+        enter(self)
+        own = [mode for mode in _get_current_dispatch_mode_stack() if not mode.is_infra_mode()]
+        hidden[id(self)] = [torch._C._pop_torch_dispatch_stack(None) for _ in own]
+
+    def leaving(self: Any, *error: Any) -> None:
+        for mode in reversed(hidden.pop(id(self))):
+            torch._C._push_on_torch_dispatch_stack(mode)
+        leave(self, *error)
+
+    guard.__enter__, guard.__exit__ = entering, leaving
+
+
 def register(host: Host) -> None:
     backports.register_device(host.name, host)
     kernels: dict[str, Any] = {
@@ -278,4 +300,5 @@ def register(host: Host) -> None:
     _libraries.extend((aten, everything))
     _adapt_storages(host)
     _adapt_autograd()
+    _adapt_no_dispatch()
     generators.adapt_torch(host)

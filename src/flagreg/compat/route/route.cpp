@@ -2,10 +2,11 @@
 // It knows no policy. It needs -fno-access-control, because the dispatcher keeps its tables
 // private.
 
-#include <ATen/Context.h>
-#include <c10/core/DefaultDtype.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/Exceptions.h>
 
+#include "flags.h"
 #include "table.h"
 #include "trace.h"
 
@@ -53,6 +54,8 @@ struct Question {
   int64_t tag, generation;
   const Signature& signature;
   c10::DeviceIndex device;
+  // What its replay raised, which `take` raises again.
+  std::optional<py::error_already_set> error;
   bool is_taken = false;
 
   template <class Value>
@@ -115,21 +118,40 @@ class Route {
     call.add(keys.raw_repr());
     call.add(device);
     call.add(stream);
-    call.add(int(c10::get_default_dtype_as_scalartype()) << 2 | c10::GradMode::is_enabled() << 1 |
-             at::globalContext().deterministicAlgorithms());
+    for (auto word : flags(at::globalContext())) call.add(word);
     if (!call.describe(torch::jit::last(*stack, arguments_))) return ask(nullptr, keys, stack);
 
     if (auto trace = decisions_.traces.find(call.whole())) {
       if (!*trace) return ask(nullptr, keys, stack);
       decisions_.replays.fetch_add(1, std::memory_order_relaxed);
-      return (*trace)->replay(decisions_.backend, call, arguments_, *stack);
+      return replay(**trace, call, keys, stack);
     }
     if (decisions_.diverted.find(call.without_floats()) || decisions_.diverted.find(call.whole())) {
+      // See `Op.previous` for what a mode does to a kernel that is written in Python.
+      if (c10::impl::TorchDispatchModeTLS::stack_len()) return ask(nullptr, keys, stack);
       return previous_.callBoxed(op_, keys, stack);
     }
     ++decisions_.questions;
     Question asked{decisions_, op_, tag_, decisions_.generation, call, device};
     ask(&asked, keys, stack);
+  }
+
+  // After an error, Python makes the call afresh. If an operand may have changed, it gets the error
+  // in place of running the kernel, and decides whether to fall back.
+  void replay(const Trace& trace, const Signature& call, c10::DispatchKeySet keys,
+              c10::Stack* stack) const {
+    size_t done = 0;
+    std::optional<py::error_already_set> error;
+    try {
+      return trace.replay(decisions_.backend, call, arguments_, *stack, done);
+    } catch (const std::exception&) {
+      if (done == trace.steps.size()) throw;
+      py::gil_scoped_acquire gil;
+      torch::translate_exception_to_python(std::current_exception());
+      if (error.emplace().matches(PyExc_Exception) && done < trace.harmless) error.reset();
+    }
+    Question failed{decisions_, op_, tag_, decisions_.generation, call, trace.device.index(), error};
+    ask(error ? &failed : nullptr, keys, stack);
   }
 
   void ask(Question* asked, c10::DispatchKeySet keys, c10::Stack* stack) const {
@@ -202,6 +224,7 @@ SharedTrace converted(py::handle source, const Question& asked) try {
   Trace trace{source.attr("device").cast<c10::Device>(), source.attr("operands").cast<size_t>()};
   if (trace.device.index() != asked.device) return nullptr;
   if (trace.operands != asked.signature.operands.size()) return nullptr;
+  trace.harmless = source.attr("harmless").cast<size_t>();
   trace.results = values(source.attr("results"), asked.op.schema().returns());
   for (auto step : source.attr("steps")) {
     if (py::hasattr(step, "layout"))
@@ -257,6 +280,7 @@ PYBIND11_MODULE(flagreg_route, module) {
   // Python's side of a question. Only the caller to which `take` gave a number may answer.
   module.def("take", [](int64_t tag) -> std::optional<int> {
     if (!question || question->tag != tag || std::exchange(question->is_taken, true)) return {};
+    if (question->error) throw *question->error;
     return question->decisions.losses.find(question->signature.whole()).value_or(0);
   });
   module.def("lose", [](int total) { question->answer(&Decisions::losses, total); });

@@ -159,18 +159,19 @@ struct Trace {
   c10::Device device;
   size_t operands;
   std::vector<std::variant<Allocation, Held, Call, Launch>> steps;
+  size_t harmless;
   std::vector<Value> results;
 
-  // Replaces a call's arguments, which are on top of the stack, with its results.
-  void replay(const Backend& backend, const Signature& call, size_t arguments,
-              c10::Stack& stack) const {
+  // Replaces a call's arguments, which are on top of the stack, with its results. `done` counts steps.
+  void replay(const Backend& backend, const Signature& call, size_t arguments, c10::Stack& stack,
+              size_t& done) const {
     // These had all run by the time that the tracer saw a call.
     c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                              c10::autocast_dispatch_keyset);
     Tensors tensors;
     for (const auto* operand : call.operands) tensors.push_back(*operand);
-    for (const auto& step : steps) {
-      std::visit([&](const auto& each) { each.run(backend, device, tensors); }, step);
+    for (; done < steps.size(); ++done) {
+      std::visit([&](const auto& each) { each.run(backend, device, tensors); }, steps[done]);
     }
     torch::jit::drop(stack, arguments);
     for (const auto& result : results) stack.push_back(result.of(tensors));

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.compat import cuda_launch, deferred_launchers, torch_runtime
+from flagreg.compat import cuda_launch, deferred_launchers, flags, torch_runtime
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kernel, Kwargs, Op, Step
 from flagreg.dispatch import signature
@@ -18,7 +18,7 @@ from flagreg.dispatch.operands import finder
 from flagreg.dispatch.replay import compiled, flat, tracing
 from flagreg.dispatch.replay.compiled import CompiledRoute
 from flagreg.dispatch.replay.flat import FlatTrace
-from flagreg.dispatch.replay.trace import Trace
+from flagreg.dispatch.replay.trace import FAILED, Trace
 from flagreg.dispatch.replay.trace_table import TRACE_COST, TraceTable, run_or_record
 from flagreg.dispatch.signature import specialisation
 
@@ -86,16 +86,14 @@ class ReplayCache:
         if self.compiled:
             return self._wrap_compiled(op, kernel, self.compiled, has_out)
         name, writes, table = (op.key, kernel), op.mutates, self.ops
-        extend, default_dtype = signature.extend, torch.get_default_dtype
-        current_device = self._current_device
-        is_deterministic = torch.are_deterministic_algorithms_enabled
+        extend, current_device, written = signature.extend, self._current_device, finder(op.written)
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if tracing.launches() is not None:  # a repair is being traced, and has to see this
                 return kernel(keyset, args, kwargs)
             tensors: list[Tensor] = []
             addresses: list[int] = []
-            parts = [*name, current_device(), default_dtype(), is_deterministic()]
+            parts = [*name, current_device(), *flags.current()]
             extend(parts, args, tensors, addresses)
             if kwargs:
                 parts += kwargs
@@ -106,15 +104,17 @@ class ReplayCache:
                 call = partial(kernel, keyset, args, kwargs)
                 if self._capturing():  # it may guess a configuration, or use another kernel
                     return call()
-                record = partial(self._trace, call, tensors, has_out)
+                record = partial(self._trace, call, tensors, written(args, kwargs), has_out)
                 return table.miss(key, partial(self._run_op, call), record)
             table.replays += 1
-            return trace.replay(tensors)
+            result = trace.replay(tensors)
+            return kernel(keyset, args, kwargs) if result is FAILED else result
 
         return launch
 
     def _wrap_compiled(self, op: Op, kernel: Step, route: CompiledRoute, has_out: bool) -> Step:
         take, tag, operands = route.take, id(op), finder(op.arguments)
+        written = finder(op.written)
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             # Only a signature that was seen before pays for more than this.
@@ -124,7 +124,9 @@ class ReplayCache:
                     route.lose(loss)
                 return result
             call = partial(kernel, keyset, args, kwargs)
-            record = partial(self._trace, call, operands(args, kwargs), has_out)
+            record = partial(
+                self._trace, call, operands(args, kwargs), written(args, kwargs), has_out
+            )
             return run_or_record(lost, partial(self._run_op, call), record, route.lose, route.keep)
 
         return launch
@@ -155,14 +157,15 @@ class ReplayCache:
                     return call()
 
                 def record() -> tuple[Any, Trace | FlatTrace | None]:
-                    result, made = self._trace(call, tensors, True, args)
+                    result, made = self._trace(call, tensors, tensors, True, args)
                     if key is not shared:
                         return result, made
                     return result, flat.generalised(made, tensors[0], most_programs(function))
 
                 return table.miss(key, lambda: (call(), TRACE_COST), record)
             table.replays += 1
-            return trace.replay(tensors, args)
+            result = trace.replay(tensors, args)
+            return stock(function, *args, **kwargs) if result is FAILED else result
 
         return launch
 
@@ -175,10 +178,15 @@ class ReplayCache:
             thread.in_op = before
 
     def _trace(
-        self, call: Kernel, tensors: list[Tensor], has_out: bool, inputs: Args = ()
+        self,
+        call: Kernel,
+        tensors: list[Tensor],
+        written: list[Tensor],
+        has_out: bool,
+        inputs: Args = (),
     ) -> tuple[Any, Trace | None]:
         device = torch.device(self._device, self._current_device())
         numbers = {
             at: value for at, value in enumerate(inputs) if specialisation(value) is not value
         }
-        return tracing.trace(call, tensors, numbers, device, has_out=has_out)
+        return tracing.trace(call, tensors, written, numbers, device, has_out=has_out)

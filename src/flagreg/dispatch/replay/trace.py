@@ -18,6 +18,7 @@ from flagreg.compat.triton_launch import Grid, Pointer, Relaunch
 
 Layout = tuple[Sequence[int], Sequence[int], int]
 """Sizes, strides and a storage offset."""
+FAILED = object()
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -152,6 +153,8 @@ class Trace:
     steps: tuple[TracedStep, ...]
     returned: Any
     """What the call returns, with a `Use` for each tensor."""
+    harmless: int
+    """How many steps come before the first that could change an operand."""
 
     @property
     def results(self) -> tuple[Any, ...]:
@@ -161,6 +164,12 @@ class Trace:
         return () if self.returned is None else (self.returned,)
 
     def replay(self, tensors: list[Tensor], given: Sequence[Any] = ()) -> Any:
-        for step in self.steps:
-            step.run(tensors, given)
+        """Returns `FAILED` if a harmless step raises, so that the call can be made afresh."""
+        for done, step in enumerate(self.steps):
+            try:
+                step.run(tensors, given)
+            except Exception:
+                if done >= self.harmless:
+                    raise
+                return FAILED
         return filled(self.returned, tensors)

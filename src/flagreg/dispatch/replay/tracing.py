@@ -72,9 +72,16 @@ def launches() -> int | None:
 
 class _Tracer(DispatchMode):
     def __init__(
-        self, operands: list[Tensor], passed: Mapping[int, Any], device: torch.device, has_out: bool
+        self,
+        operands: list[Tensor],
+        written: list[Tensor],
+        passed: Mapping[int, Any],
+        device: torch.device,
+        has_out: bool,
     ) -> None:
         super().__init__()
+        self._written = {tensor.untyped_storage() for tensor in written}
+        self._harmless: int | None = None
         self._device, self._operands, self._tensors = device, len(operands), list(operands)
         self._layouts = list(map(layout_of, operands))
         self._stream = triton_hooks.stream_getter()(device.index)
@@ -152,7 +159,13 @@ class _Tracer(DispatchMode):
         values = op.with_defaults(op.bind(args, kwargs))
         arguments = [self._used(value) for value in values.values()]
         fresh = [None if self._is_old(each, inputs) else self._new(each) for each in results]
+        self._may_write(finder(op.written)(args, kwargs))
         self.steps.append(TracedCall(op, arguments, tuple(fresh)))
+
+    def _may_write(self, tensors: Iterable[Tensor]) -> None:
+        """Notes that the next step may change these."""
+        if self._harmless is None and any(t.untyped_storage() in self._written for t in tensors):
+            self._harmless = len(self.steps)
 
     def _is_constant(self, op: Op, inputs: list[Tensor], made: list[Any]) -> bool:
         """Whether a call is the CPU's arithmetic on the signature's numbers, such as rounding."""
@@ -234,7 +247,7 @@ class _Tracer(DispatchMode):
 
     def _address(self, argument: Any) -> Address:
         number = self._number(triton_launch.tensor_behind(argument))
-        tensor = self._tensors[number]
+        self._may_write([tensor := self._tensors[number]])
         offset = argument.data_ptr() - tensor.data_ptr() if argument.data_ptr() else 0
         if offset == 0 and argument.dtype is tensor.dtype:
             return Address(number)
@@ -265,7 +278,9 @@ class _Tracer(DispatchMode):
         made = enumerate(self._tensors[self._operands :], self._operands)
         if sum(tensor.nbytes for number, tensor in made if number not in kept) > _MOST_BYTES:
             raise _NotReplayable
-        return Trace(self._device, self._operands, tuple(self.steps), self._used(returned))
+        harmless = len(self.steps) if self._harmless is None else self._harmless
+        steps = tuple(self.steps)
+        return Trace(self._device, self._operands, steps, self._used(returned), harmless)
 
 
 def _is_pointer(argument: Any) -> bool:
@@ -275,6 +290,7 @@ def _is_pointer(argument: Any) -> bool:
 def trace(
     call: Callable[[], Any],
     operands: list[Tensor],
+    written: list[Tensor],
     passed: Mapping[int, Any],
     device: torch.device,
     *,
@@ -285,7 +301,7 @@ def trace(
     `passed` has the numbers that the trace leaves open. Each must reach the launch untouched, at
     the position that it has in the call.
     """
-    _thread.tracer = tracer = _Tracer(operands, passed, device, has_out)
+    _thread.tracer = tracer = _Tracer(operands, written, passed, device, has_out)
     try:
         with triton_launch.watching(tracer.launched), tracer:
             result = call()
