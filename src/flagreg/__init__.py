@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flagreg.errors import (
     ActivationError,
+    BadValueError,
     EnvelopeError,
     FlagregWarning,
     ManifestError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Activation",
     "ActivationError",
+    "BadValueError",
     "EnvelopeError",
     "FlagregWarning",
     "ManifestError",

@@ -71,6 +71,14 @@ class WorkspaceError(RuntimeError):
     """A workspace is not declared, has run out, or does not suit the kernel that uses it."""
 
 
+class BadValueError(RuntimeError):
+    """An op was given a value that PyTorch refuses. It may be raised after that call returned."""
+
+
+class BadIndexError(BadValueError, IndexError):
+    """The value is an index. PyTorch raises either base for one, by op and by device."""
+
+
 class NotSimulated(NotImplementedError):
     """A kernel needs something that the simulator lacks. That says nothing about the kernel."""
 

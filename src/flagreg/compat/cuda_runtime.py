@@ -20,6 +20,7 @@ from flagreg.errors import WorkspaceError
 
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
 _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
+_PORTABLE_AND_MAPPED = 3
 _SEMAPHORE_BYTES = 64  # twice glibc's sem_t
 
 
@@ -83,6 +84,15 @@ def _free(address: c_void_p, index: int) -> None:
 
 def allocate(nbytes: int, device: torch.device) -> Tensor:
     return torch.as_tensor(_Memory(nbytes, device.index), device=device)
+
+
+def mapped_words(count: int) -> "ctypes.Array[ctypes.c_int32]":
+    """Zeros in the host's memory, which every device's kernels can reach. They are never freed."""
+    address, name = c_void_p(), "HostMalloc" if torch.version.hip else "HostAlloc"
+    with _relaxed_capture_mode():
+        _call(name, byref(address), c_size_t(4 * count), _PORTABLE_AND_MAPPED)
+    ctypes.memset(address, 0, 4 * count)
+    return (ctypes.c_int32 * count).from_address(address.value or 0)
 
 
 def current_capture(index: int) -> tuple[int, c_void_p]:

@@ -21,6 +21,13 @@ def hook_owner() -> Any:
     return triton.knobs.runtime if hasattr(triton, "knobs") else triton.compiler.CompiledKernel
 
 
+def folder() -> str:
+    """What the path of each of Triton's files starts with."""
+    import triton
+
+    return str(triton.__file__).removesuffix("__init__.py")
+
+
 def launch_hooks_test() -> Callable[[], bool]:
     """Returns a test of whether anything, such as a profiler, listens to launches."""
     owner = hook_owner()

@@ -98,12 +98,20 @@ class Activation:
             return self._installation.audit()
 
     def close(self) -> None:
-        """Undoes every registration, and every patch that can be undone."""
+        """Undoes every registration, and every patch that can be undone.
+
+        Raises:
+            BadValueError: a kernel was given a bad value, and nothing has waited for it since.
+        """
         with _lock:
-            if self in _open:
-                _open.remove(self)
-                self._reason, self._end = "closed", self._read()
-                _switch(_open[-1]._installation if _open else None)
+            if self not in _open:
+                return
+            _open.remove(self)
+            self._reason, self._end = "closed", self._read()
+            _switch(_open[-1]._installation if _open else None)
+        from flagreg.dispatch.checks import faults
+
+        faults.raise_last()
 
     def _read(self) -> "tuple[Counts, Totals]":
         if self._installation is None:

@@ -16,9 +16,10 @@ from flagreg.device.patches import tuning
 from flagreg.dispatch import accounting, actions, device_numbers, native
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.actions.fast_launch import FastLaunch
+from flagreg.dispatch.checks import Checks, reporting
 from flagreg.dispatch.observer import Observer
 from flagreg.dispatch.replay.cache import ReplayCache
-from flagreg.dispatch.router import Registration, Router, first_that_holds
+from flagreg.dispatch.router import Router
 from flagreg.dispatch.usage import Usage
 from flagreg.dispatch.vendored import Registry
 from flagreg.errors import ActivationError, UnreviewedError
@@ -27,7 +28,6 @@ from flagreg.manifest.patches import ActionPatch, Phase
 from flagreg.provenance.location import locate
 from flagreg.providers import snapshot
 from flagreg.rules import precautions
-from flagreg.rules.conditions import ALWAYS
 from flagreg.rules.rule import Rule
 from flagreg.rules.table import RuleTable, applicable_patches, build_table
 
@@ -94,6 +94,7 @@ class Installation:
                 self._vendored,
                 self.usage,
                 {kernel.name: kernel for kernel in self.manifest.aten_kernels},
+                Checks(self.accelerator),
                 guards_capture=self.manifest.guards_capture,
                 falls_back=self.manifest.provider.on_error == "fall-back" and not sees_errors,
             )
@@ -102,6 +103,7 @@ class Installation:
             if warmed := self.accelerator.warmed:
                 tuning.use(changes, warmed.choices, always=False)
             self._patch("after-import")
+            reporting.after_waits(self.accelerator.host, self._undoable())
             self._undo.callback(self._vendored.leave)
             self._vendored.enter()
             self.provider.take_over(self._undoable(), self._follow_program)
@@ -205,20 +207,18 @@ class Installation:
         router = Router(self._context, action, observers, repaired, replay)
         wanted = {r.key: list(router.registrations(r)) for r in routes if router.is_needed(r)}
         find_others = accounting.computing_ops if self.usage.record else device_numbers.affected
-        others = find_others(self.accelerator.device.dispatch_key)
-        wanted |= {op.key: [self._counter(op)] for op in others if op.key not in wanted}
+        backend = self.accelerator.device.dispatch_key
+        reading = reporting.reading_ops(backend, wanted)
+        for op in (*find_others(backend), *reading):
+            if op.key not in wanted:
+                wanted[op.key] = [router.without_rules(op)]
+        wanted |= {op.key: [router.reporting(op, r) for r in wanted[op.key]] for op in reading}
         self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
         registrations = registration.Registrations()
         self._unregister.callback(registrations.close)
         for key, found in wanted.items():
             for at, kernel, with_keyset, route in found:
                 registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset, route=route)
-
-    def _counter(self, op: ops.Op) -> Registration:
-        """Counts the calls to an op that has no rules, and leaves them to its own kernel."""
-        backend = self.accelerator.device.dispatch_key
-        step = self.usage.calls.previous(op, backend, device_numbers.previous(op, backend))
-        return Registration(backend, first_that_holds([(ALWAYS, step)], op, self.accelerator))
 
     def _build_table(self, left_out: set[str]) -> RuleTable:
         backend, inventory = self.accelerator.device.dispatch_key, self._inventory

@@ -11,10 +11,12 @@ import torch
 from flagreg.compat import triton_hooks, triton_launch
 from flagreg.compat.ops import Args, Kwargs, Op, op_of
 from flagreg.compat.torch_runtime import AcceleratorError, DispatchMode
+from flagreg.dispatch import checks
 from flagreg.dispatch.operands import finder
+from flagreg.errors import BadValueError
 from flagreg.manifest.models import Device
 
-_FAULTS = (MemoryError, torch.OutOfMemoryError, AcceleratorError)
+_FAULTS = (MemoryError, torch.OutOfMemoryError, AcceleratorError, BadValueError)
 _FAULT_MESSAGES = (
     "out of memory",
     "can't allocate memory",
@@ -63,7 +65,8 @@ class _WriteDetector(DispatchMode):
         self._will_be_refused = self._device.refuses(launch.grid)
 
     def on_launch(self, metadata: object) -> None:
-        if self._thread == threading.get_ident() and not self._will_be_refused:
+        is_harmless = self._will_be_refused or checks.is_scanning()
+        if self._thread == threading.get_ident() and not is_harmless:
             raise _WouldWrite
 
     def __torch_dispatch__(

@@ -11,8 +11,9 @@ from flagreg.aten.names import family
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Kernel, Op, Step
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import device_numbers, evaluator, native
+from flagreg.dispatch import checks, device_numbers, evaluator, native
 from flagreg.dispatch.actions import Action, Context
+from flagreg.dispatch.checks import reporting
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.dispatch.operands import finder
 from flagreg.dispatch.repairs import chain
@@ -80,7 +81,7 @@ class Router:
         rules = (*route.diversions, *route.kernel_path)
         if self.observers or any(self.action(rule).calls_previous for rule in rules):
             yield Registration(backend, kernel)
-        elif len(rules) == 1 and not self.context.accelerator.has_graphs:
+        elif len(rules) == 1 and not (self.context.accelerator.has_graphs or checks.applies(op)):
             yield Registration(backend, self.context.kernels[op.key].function, False)
         else:
             yield Registration(backend, partial(kernel, None), False)
@@ -99,6 +100,22 @@ class Router:
             # So the op decomposes before any transform sees it.
             decompose = partial(op.run_kernel, "CompositeImplicitAutograd")
             yield Registration(torch_runtime.TRANSFORMS_KEY, decompose, False)
+
+    def without_rules(self, op: Op) -> Registration:
+        """Leaves the calls of an op to its own kernel, and counts them."""
+        backend = self.context.accelerator.device.dispatch_key
+        previous = device_numbers.previous(op, backend)
+        step, front = self.context.usage.calls.previous(op, backend, previous), None
+        if self.replay and self.replay.compiled and not device_numbers.is_affected(op):
+            step = self.replay.diverted(op, step, for_any_float=True)
+            front = self.replay.compiled.route(op, backend, False)
+        kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
+        return Registration(backend, kernel, route=front)
+
+    def reporting(self, op: Op, found: Registration) -> Registration:
+        """Makes a call that reads the device raise the bad value that a kernel has noted."""
+        kernel = reporting.after_reads(op, found.kernel, self.replay, with_keyset=found.with_keyset)
+        return found._replace(kernel=kernel)
 
     def is_needed(self, route: Route) -> bool:
         """Whether an op gets a registration. One that is excluded outright costs nothing."""

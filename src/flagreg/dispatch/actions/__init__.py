@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Step
 from flagreg.device.accelerator import Accelerator
+from flagreg.dispatch.checks import Checks
 from flagreg.dispatch.observer import Target
 from flagreg.dispatch.usage import Usage
 from flagreg.dispatch.vendored import Registry
@@ -26,6 +27,7 @@ class Context:
     vendored: Registry
     usage: Usage
     aten_kernels: Mapping[str, Declaration[AtenKernel]]
+    checks: Checks
     guards_capture: bool
     falls_back: bool
 

@@ -30,24 +30,12 @@ class FastLaunch(Action):
         # build its own autograd graph.
         if target.op.is_random or target.route.row.extra_keys:
             return self.cache.left_to_python(target.op, _untraced(target.kernel))
-        return self.cache.wrap(target.op, _launching(target.kernel))
+        return self.cache.wrap(target.op, tracing.launching(target.kernel))
 
 
 def _untraced(kernel: Step) -> Step:
     def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         tracing.refuse()
         return kernel(keyset, args, kwargs)
-
-    return run
-
-
-def _launching(kernel: Step) -> Step:
-    """Refuses a trace in which a kernel launched nothing. It may have called PyTorch's, unseen."""
-
-    def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-        before, result = tracing.launches(), kernel(keyset, args, kwargs)
-        if before is not None and before == tracing.launches():
-            tracing.refuse()
-        return result
 
     return run

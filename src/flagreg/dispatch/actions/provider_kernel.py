@@ -23,7 +23,7 @@ class ProviderKernel(Action):
                 return self._run_captured(target, keyset, args, kwargs)
             return function(*args, **kwargs)
 
-        return run
+        return self.context.checks.before(target.op, run)
 
     def _run_captured(self, target: Target, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         op, backend = target.op, self.accelerator.device.dispatch_key

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -110,6 +111,8 @@ class Repairer:
 
     def _apply(self, repair: Repair, rule: Rule, keyset: Any, call: Call) -> Any:
         remedy, op = repair.remedy, ops.op(repair.key)
+        if remedy.name in ("kernel", "decompose"):  # the others lead to a kernel that is checked
+            call = replace(call, values=self._context.checks.sanitised(call.op, call.values))
         if remedy.name == "kernel":
             return self._run_vendored(repair, call)
         if remedy.name == "cast":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flagreg.compat import cuda_launch, torch_runtime, triton_hooks, triton_launch
-from flagreg.compat.ops import Args, Kwargs, Op, op_of
+from flagreg.compat.ops import Args, Kwargs, Op, Step, op_of
 from flagreg.compat.torch_runtime import DispatchMode, tree_leaves
 from flagreg.compat.triton_launch import Launch
 from flagreg.dispatch import synchronising
@@ -68,6 +68,18 @@ def launches() -> int | None:
     if tracer is None or tracer.in_call:
         return None
     return sum(isinstance(step, TracedLaunch) for step in tracer.steps)
+
+
+def launching(kernel: Step) -> Step:
+    """Refuses a trace in which a kernel launched nothing. It may have called PyTorch's, unseen."""
+
+    def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        before, result = launches(), kernel(keyset, args, kwargs)
+        if before is not None and before == launches():
+            refuse()
+        return result
+
+    return run
 
 
 class _Tracer(DispatchMode):

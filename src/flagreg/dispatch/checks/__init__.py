@@ -1,0 +1,161 @@
+"""Refuses the values that PyTorch refuses, such as an index out of range, without synchronising.
+
+In front of a kernel, another one scans the argument. It notes a bad value in the device's record,
+and makes a copy that is safe to use. The host looks at the record whenever it waits for the device.
+"""
+
+import math
+import threading
+import warnings
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flagreg.compat import triton_hooks
+from flagreg.compat.ops import Args, Kwargs, Op, Step
+from flagreg.device.accelerator import Accelerator
+from flagreg.dispatch.checks import faults, scan, words
+from flagreg.dispatch.checks.allowed import Allowed, describer
+from flagreg.dispatch.checks.faults import Complaint
+from flagreg.dispatch.replay import tracing
+from flagreg.errors import FlagregWarning
+
+
+class _Thread(threading.local):
+    is_scanning = False
+
+
+_thread = _Thread()
+
+
+def is_scanning() -> bool:
+    """Whether the launches that this thread makes now are a check's, which write no operand."""
+    return _thread.is_scanning
+
+
+def applies(op: Op) -> bool:
+    return describer(op.key) is not None
+
+
+@cache
+def _defaults(op: Op) -> Kwargs:
+    return op.with_defaults({})
+
+
+class Checks:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator, self._compiles = accelerator, True
+        self._programs = min(faults.SLOTS, *(accelerator.device.grid_limits or [faults.SLOTS])[:1])
+
+    def before(self, op: Op, kernel: Step) -> Step:
+        """Puts an op's checks in front of a kernel."""
+        if not applies(op):
+            return kernel
+        kernel = tracing.launching(kernel)  # the checks' launches do not vouch for it
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            given = op.bind(args, kwargs)
+            if (safe := self.sanitised(op, given)) is given:
+                return kernel(keyset, args, kwargs)
+            values = list(safe.values())
+            args, kwargs = tuple(values[: len(args)]), {name: safe[name] for name in kwargs}
+            try:
+                return kernel(keyset, args, kwargs)
+            except Exception:
+                faults.raise_pending(wait=True)  # or a fallback would get the bad value
+                raise
+
+        return run
+
+    def sanitised(self, op: Op, given: Kwargs) -> Kwargs:
+        """A call's arguments, with safe copies of those that may hold bad values.
+
+        Raises:
+            BadValueError: a value that the host has at hand is bad.
+        """
+        if (describe := describer(op.key)) is None:
+            return given
+        try:
+            ranges = list(describe(call := _defaults(op) | given))
+        except IndexError:  # its shapes are at fault, and not its values
+            return given
+        for allowed in ranges:
+            name, item = allowed.argument, allowed.item
+            value = call[name] if item is None else call[name][item]
+            if (safe := self._checked(op.key, value, allowed)) is not value:
+                if item is not None:
+                    safe = [*given[name][:item], safe, *given[name][item + 1 :]]
+                given = given | {name: safe}
+        return given
+
+    def _checked(self, key: str, value: Any, allowed: Allowed) -> Any:
+        if isinstance(value, int | float) and not allowed.low <= value <= allowed.high:
+            _refuse(key, allowed, value)
+        if not _is_checkable(value, allowed):
+            return value
+        is_on_device = value.device.type == self._accelerator.device.name
+        has_a_safe_value = allowed.low <= allowed.high
+        if is_on_device and has_a_safe_value and self._compiles and scan.fits(value, allowed):
+            try:
+                return self._on_device(key, value, allowed)
+            except Exception as error:
+                if not triton_hooks.is_compile_error(error):
+                    raise
+                self._compiles, cause = False, triton_hooks.describe_error(error)
+            message = f"checks of indices will synchronise, because their kernel raised {cause}"
+            warnings.warn(message, FlagregWarning, stacklevel=2)
+        tracing.refuse()
+        return _on_host(key, value, allowed)
+
+    def _on_device(self, key: str, tensor: Tensor, allowed: Allowed) -> Tensor:
+        host, device = self._accelerator.host, tensor.device
+        is_current = device.index == host.current_device()
+        _thread.is_scanning = True
+        try:
+            with nullcontext() if is_current else host.device(device.index):
+                record = faults.record_of(self._accelerator, device).tensor
+                tracing.hold([record])
+                return scan.sanitised(key, tensor, allowed, record, self._programs)
+        finally:
+            _thread.is_scanning = False
+
+
+def _is_checkable(value: Any, allowed: Allowed) -> bool:
+    if not (isinstance(value, Tensor) and value.layout is torch.strided and value.numel()):
+        return False
+    is_float = allowed.kind == "float"
+    return value.dtype in words.CARRIERS and value.is_floating_point() == is_float
+
+
+def _on_host(key: str, tensor: Tensor, allowed: Allowed) -> Tensor:
+    """Checks a tensor that the kernels cannot, and raises at once."""
+    values = tensor.cpu().to(torch.float64 if tensor.is_floating_point() else torch.int64)
+    low, high = (words.decode(words.encode(n, values.dtype), values.dtype) for n in allowed[1:3])
+    is_good = (values >= low) & (values <= high)
+    if allowed.also is not None:
+        is_good |= values == allowed.also
+    if allowed.but is not None:
+        is_good &= values != allowed.but
+    if not is_good.all():
+        _refuse(key, allowed, values[~is_good][0].item())
+        values = values.clamp(low, high)
+        tensor = values.to(tensor.device, tensor.dtype)
+    if total := allowed.total:
+        rows = torch.atleast_1d(values) if total.spread_over is None else values.flatten()
+        sums = (rows > 0 if total.counts else rows).sum(-1).flatten()
+        scale = (total.spread_over or 1) // (rows.numel() if total.spread_over else 1)
+        for found in (scale * each for each in sums.tolist()):
+            if not total.low <= found <= total.high:
+                raise Complaint(key, total.complaint, torch.int64, False).error(found, total.high)
+    if allowed.wraps and not tensor.is_cpu:
+        return values.remainder(math.floor(high) + 1).to(tensor.device, tensor.dtype)
+    return tensor
+
+
+def _refuse(key: str, allowed: Allowed, value: float) -> None:
+    if allowed.complaint:
+        complaint = Complaint(key, allowed.complaint, torch.int64, allowed.kind == "index")
+        raise complaint.error(value, allowed.high)
