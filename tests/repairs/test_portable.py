@@ -146,16 +146,21 @@ def test_addmv_with_no_rows_is_the_cpus(repair):
 
 def test_threefry_gives_its_published_answer(repair, portable):
     repair()
-    pointwise, threefry = portable(".launch", "pointwise"), portable(".formulas_kernel", "threefry")
+    pointwise, threefry = (
+        portable(".templates", "pointwise"),
+        portable(".formulas_kernel", "threefry"),
+    )
     out = torch.empty(1, dtype=torch.int32, device=DEVICE)
     words = [pointwise(threefry, out, 0, 0, 0, option=word).item() % 2**32 for word in (0, 1)]
     assert words == [0x6B200159, 0x99BA4EFE]  # Random123's, for a key and a counter of zero
 
 
 def test_the_manifest_lists_the_overloads_that_the_package_has(portable):
-    core, cells = check(ROOT / "configs" / "gcu300.toml").manifest.aten_kernels
-    assert set(core.spec.ops) == set(portable("", "KERNELS"))
-    assert set(cells.spec.ops) == set(portable(".recurrent", "KERNELS"))
+    kernels = check(ROOT / "configs" / "gcu300.toml").manifest.aten_kernels
+    assert len(kernels) > 1
+    for kernel in kernels:
+        module, name = kernel.spec.entry.removeprefix("portable").split(":")
+        assert set(kernel.spec.ops) == set(portable(module, name))
 
 
 @pytest.mark.parametrize(
@@ -212,7 +217,7 @@ def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair, portable):
     launches = []
     repair()
     with triton_hooks.before_each_launch(lambda m: launches.append(m.get())):
-        portable(".launch", "copy")(torch.empty(1024, dtype=torch.int64, device=DEVICE), 7)
+        portable(".templates", "copy")(torch.empty(1024, dtype=torch.int64, device=DEVICE), 7)
     (launch,) = launches
     ptx = triton_ir.compile_for("sm90", launch["function"], launch["arguments"], {}).asm["ptx"]
     assert set(re.findall(r"st\.global[\w.]*", ptx)) == {"st.global.b32"}

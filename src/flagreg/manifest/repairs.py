@@ -94,6 +94,9 @@ class AtenKernel(Model):
     structured: StrictBool = Field(
         False, description="Whether flagreg allocates its result, and passes that first."
     )
+    self_checking: StrictBool = Field(
+        False, description="Whether it checks a call and makes its results with no meta kernel."
+    )
     replayable: StrictBool = Field(
         False, description="Whether it has no state, and only calls torch and launches Triton."
     )

@@ -49,8 +49,9 @@ class VendoredOp:
             raise Declined("it is outside the kernel's envelope")
         if self._accelerator.is_capturing() and synchronising.reads_values(op, *op.unbind(values)):
             raise Declined("values cannot be read while a graph is captured")
-        written = call.targets() if call.writes_results else []
-        layouts = predict(op, values)
+        is_trusted = self._declared.spec.self_checking and op is call.op
+        written = call.targets() if call.writes_results and not is_trusted else []
+        layouts = None if is_trusted else predict(op, values)
         resolved = {k: results.without_lazy_bits(v) for k, v in op.with_defaults(values).items()}
         if self._declared.spec.structured:
             if layouts is None and synchronising.BY_VALUE.isdisjoint(op.overload.tags):

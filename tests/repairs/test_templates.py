@@ -1,0 +1,261 @@
+"""Seeded calls in many layouts give the CPU's results on the portable templates alone."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import exclude, left_the_device
+
+from flagreg.compat import triton_hooks
+
+DEVICE = "flagos"
+DEFECTS = ["float-modulo", "int64-fill", "zero-stride"]
+OPS = (
+    *("add", "addmm", "addmv", "baddbmm", "bmm", "copy", "dot", "gelu", "gelu_backward", "mean"),
+    *("mm", "mv", "native_layer_norm", "_log_softmax", "_log_softmax_backward_data", "silu"),
+    *("silu_backward", "_softmax", "_softmax_backward_data", "sum", "index_select", "index_add"),
+)
+PORTABLE = exclude(*OPS, more='instead = [{ kernel = "portable" }]')
+SMALL_TILES = """
+[device.tiles]
+product = [{ block = [16, 16, 16] }]
+rows = [{ block = [32] }]
+"""
+
+
+@pytest.fixture
+def launched():
+    """The arguments of each launch, with the kernel's name."""
+    found = []
+
+    def note(launch):
+        found.append(launch.get()["arguments"] | {"name": launch.get()["name"]})
+
+    with triton_hooks.before_each_launch(note):
+        yield found
+
+
+def strided(rng, *shape, dtype=torch.float32):
+    """Random values in a random layout, on the CPU and on the device, with NaN in the gaps."""
+    order = rng.sample(range(len(shape)), len(shape))
+    strides, span = [0] * len(shape), rng.choice([1, 1, 1, 2])
+    for dim in order:
+        if rng.random() > 0.1:
+            strides[dim], span = span, span * shape[dim] + rng.choice([0, 0, 3, 8])
+    offset = rng.choice([0, 0, 1])
+    memory = torch.full((span + offset + 1,), torch.nan)
+    places = torch.arange(len(memory)).as_strided(shape, strides, offset).flatten()
+    memory[places] = torch.randn(len(places))
+    memory = memory.to(dtype)
+    return [each.as_strided(shape, strides, offset) for each in (memory, memory.to(DEVICE))]
+
+
+def both(function, *pairs, **tolerance):
+    right, ours = (function(*side) for side in zip(*pairs, strict=True))
+    torch.testing.assert_close(ours, right, check_device=False, equal_nan=True, **tolerance)
+
+
+def on_both(*tensors):
+    return [(tensor, tensor.to(DEVICE)) for tensor in tensors]
+
+
+def test_pointwise_copies_and_sums_of_any_rank_and_layout(repair):
+    act, rng = repair(PORTABLE, defects=DEFECTS), random.Random(0)
+    for _ in range(16):
+        shape = [rng.choice([1, 2, 3, 16]) for _ in range(rng.randrange(4))]
+        shape += [2] * rng.choice([0, 4])
+        x, y = strided(rng, *shape), strided(rng, *shape[rng.randrange(2) :])
+        dims = [dim for dim in range(len(shape)) if rng.random() < 0.5]
+        both(
+            lambda x, y, dims=dims: (x.add(y, alpha=3), x.contiguous(), x.mean(dims)),
+            *(x, y),
+            atol=1e-5,
+            rtol=1e-5,
+        )
+    assert not left_the_device(act)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_products_in_any_layout(repair, dtype):
+    act, rng = repair(PORTABLE + SMALL_TILES, defects=DEFECTS), random.Random(1)
+    for _ in range(10):
+        batch, (m, k, n) = rng.choice([1, 2]), rng.choices([1, 5, 16, 24], k=3)
+        shapes = (batch, m, n)[rng.randrange(4) :], (batch, m, k), (batch, k, n)
+        bias, left, right = (strided(rng, *shape, dtype=dtype) for shape in shapes)
+        factors = {"beta": rng.choice([1, 0, 0.5]), "alpha": rng.choice([1, 1, -2])}
+        exact = torch.baddbmm(*(x[0].double() for x in (bias, left, right)), **factors)
+        ours = torch.baddbmm(bias[1], left[1], right[1], **factors)
+        torch.testing.assert_close(ours.cpu(), exact.to(dtype))
+    assert not left_the_device(act)
+
+
+def test_a_product_is_one_launch_into_its_result(repair, launched):
+    repair(PORTABLE)
+    x, weight, bias = (torch.randn(s).bfloat16().to(DEVICE) for s in ((40, 24), (48, 24), (48,)))
+    result = F.linear(x, weight, bias)
+    (launch,) = launched
+    pointers = [launch[name].data_ptr() for name in ("out", "left", "right", "bias")]
+    assert pointers == [each.data_ptr() for each in (result, x, weight, bias)]
+
+
+def test_few_rows_divide_a_long_depth_and_add_the_bias_once(repair, launched):
+    repair(PORTABLE + SMALL_TILES)
+    operands = on_both(torch.randn(7), torch.randn(3, 700), torch.randn(700, 7))
+    both(lambda *x: torch.addmm(*x, beta=2, alpha=0.5), *operands, atol=1e-4, rtol=1e-4)
+    assert launched[0]["parts"] > 1
+
+
+def test_odd_rows_of_a_large_product_are_read_with_wide_loads(repair, launched):
+    repair(PORTABLE)
+    left, right = torch.randn(257, 35).bfloat16(), torch.randn(259, 35).bfloat16()
+    ours = left.to(DEVICE) @ right.to(DEVICE).T
+    torch.testing.assert_close(ours.cpu(), (left.double() @ right.double().T).bfloat16())
+    assert (launched[-1]["LEFT_DEPTH_RUN"], launched[-1]["RIGHT_DEPTH_RUN"]) == (8, 8)
+
+
+def test_a_factor_of_zero_hides_nan_and_other_dtypes_are_exact(repair):
+    repair(PORTABLE)
+    nan, x = torch.full((3, 3), torch.nan), torch.randn(3, 3)
+    both(lambda nan, x: torch.addmm(nan, x, x, beta=0), *on_both(nan, x))
+    assert torch.addmm(x.to(DEVICE), nan.to(DEVICE), x.to(DEVICE), alpha=0).cpu().equal(x)
+    both(lambda x: torch.addmm(x, x, x, alpha=3), *on_both((x * 9).int()))
+    both(lambda x: (x[0] @ x[1], x @ x[0], x[:, :0] @ x[:0]), *on_both(x))
+
+
+def test_a_product_follows_the_tf32_setting(repair, launched):
+    repair(PORTABLE)
+    x = torch.randn(4, 4).to(DEVICE)
+    try:
+        for precision in ("highest", "high", "highest") * 2:
+            torch.set_float32_matmul_precision(precision)
+            x @ x
+            assert launched[-1]["TF32"] == (precision == "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_half_operands_can_give_a_float32_result(repair):
+    act, x = repair(), torch.randn(2, 9, 9).half() * 200
+    exact, ours, out = x.float() @ x.float(), x.to(DEVICE), torch.empty(0, device=DEVICE)
+    torch.mm(ours[0], ours[0], out_dtype=torch.float32, out=out)
+    added = torch.baddbmm(ours, ours, ours, out_dtype=torch.float32, beta=2)
+    torch.testing.assert_close(
+        [out.cpu(), added.cpu()], [exact[0], exact + 2 * x], atol=0.1, rtol=0
+    )
+    assert not left_the_device(act)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_grouped_products_and_their_gradients(repair, launched, dtype):
+    act = repair(SMALL_TILES, defects=DEFECTS)
+    ends = torch.tensor([3, 3, 36, 40], dtype=torch.int32)
+
+    def step(rows, experts, ends, grad):
+        rows, experts = rows.clone().requires_grad_(), experts.clone().requires_grad_()
+        result = torch._grouped_mm(rows, experts.mT, ends)
+        turned = torch._grouped_mm(experts.detach(), rows.detach().T, ends)
+        return result, turned, torch.autograd.grad(result, (rows, experts), grad)
+
+    rows, experts, grad = (torch.randn(s).to(dtype) for s in ((40, 24), (4, 8, 24), (40, 8)))
+    both(step, *on_both(rows, experts, ends, grad), atol=2e-2, rtol=2e-2)
+    ragged = [each["RAGGED"] for each in launched if each["name"] == "product"]
+    assert sorted(ragged) == ["depth", "rows", "rows", "rows"]
+    assert not left_the_device(act)
+
+
+def test_grouped_products_stay_inside_their_operands_whatever_the_offsets(repair):
+    repair(SMALL_TILES)
+    rows, experts = torch.ones(16, 8).to(DEVICE), torch.ones(2, 8, 8).to(DEVICE)
+    for ends, sums in {(4, 10): [8] * 10 + [0] * 6, (-5, 2**30): [8] * 16}.items():
+        found = torch._grouped_mm(rows, experts, torch.tensor(ends, dtype=torch.int32).to(DEVICE))
+        assert found.cpu()[:, 0].tolist() == sums
+
+
+def with_gradients(function):
+    def run(grad, *inputs):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        result = function(*inputs)
+        return result, torch.autograd.grad(result, inputs, grad)
+
+    return run
+
+
+@pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
+def test_softmax_over_several_blocks(repair, softmax):
+    act, x = repair(PORTABLE + SMALL_TILES, defects=DEFECTS), torch.randn(4, 70) * 9 + 500
+    x[0, :40], x[1], x[2, 50] = -torch.inf, -torch.inf, torch.nan
+    for dim in (1, 0):
+        both(with_gradients(lambda x, d=dim: softmax(x, d)), *on_both(torch.randn(4, 70), x))
+    assert not left_the_device(act)
+
+
+def test_layer_norm_keeps_its_digits_under_a_large_mean(repair):
+    act = repair(PORTABLE + SMALL_TILES, defects=DEFECTS)
+    grad, x, weight, bias = *torch.randn(2, 5, 3, 25), *torch.randn(2, 3, 25)
+    step = with_gradients(lambda x, *affine: F.layer_norm(x, (3, 25), *affine))
+    for operands in ((grad, x + 1000, weight, bias), (grad, x.mT.contiguous().mT)):
+        exact, ours = step(*(x.double() for x in operands)), step(*(x.to(DEVICE) for x in operands))
+        torch.testing.assert_close(
+            ours, exact, atol=2e-3, rtol=0, check_device=False, check_dtype=False
+        )
+    assert not left_the_device(act)
+
+
+def test_activations_and_their_gradients(repair):
+    act = repair(PORTABLE, defects=DEFECTS)
+    operands = on_both(torch.randn(200), torch.linspace(-30, 30, 200))
+    for activation in (F.silu, F.gelu, lambda x: F.gelu(x, approximate="tanh")):
+        both(with_gradients(activation), *operands)
+    assert not left_the_device(act)
+
+
+def test_a_row_that_many_indices_name_is_added_in_chunks(repair):
+    act = repair(PORTABLE, defects=DEFECTS)
+    index = torch.cat([torch.full((150,), 2), torch.randint(6, (50,))])[torch.randperm(200)]
+    for shape in ((7,), (7, 5), (7, 2, 3)):
+        table, values = (
+            torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]),
+            torch.randn(200, *shape[1:]),
+        )
+        both(
+            lambda t, i, v: t.index_add(0, i, v), *on_both(table, index, values), atol=1e-4, rtol=0
+        )
+    assert not left_the_device(act)
+
+
+def test_an_optimiser_takes_several_tensors_in_each_launch(repair, launched):
+    act = repair(defects=DEFECTS)
+    shapes = [(4, 8)] * 9 + [(3,), (), (2, 3, 4, 5)]
+
+    def train(*tensors):
+        weights, grads = [x.clone().requires_grad_() for x in tensors[::2]], tensors[1::2]
+        optimiser = torch.optim.AdamW(weights, lr=0.1, foreach=True)
+        for _ in range(2):
+            for weight, grad in zip(weights, grads, strict=True):
+                weight.grad = grad.clone()
+            norm = torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+            optimiser.step()
+        return weights, norm
+
+    both(train, *on_both(*(torch.randn(shape) for shape in shapes for _ in range(2))))
+    assert [each["name"] for each in launched].count("each_lerp") == 2 * 3
+    assert not left_the_device(act)
+
+
+def test_lists_whose_tensors_depend_on_each_other_are_updated_in_turn(repair):
+    repair()
+
+    def add(x, y):
+        x, y = x.clone(), y.clone()
+        torch._foreach_add_([x, y, x], [y, x, y])
+        return x, y
+
+    both(add, *on_both(torch.randn(3), torch.randn(3)))
+
+
+def test_a_tile_that_its_template_cannot_take_is_named(repair):
+    repair(PORTABLE + "[device.tiles]\nproduct = [{ block = [16, 16] }]")
+    x = torch.ones(2, 2).to(DEVICE)
+    with pytest.raises(ValueError, match=r"`device.tiles.product`, a `block` has 3 sizes"):
+        x @ x
