@@ -1,7 +1,7 @@
 """How right six model steps are under a manifest, and whose kernels they run on.
 
     python benchmarks/accuracy.py sm90 [--configs 3]
-    python benchmarks/accuracy.py benchmarks/always.toml --show 5
+    python benchmarks/accuracy.py sm90-bare --show 5
     python benchmarks/accuracy.py gcu300 --simulate [--only bert-train]
 
 Each error is relative to native kernels in a wider dtype. It fails if a step's error is more than

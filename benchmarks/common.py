@@ -4,11 +4,12 @@ import gc
 import statistics
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -43,13 +44,25 @@ def triton_kernels() -> Iterator[set[str]]:
         yield names
 
 
-def launches(step: Callable[[], object]) -> Counter[str]:
-    """All that a step runs on the GPU, by name, with its copies and fills of memory."""
+def _on_device(step: Callable[[], object]) -> list[Any]:
+    """All that a step runs on the GPU, with its copies and fills of memory."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    events = profile.events()
-    return Counter(e.name for e in events if e.device_type == torch.autograd.DeviceType.CUDA)
+    events = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    return [event for event in events if not event.is_user_annotation]
+
+
+def launches(step: Callable[[], object]) -> Counter[str]:
+    return Counter(event.name for event in _on_device(step))
+
+
+def device_times(step: Callable[[], object]) -> dict[str, float]:
+    """The microseconds that a step spends in each kernel."""
+    times = defaultdict[str, float](float)
+    for event in _on_device(step):
+        times[event.name] += event.device_time
+    return times
 
 
 def decibels(value: Tensor, reference: Tensor) -> float:

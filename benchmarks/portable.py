@@ -23,7 +23,7 @@ from torch import Tensor
 import flagreg
 from flagreg.rules.check import check
 
-ALWAYS = Path(__file__).with_name("always.toml")
+BARE = "sm90-bare"
 SIDE = 2**14
 CHECKED_STEP = 61
 ROW = "{:10} {:28} {:>9} {:>9} {:>7} {:>7}"
@@ -88,9 +88,9 @@ def others(side: int, device: str) -> Iterator[Case]:
 
 
 def write_manifest(folder: Path) -> Path:
-    (kernel,) = (k for k in check(ALWAYS).manifest.aten_kernels if k.name == "portable")
+    (kernel,) = (k for k in check(BARE).manifest.aten_kernels if k.name == "portable")
     (path := folder / "portable.toml").write_text(
-        f"schema = 1\nextends = {str(ALWAYS.resolve())!r}\n[[exclude]]\n"
+        f"schema = 1\nextends = {BARE!r}\n[[exclude]]\n"
         f"ops = {[*kernel.spec.ops, 'sum.default', 'mean.default', 'sort.default', 'conv2d']}\n"
         'instead = [{ kernel = "portable" }]\nreason = "So that they can be timed."\n'
     )

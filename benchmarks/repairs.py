@@ -8,7 +8,6 @@ would take has its operands copied to the CPU, and its results back.
 
 import argparse
 from collections import Counter
-from pathlib import Path
 
 import models
 import torch
@@ -22,7 +21,7 @@ from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.rules.rule import Rule
 
-ALWAYS = Path(__file__).with_name("always.toml")
+BARE = "sm90-bare"
 STEPS = [name for name in models.NAMES if name.endswith("train")]
 ROW = "{:14} {:>10} {:>11} {:>15} {:>6} {:>9} {:>9}"
 HEADINGS = ("step", "native ms", "repaired ms", "through CPU ms", "calls", "FlagGems", "portable")
@@ -39,15 +38,15 @@ class ThroughTheCpu(Observer):
 
 def measure(name: str) -> str:
     step = models.build(name, "cuda", torch.bfloat16, models.FULL)
-    times = side_by_side({name: (step, 5)}, {"native": None, "repaired": ALWAYS})[name]
-    with flagreg.activate(ALWAYS, record=True, strict=True) as activation:
+    times = side_by_side({name: (step, 5)}, {"native": None, "repaired": BARE})[name]
+    with flagreg.activate(BARE, record=True, strict=True) as activation:
         step()
     via = Counter[str]()
     for call in activation.usage()["calls"]:
         via[call["via"]] += call["count"]
 
     Installation.find_observer = lambda installation: ThroughTheCpu()
-    times |= side_by_side({name: (step, 1)}, {"through the CPU": ALWAYS}, rounds=1)[name]
+    times |= side_by_side({name: (step, 1)}, {"through the CPU": BARE}, rounds=1)[name]
     Installation.find_observer = None
     shares = (f"{via[each] / via.total():.0%}" for each in ("provider", "vendored"))
     return ROW.format(name, *(f"{s * 1e3:.1f}" for s in times.values()), via.total(), *shares)

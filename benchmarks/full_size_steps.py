@@ -1,0 +1,164 @@
+"""Steps of unmodified models at the sizes that people run, with seeded random weights.
+
+`STEPS[name](dtype)` builds one on the GPU. It returns what to compare: logits, or every gradient.
+Weights and inputs are rounded to bfloat16, so a float32 step is the exact form of the same work.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+Step = Callable[[], Sequence[Tensor]]
+
+
+def _model(kind: str, config: str, dtype: torch.dtype, **sizes: Any) -> nn.Module:
+    """In evaluation mode, so that there is no dropout."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = getattr(transformers, kind)(getattr(transformers, f"{config}Config")(**sizes))
+    return model.bfloat16().to(dtype).eval()
+
+
+def _integers(low: int, high: int, *shape: int) -> Tensor:
+    return torch.randint(low, high, shape).cuda()
+
+
+def _signal(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape).bfloat16().to("cuda", dtype)
+
+
+def _trained(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
+    """With clipping and AdamW, at a rate of 0 so that every step has the same gradients."""
+    weights = list(model.parameters())
+    optimiser = torch.optim.AdamW(weights, lr=0.0)
+
+    def step() -> list[Tensor]:
+        optimiser.zero_grad()
+        loss().backward()
+        nn.utils.clip_grad_norm_(weights, 1e6)
+        optimiser.step()
+        return [weight.grad for weight in weights if weight.grad is not None]
+
+    return step
+
+
+def _language(model: nn.Module, batch: int, length: int) -> Step:
+    ids = _integers(3, model.config.vocab_size, batch, length)
+    return _trained(model, lambda: model(ids, labels=ids).loss)
+
+
+def _decoder(family: str, dtype: torch.dtype, width: int, layers: int, **more: Any) -> nn.Module:
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": width * 7 // 2,
+        "num_hidden_layers": layers,
+        "num_attention_heads": width // 128,
+        "num_key_value_heads": width // 512,
+        "vocab_size": 49_152,
+        "max_position_embeddings": 16_384,
+        "tie_word_embeddings": True,
+    }
+    return _model(f"{family}ForCausalLM", family, dtype, **sizes | more)
+
+
+def llama_train(dtype: torch.dtype) -> Step:
+    return _language(_decoder("Llama", dtype, 2048, 6), 4, 2048)
+
+
+def llama_prefill(dtype: torch.dtype) -> Step:
+    model, ids = _decoder("Llama", dtype, 4096, 4), _integers(3, 49_152, 1, 6144)
+    return torch.no_grad()(lambda: [model(ids, logits_to_keep=16).logits])
+
+
+def llama_generate(dtype: torch.dtype) -> Step:
+    """24 tokens for 16 prompts that are padded on the left."""
+    model, ids = _decoder("Llama", dtype, 4096, 4), _integers(3, 49_152, 16, 1024)
+    mask = torch.ones(16, 1024, dtype=torch.int64)
+    for row in range(16):
+        mask[row, : 8 * row] = 0
+    options = {"attention_mask": mask.cuda(), "do_sample": False, "pad_token_id": 0}
+    options |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), 24)
+    options |= dict.fromkeys(("output_logits", "return_dict_in_generate"), True)
+    return lambda: model.generate(ids, **options).logits[:1]
+
+
+def moe_train(dtype: torch.dtype) -> Step:
+    experts = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
+    untied = {"vocab_size": 32_000, "tie_word_embeddings": False}
+    return _language(_decoder("Qwen3Moe", dtype, 2048, 2, **experts, **untied), 8, 1024)
+
+
+def bert_train(dtype: torch.dtype) -> Step:
+    """Its weights stay in float32, under autocast. Its rows are padded on the right."""
+    model, ids = _model("BertForMaskedLM", "Bert", torch.float32), _integers(3, 30_522, 32, 512)
+    mask = torch.ones(32, 512, dtype=torch.int64)
+    for row in range(32):
+        mask[row, 512 - 7 * row :] = 0
+    mask = mask.cuda()
+
+    @torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.bfloat16)
+    def loss() -> Tensor:
+        return model(ids, mask, labels=ids.masked_fill(mask == 0, -100)).loss
+
+    return _trained(model, loss)
+
+
+def vit_train(dtype: torch.dtype) -> Step:
+    model = _model("ViTForImageClassification", "ViT", dtype, num_labels=1000)
+    pictures, classes = _signal(dtype, 96, 3, 224, 224), _integers(0, 1000, 96)
+    return _trained(model, lambda: F.cross_entropy(model(pictures).logits.float(), classes))
+
+
+def resnet_train(dtype: torch.dtype) -> Step:
+    """ResNet-50, channels-last. Its gradients are chaotic in bfloat16, so it gives its logits."""
+    model = _model("ResNetForImageClassification", "ResNet", dtype, num_labels=1000).train()
+    model.to(memory_format=torch.channels_last)
+    pictures = _signal(dtype, 128, 3, 224, 224).to(memory_format=torch.channels_last)
+    classes, logits = _integers(0, 1000, 128), []
+
+    def loss() -> Tensor:
+        found = model(pictures).logits
+        logits[:] = [found.detach()]
+        return F.cross_entropy(found.float(), classes)
+
+    step = _trained(model, loss)
+    return lambda: step() and logits
+
+
+def t5_train(dtype: torch.dtype) -> Step:
+    """An encoder and a decoder, with a learned bias in attention."""
+    sizes = {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "num_layers": 6}
+    model = _model("T5ForConditionalGeneration", "T5", dtype, decoder_start_token_id=0, **sizes)
+    source, target = _integers(3, 32_128, 24, 512), _integers(3, 32_128, 24, 256)
+    return _trained(model, lambda: model(source, labels=target).loss)
+
+
+def mistral_train(dtype: torch.dtype) -> Step:
+    """A window of a quarter of the length."""
+    return _language(_decoder("Mistral", dtype, 2048, 4, sliding_window=1024), 2, 4096)
+
+
+def whisper_train(dtype: torch.dtype) -> Step:
+    sizes = {"d_model": 768, "encoder_ffn_dim": 3072, "encoder_attention_heads": 12}
+    model = _model("WhisperForAudioClassification", "Whisper", dtype, encoder_layers=8, **sizes)
+    sound, classes = _signal(dtype, 16, 80, 3000), _integers(0, 2, 16)
+    return _trained(model, lambda: F.cross_entropy(model(sound).logits.float(), classes))
+
+
+def gpt2_train(dtype: torch.dtype) -> Step:
+    """Its vocabulary of 50,257 is odd."""
+    return _language(_model("GPT2LMHeadModel", "GPT2", dtype), 12, 1024)
+
+
+def _by_name(*builders: Callable[[torch.dtype], Step]) -> dict[str, Callable[[torch.dtype], Step]]:
+    return {builder.__name__.replace("_", "-"): builder for builder in builders}
+
+
+TRANSFORMERS = _by_name(
+    llama_train, llama_prefill, llama_generate, moe_train, bert_train, vit_train
+)
+STEPS = TRANSFORMERS | _by_name(t5_train, mistral_train, whisper_train, gpt2_train, resnet_train)
