@@ -375,3 +375,17 @@ def test_a_device_that_cannot_follow_graphs_says_which_policy_it_can_serve(targe
 def test_there_is_no_workspace_without_a_manifest():
     with pytest.raises(flagreg.WorkspaceError, match="no manifest is active"):
         flagreg.workspace("split-k")
+
+
+@on(*BOTH)
+def test_threads_on_one_stream_keep_their_own_scratch_and_pass_it_on(target):
+    def between_two_launches():
+        flagreg.workspace("split-k").acquire()["partials"][:4].fill_(2)
+
+    with target.activate(NATIVE):
+        (scratch := flagreg.workspace("split-k").acquire()["partials"][:4]).fill_(1)
+        for _ in range(3):
+            (thread := threading.Thread(target=between_two_launches)).start()
+            thread.join()
+        assert scratch.tolist() == [1] * 4
+        assert flagreg.workspace("split-k").nbytes()["eager"] == 2 * LAUNCH

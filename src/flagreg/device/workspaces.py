@@ -1,11 +1,14 @@
 """Workspaces: device memory for a kernel's counters and scratch, which survives graph capture."""
 
+import itertools
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -54,12 +57,32 @@ def _release() -> None:
     freed.clear()
 
 
+class _Seat:
+    """A small number that no other live thread has. A later thread takes over an ended one's."""
+
+    _free: ClassVar[list[int]] = []
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        with _lock:
+            self.number = self._free.pop() if self._free else next(self._numbers)
+        weakref.finalize(self, self._free.append, self.number)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.seat = _Seat()
+
+
+_thread = _Thread()
+
+
 class Workspace:
     """One [workspace.NAME] of the active manifest. `flagreg.workspace` returns it."""
 
     def __init__(self, name: str, spec: declared.Workspace, accelerator: Accelerator) -> None:
         self._name, self._spec, self._accelerator = name, spec, accelerator
-        self._eager: dict[tuple[int, Hashable], Buffers] = {}
+        self._eager: dict[Hashable, Buffers] = {}
         self._is_open = False
         self._identity = object()
 
@@ -92,7 +115,7 @@ class Workspace:
             place = torch.device(graphs.name, index)
             memory = torch.empty(_total(self.buffers), dtype=torch.uint8, device=place)
             return _divide(memory, self.buffers)[0]
-        key = (index, graphs.stream(index))
+        key = self._eager_key(index)
         if (buffers := self._eager.get(key)) is None:
             with _lock, torch.inference_mode(False):
                 if (buffers := self._eager.get(key)) is None:
@@ -113,7 +136,11 @@ class Workspace:
     def _of_this_stream(self) -> list[Tensor]:
         """The eager buffers that the current stream has, if it has any yet."""
         index = self._graphs.host.current_device()
-        return list(self._eager.get((index, self._graphs.stream(index)), {}).values())
+        return list(self._eager.get(self._eager_key(index), {}).values())
+
+    def _eager_key(self, index: int) -> Hashable:
+        # Another thread's launch on the same stream may come between two of this one's.
+        return index, self._graphs.stream(index), _thread.seat.number
 
     def _open(self) -> None:
         self._is_open = True
