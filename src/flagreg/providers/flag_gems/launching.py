@@ -5,7 +5,6 @@ import inspect
 import sys
 import textwrap
 import threading
-from collections.abc import Hashable
 from functools import cache, partial, wraps
 from typing import Any
 from weakref import WeakValueDictionary
@@ -77,7 +76,7 @@ def guard_cache(changes: Changes) -> None:
     launch = threading.local()
     of_pointers = cache(specialisation.of_pointers)  # not yet, since it starts the driver
 
-    def describe(argument: Any) -> Hashable:
+    def describe(argument: Any) -> object:
         if (kind := type(argument)) in _PLAIN:
             return kind
         if hasattr(argument, "data_ptr"):

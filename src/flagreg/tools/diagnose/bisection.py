@@ -13,6 +13,10 @@ from flagreg.tools.diagnose import search
 from flagreg.tools.diagnose.findings import Finding, Findings
 from flagreg.tools.diagnose.search import Flaky, Ops, Oracle
 
+STILL_IN_USE = (
+    "The host's own code and the manifest's repairs were still in use: to rule the repairs out, "
+    'run it under an overlay with provider.repairs = "never"'
+)
 _CANNOT_TEST = 125  # as in `git bisect run`
 _SIGNALLED = range(128 + 1, 128 + 32)  # as a shell reports it
 
@@ -75,7 +79,8 @@ class Bisection:
         if oracle.always_fails(()):
             run = self._runs[frozenset()]
             raise Inconclusive(
-                f"the program fails with no op on FlagGems too: {run.outcome()} (see {run.log})"
+                f"the program fails with no op on FlagGems too: {run.outcome()} (see {run.log}). "
+                + STILL_IN_USE
             )
 
     def _find(self, oracle: Oracle) -> None:

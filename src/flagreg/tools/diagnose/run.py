@@ -14,7 +14,7 @@ from flagreg.testing.program.supervisor import NEVER_REACHED, Inconclusive, Prog
 from flagreg.testing.proposals.writing import Proposal, evidence_from, slug
 from flagreg.text import count, say
 from flagreg.tools.diagnose import reproducers, shadowing, summary
-from flagreg.tools.diagnose.bisection import Bisection
+from flagreg.tools.diagnose.bisection import STILL_IN_USE, Bisection
 from flagreg.tools.diagnose.causes.run import explain
 from flagreg.tools.diagnose.findings import Findings
 
@@ -100,7 +100,7 @@ class Diagnoser:
         if run.failed:
             raise Inconclusive(
                 "the program fails on the reference's results too, so the rest of it was not "
-                f"checked: {run.outcome()} (see {run.log})"
+                f"checked: {run.outcome()} (see {run.log}). {STILL_IN_USE}"
             )
         self._require_calls(run)
         return run
