@@ -17,6 +17,7 @@ import textwrap
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -154,3 +155,14 @@ def places(activation):
 
 def left_the_device(activation):
     return {call["op"] for call in activation.usage()["calls"] if call["where"] == "host"}
+
+
+@contextmanager
+def launches():
+    """The names of the Triton kernels that a block launches."""
+    from flagreg.compat.triton_hooks import before_each_launch
+
+    names = []
+    with before_each_launch(lambda launch: names.append(launch.get()["name"])) as hooked:
+        assert hooked
+        yield names

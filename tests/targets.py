@@ -13,12 +13,11 @@ import runpy
 import tempfile
 import textwrap
 import traceback
-from contextlib import contextmanager
 from pathlib import Path
 
 import pebble
 import pytest
-from support import python
+from support import launches, python
 
 import flagreg
 
@@ -75,15 +74,7 @@ class Target:
     def put(self, *tensors):
         return [None if tensor is None else tensor.to(self.device) for tensor in tensors]
 
-    @contextmanager
-    def launches(self):
-        """The names of the Triton kernels that a block launches."""
-        from flagreg.compat.triton_hooks import before_each_launch
-
-        names = []
-        with before_each_launch(lambda launch: names.append(launch.get()["name"])) as hooked:
-            assert hooked
-            yield names
+    launches = staticmethod(launches)
 
 
 def decibels(result, expected):

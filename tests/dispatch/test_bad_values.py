@@ -10,13 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from bad_values import CASES, assert_untouched, run
-from support import ROOT, python
+from support import ROOT, launches, python
 
 import flagreg
 from flagreg import BadValueError
 from flagreg.aten.names import family
 from flagreg.compat import checks_kernel, ops
-from flagreg.compat.triton_hooks import before_each_launch
 from flagreg.dispatch.checks import Checks, allowed, faults, scan
 from flagreg.sim.simulator import DEFECTS
 
@@ -34,13 +33,6 @@ def lookup(*rows, device="flagos"):
 
 def refused(value=3):
     return pytest.raises(IndexError, match=f"embedding: index {value} .* 3 rows")
-
-
-@contextlib.contextmanager
-def launches():
-    names = []
-    with before_each_launch(lambda launch: names.append(launch.get()["name"])):
-        yield names
 
 
 class TestUnderTheGcusLimits:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from support import drop
 
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer
@@ -11,6 +12,7 @@ from flagreg.sim.faults import DeviceFault
 
 RAISE = '[provider]\non-error = "raise"\n'
 FAST = '[[patch]]\nname = "fast-launch"\nreason = "It must not keep a guess."\n'
+RANDOM = drop("philox-state") + drop("philox-state-dropout") + drop("factories")
 POLICIES = [RAISE, RAISE + FAST, '[provider]\non-error = "fall-back"\n' + FAST]
 
 
@@ -150,3 +152,35 @@ def test_the_guard_stays_for_an_observer_that_sees_errors(activate, monkeypatch)
     graph.replay()
     assert torch.equal(product.cpu(), 4 * torch.eye(23))
     assert act.stats()["mm.default"] == {"kernel": 1, "diverted": 0}
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: x.uniform_(),
+        lambda x: x.exponential_(),
+        lambda x: torch.rand_like(x),
+        lambda x: torch.native_dropout(x, 0.5, None)[0],
+    ],
+)
+def test_each_replay_draws_new_numbers_with_no_exclusion(activate, plant, draw):
+    def seeded_at_launch(x, *others, **options):
+        return x.fill_(torch.rand(()).item())
+
+    for key in ("uniform_", "exponential_", "rand_like"):
+        plant(key, seeded_at_launch)
+    plant("native_dropout", lambda x, *others: (seeded_at_launch(x), x.bool()))
+    act, x = activate(RAISE + FAST + RANDOM), torch.ones(64).to("flagos")
+    graph, result = captured(lambda: draw(x))
+    first, second = ((graph.replay(), result.tolist()) for _ in range(2))
+    assert first != second
+    assert "its seed would be captured" in act.report()
+
+
+def test_a_random_op_that_draws_nothing_keeps_its_kernel(activate, plant):
+    plant("native_dropout", lambda x, *others: (x + 1, x.bool()))
+    activate(RAISE + RANDOM)
+    x = torch.ones(2).to("flagos")
+    graph, (result, _) = captured(lambda: torch.native_dropout(x, 0.5, False))
+    graph.replay()
+    assert result.tolist() == [2, 2]

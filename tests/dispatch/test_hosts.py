@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import exclude, places
+from support import exclude, launches, left_the_device, places
 
 import flagreg
 from flagreg.compat import libraries, ops
@@ -87,3 +87,46 @@ def test_a_host_that_enabled_flaggems_too_early_for_a_patch_is_told_how_not_to(
     monkeypatch.setattr(gems, "device", "gcu")
     with pytest.raises(flagreg.ActivationError, match=r"too late.*FLAGOS_DISABLE_FLAGGEMS_PY=1"):
         activate()
+
+
+def lazily(x):
+    import flag_gems
+
+    return flag_gems.ops.abs(x)
+
+
+def through_a_helper(x):
+    return lazily(x)
+
+
+def wrapped(function):
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+@pytest.mark.parametrize("policy", ["keep", "override"])
+@pytest.mark.parametrize("how", ["itself", "wrapped", "lazily", "through_a_helper"])
+def test_an_exclusion_holds_for_a_kernel_that_the_host_borrowed(gems, activate, how, policy):
+    kernel = {"itself": gems.abs, "wrapped": wrapped(gems.abs)}.get(how) or globals()[how]
+    with torch.library._scoped_library("aten", "IMPL") as host:
+        host.impl("abs", kernel, "PrivateUse1")
+        host.impl("neg", gems.neg, "PrivateUse1")
+        body = f'[provider]\nexisting-kernels = "{policy}"\n{exclude("abs")}'
+        with activate(body) as act, launches() as names:
+            assert on_flaggems(act) == {"neg", "cos"}
+            assert "abs.default" in left_the_device(act)
+        assert not any("abs" in name for name in names)
+
+
+def test_torch_fls_file_says_which_of_its_kernels_are_flaggems(activate, tmp_path, monkeypatch):
+    (tmp_path / "base.conf").write_text("abs = gcu\nneg = gcu\ncos = flaggems\n")
+    (path := tmp_path / "gcu.conf").write_text("include base.conf\nabs = flaggems  # gcu\n")
+    monkeypatch.setenv("FLAGOS_BACKEND_CONFIG", str(path))
+    monkeypatch.setenv("FLAGOS_OP_cos", "gcu")
+    fast = '[[patch]]\nname = "fast-launch"\nreason = "It must not call the kernel either."\n'
+    with torch.library._scoped_library("aten", "IMPL") as host:
+        for name in ("abs", "neg", "cos"):
+            host.impl(name, lambda x: x, "PrivateUse1")
+        with activate(exclude("abs", "neg", "cos") + fast, record=False):
+            x = torch.tensor([-2.0]).to("flagos")
+            for _ in range(4):
+                assert (x.abs().item(), x.neg().item(), x.cos().item()) == (2, -2, -2)

@@ -59,10 +59,6 @@ NEEDS = {
     "wall-clock-event": (lambda: agrees(torch.mm, (4, 4), (4, 4)), "Event cannot be built"),
     "flush-buffer": (lambda: agrees(torch.mm, (4, 4), (4, 4)), "device string: gcu"),
     "rebind-sub-ops": (launches_the_vendors_bmm, "TILE_M"),
-    "device-guard": (
-        lambda: agrees(lambda x: x.roll(1), (4, 4), device="flagos:1"),
-        "refuses to launch",
-    ),
     "unpin-device": (lambda: agrees(torch.abs, 4, device="flagos:1"), "refuses to launch"),
     "cpu-arithmetic": (adds_int64, "Error"),
 }
@@ -75,7 +71,9 @@ def work(path, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [entry.label for entry in check("gcu300").manifest.patches])
+@pytest.mark.parametrize(
+    "name", [e.label for e in check("gcu300").manifest.patches if e.label != "device-guard"]
+)
 def test_each_patch_is_needed(overlay, name):
     without = error_in_fork(work, path=overlay(RAISE + drop(name)), name=name)
     assert NEEDS[name][1] in without.strip().split("\n")[-1]
@@ -229,7 +227,7 @@ class TestDeviceGuard:
             seen.append(torch.flagos.current_device())
             raise ValueError
 
-        for key in ("cat", "eye.out", "hann_window", "add.Tensor"):
+        for key in ("cat", "eye.out", "hann_window", "add.Tensor", "ones_like"):
             plant(key, kernel)
         return seen
 
@@ -240,14 +238,28 @@ class TestDeviceGuard:
             lambda x: torch.eye(2, out=x),
             lambda x: torch.hann_window(2, device=x.device),
             lambda x: torch.tensor(1.0) + x,
+            lambda x: torch.ones_like(x.to("flagos:0"), device=x.device),
         ],
-        ids=["list", "keyword", "factory", "CPU scalar first"],
+        ids=["list", "keyword", "factory", "CPU scalar first", "like another device's"],
     )
     def test_the_device_is_found_and_restored(self, seen, activate, call):
-        activate(RAISE + drop("factories"))
+        activate(RAISE + drop("factories") + drop("device-guard"))
         with pytest.raises(ValueError):  # noqa: PT011
             call(torch.ones(2).to("flagos:1"))
         assert (seen, torch.flagos.current_device()) == ([1], 0)
+
+    def test_one_device_needs_no_guard(self, seen, activate, monkeypatch):
+        monkeypatch.setattr(torch.flagos, "device_count", lambda: 1)
+        activate(RAISE)
+        with pytest.raises(ValueError):  # noqa: PT011
+            torch.ones(2).to("flagos:1") + 1
+        assert seen == [0]
+
+    def test_the_patch_refuses_a_host_that_cannot_switch(self, activate, monkeypatch):
+        monkeypatch.delattr(type(torch.flagos).__base__, "set_device")
+        with pytest.raises(flagreg.ActivationError, match=r"device-guard.*set_device"):
+            activate()
+        monkeypatch.undo()
 
 
 class TestCpuArithmetic:

@@ -3,8 +3,9 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -50,6 +51,28 @@ class Accelerator:
         from flagreg.compat import torch_runtime
 
         return torch_runtime.capture_test(self.host) if self.has_graphs else bool
+
+    @cached_property
+    def has_several(self) -> bool:
+        """Whether a tensor may be on another device than the current one."""
+        can_switch = all(hasattr(self.host, name) for name in ("current_device", "set_device"))
+        return can_switch and getattr(self.host, "device_count", lambda: 2)() > 1
+
+    @contextmanager
+    def on(self, index: int) -> Iterator[None]:
+        """Makes a device current for a block."""
+        if not self.has_several:
+            yield
+        elif hasattr(self.host, "device"):  # unlike `set_device`, it does not start the one before
+            with self.host.device(index):
+                yield
+        else:
+            before = self.host.current_device()
+            self.host.set_device(index)
+            try:
+                yield
+            finally:
+                self.host.set_device(before)
 
     def start(self) -> str | None:
         """Starts the device, or says what is absent. Raises if its software is broken."""

@@ -13,6 +13,8 @@ from flagreg.compat.torch_runtime import DispatchMode, tree_leaves
 from flagreg.dispatch import synchronising
 from flagreg.dispatch.operands import finder
 
+_DRAWS_IF = frozenset({"dropout", "dropout_p", "train", "training"})
+
 
 class WouldSynchronise(BaseException):
     """Stops a kernel. It is no Exception, so that a kernel's own handlers let it through."""
@@ -63,6 +65,14 @@ def _updated(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     inputs = finder(a for a in op.arguments if not a.is_out)(args, kwargs)
     written = finder(op.written)(args, kwargs)
     return [w for w in written if any(w.untyped_storage() is i.untyped_storage() for i in inputs)]
+
+
+def draws(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call draws random numbers. Attention is a random op even with no dropout."""
+    if not op.is_random:
+        return False
+    call = op.with_defaults(op.bind(args, kwargs))
+    return all(call[name] is None or call[name] for name in _DRAWS_IF & call.keys())
 
 
 def run(op: Op, kernel: Callable[..., Any], args: Args, kwargs: Kwargs, backend: str) -> Any:

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 from flagreg.aten.names import family
@@ -13,7 +12,7 @@ from flagreg.compat.changes import Changes
 from flagreg.device import patches, warm_cache
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.patches import tuning
-from flagreg.dispatch import accounting, actions, device_numbers, native
+from flagreg.dispatch import accounting, actions, borrowed, device_numbers, native
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.checks import Checks, reporting
@@ -66,7 +65,7 @@ class Installation:
         def identity(of: Installation) -> tuple[object, ...]:
             manifest = of.manifest
             return (
-                (manifest.name, manifest.device, manifest.provider, manifest.guards_capture),
+                (manifest.name, manifest.device, manifest.provider, manifest.is_guarded),
                 [
                     (e.spec, e.origin, e.generic_only, [drop.spec for drop in e.drops])
                     for e in manifest.entries
@@ -94,8 +93,8 @@ class Installation:
                 self._vendored,
                 self.usage,
                 {kernel.name: kernel for kernel in self.manifest.aten_kernels},
-                Checks(self.accelerator),
-                guards_capture=self.manifest.guards_capture,
+                Checks(self.accelerator, enabled=self.manifest.is_guarded),
+                is_guarded=self.manifest.is_guarded,
                 falls_back=self.manifest.provider.on_error == "fall-back" and not sees_errors,
             )
             tuners.install(changes := self._undoable())
@@ -103,7 +102,8 @@ class Installation:
             if warmed := self.accelerator.warmed:
                 tuning.use(changes, warmed.choices, always=False)
             self._patch("after-import")
-            reporting.after_waits(self.accelerator.host, self._undoable())
+            if self.manifest.is_guarded:
+                reporting.after_waits(self.accelerator.host, self._undoable())
             self._undo.callback(self._vendored.leave)
             self._vendored.enter()
             self.provider.take_over(self._undoable(), self._follow_program)
@@ -191,7 +191,9 @@ class Installation:
 
     def _register(self) -> None:
         self._left_out, tool = self._refused(), self._tool
-        self.table = self._build_table(self._left_out)
+        backend = self.accelerator.device.dispatch_key
+        lent = borrowed.find(self.provider, self._context.kernels, backend)
+        self.table = self._build_table(self._left_out, lent)
         if self._policy.provider.unreviewed == "error" and (notice := self.unreviewed_notice()):
             raise UnreviewedError(notice)
         observers = [each for each in (self.usage if self.usage.record else None, tool) if each]
@@ -204,11 +206,10 @@ class Installation:
         if self.replay_cache and all(observer.tests_replay for observer in observers):
             self._unregister.callback((changes := Changes()).undo)
             (replay := self.replay_cache).start_compiled(changes, warm_cache.folder())
-        router = Router(self._context, action, observers, repaired, replay)
+        router = Router(self._context, action, observers, repaired, replay, lent)
         wanted = {r.key: list(router.registrations(r)) for r in routes if router.is_needed(r)}
         find_others = accounting.computing_ops if self.usage.record else device_numbers.affected
-        backend = self.accelerator.device.dispatch_key
-        reading = reporting.reading_ops(backend, wanted)
+        reading = reporting.reading_ops(backend, wanted) if self.manifest.is_guarded else []
         for op in (*find_others(backend), *reading):
             if op.key not in wanted:
                 wanted[op.key] = [router.without_rules(op)]
@@ -220,13 +221,16 @@ class Installation:
             for at, kernel, with_keyset, route in found:
                 registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset, route=route)
 
-    def _build_table(self, left_out: set[str]) -> RuleTable:
+    def _build_table(self, left_out: set[str], lent: frozenset[str]) -> RuleTable:
         backend, inventory = self.accelerator.device.dispatch_key, self._inventory
         known = [ops.op(key) for key in self._context.kernels if key in inventory.aten]
         if any(str(self.provider.root) in op.owner(backend) for op in known):
             raise ActivationError(self.provider.already_registered())
-        host_kernels = {op.key for op in ops.registered_at(backend)}
-        on_device = partial(native.has_kernel, backend=backend)
+        host_kernels = {op.key for op in ops.registered_at(backend)} - lent
+
+        def on_device(key: str) -> bool:
+            return key not in lent and native.has_kernel(key, backend)
+
         table = build_table(
             self._policy, inventory, host_kernels, on_device=on_device, left_out=left_out
         )

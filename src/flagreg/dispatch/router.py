@@ -11,7 +11,7 @@ from flagreg.aten.names import family
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Kernel, Op, Step
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import checks, device_numbers, evaluator, native
+from flagreg.dispatch import borrowed, current_device, device_numbers, evaluator, native
 from flagreg.dispatch.actions import Action, Context
 from flagreg.dispatch.checks import reporting
 from flagreg.dispatch.observer import Observer, Target
@@ -61,6 +61,8 @@ class Router:
     """The families in which some op has repairs."""
     replay: ReplayCache | None = None
     """What remembers where whole calls went, unless an observer has to see them."""
+    borrowed: Collection[str] = ()
+    """The ops for which the host has registered the provider's kernel."""
 
     def registrations(self, route: Route) -> Iterator[Registration]:
         """What to register for an op. Read them all first: they capture its present kernels."""
@@ -81,7 +83,7 @@ class Router:
         rules = (*route.diversions, *route.kernel_path)
         if self.observers or any(self.action(rule).calls_previous for rule in rules):
             yield Registration(backend, kernel)
-        elif len(rules) == 1 and not (self.context.accelerator.has_graphs or checks.applies(op)):
+        elif len(rules) == 1 and not self._is_guarded(op):
             yield Registration(backend, self.context.kernels[op.key].function, False)
         else:
             yield Registration(backend, partial(kernel, None), False)
@@ -100,6 +102,11 @@ class Router:
             # So the op decomposes before any transform sees it.
             decompose = partial(op.run_kernel, "CompositeImplicitAutograd")
             yield Registration(torch_runtime.TRANSFORMS_KEY, decompose, False)
+
+    def _is_guarded(self, op: Op) -> bool:
+        """Whether anything runs around the provider's kernel, whatever the manifest says."""
+        accelerator = self.context.accelerator
+        return accelerator.has_graphs or accelerator.has_several or self.context.checks.applies(op)
 
     def without_rules(self, op: Op) -> Registration:
         """Leaves the calls of an op to its own kernel, and counts them."""
@@ -121,6 +128,8 @@ class Router:
         """Whether an op gets a registration. One that is excluded outright costs nothing."""
         if self._reaches_kernel(route) or route.vendored or route.is_repaired:
             return True
+        if route.key in self.borrowed:
+            return True
         if route.status != "excluded" or route.unusable:
             return False
         # Its calls have to be counted with their reason, or kept from a repaired `out=` form.
@@ -137,14 +146,20 @@ class Router:
         return route.routed or (sees_all and not route.unusable)
 
     def _target(self, op: Op, route: Route, dispatch_key: str) -> Target:
-        previous = device_numbers.previous(op, dispatch_key)
-        if dispatch_key == self.context.accelerator.device.dispatch_key:
-            previous = self.context.usage.calls.previous(op, dispatch_key, previous)
+        accelerator, calls = self.context.accelerator, self.context.usage.calls
+        if dispatch_key != accelerator.device.dispatch_key:
+            previous = device_numbers.previous(op, dispatch_key)
+        elif op.key in self.borrowed:
+            previous = borrowed.previous(op, calls)
+        else:
+            previous = calls.previous(op, dispatch_key, device_numbers.previous(op, dispatch_key))
         if self._has_repaired_form(op):
             previous = chain.unrepaired(op.key, previous)
         target = Target(op, route, previous, kernel=previous)
         for rule in reversed(route.kernel_path):
             target = replace(target, kernel=self.action(rule).build(target) or target.kernel)
+        if route.kernel_path and accelerator.has_several:
+            return replace(target, kernel=current_device.guarded(op, target.kernel, accelerator))
         return target
 
     def _compile(self, target: Target) -> Kernel:
@@ -182,7 +197,7 @@ class Router:
         if is_replayable or (rule in target.route.repairs and not op.is_random):
             return self.replay.wrap(op, step)
         is_stock = not (self._has_repaired_form(op) or device_numbers.is_affected(op))
-        if not (step is target.previous and is_stock):
+        if not (step is target.previous and is_stock) or op.key in self.borrowed:
             return self.replay.left_to_python(op, step)
         clauses = (c for each in rules[: rules.index(rule) + 1] for c in each.condition)
         reads_floats = any(clause.key.startswith(_OF_VALUES) for clause in clauses)

@@ -258,8 +258,8 @@ class Manifest:
     workspaces: tuple[Declaration[Workspace], ...] = ()
     supplies: tuple[Entry[Supply], ...] = ()
     aten_kernels: tuple[Declaration[AtenKernel], ...] = ()
-    guards_capture: bool = True
-    """Whether kernels are kept from tuning and synchronising while a graph is captured."""
+    is_guarded: bool = True
+    """Whether kernels are kept from bad values, and from spoiling a graph that is captured."""
     lock: Lock | None = None
 
     @property
@@ -296,7 +296,7 @@ class Manifest:
             self.without_routes().without_fall_back(),
             exclusions=(),
             supplies=(),
-            guards_capture=False,
+            is_guarded=False,
             lock=None,
             patches=tuple(entry for entry in self.patches if entry.spec.is_stock),
         )

@@ -80,7 +80,7 @@ class RebindSubOps(PatchEntry):
 
 
 class DeviceGuard(ActionPatch):
-    """Launches each kernel on its operands' device."""
+    """Fails activation if the host cannot launch each kernel on its operands' device."""
 
     name: Literal["device-guard"]
 

@@ -192,6 +192,7 @@ def capturing(
     graph: Graph, pool: Any = None, stream: Stream | None = None, **mode: str
 ) -> Iterator[None]:
     refuse_under_capture("starting a capture")
+    torch.accelerator.synchronize()  # as `torch.cuda.graph` does
     captured = Recording()
     with on_stream(stream or Stream()), _set("recording", captured):
         yield

@@ -28,7 +28,7 @@ class Context:
     usage: Usage
     aten_kernels: Mapping[str, Declaration[AtenKernel]]
     checks: Checks
-    guards_capture: bool
+    is_guarded: bool
     falls_back: bool
 
 

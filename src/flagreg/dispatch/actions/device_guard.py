@@ -1,13 +1,9 @@
-"""The `device-guard` patch: makes the operands' device current while a kernel runs."""
-
-from typing import Any
+"""The `device-guard` patch: refuses a host on which a kernel cannot be given its device."""
 
 from flagreg.compat import modules
 from flagreg.compat.changes import Changes
-from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
-from flagreg.dispatch.operands import finder
 
 
 class DeviceGuard(Action):
@@ -18,20 +14,5 @@ class DeviceGuard(Action):
             if not hasattr(self.accelerator.host, method):
                 raise modules.missing(f"torch.{self.accelerator.device.name}.{method}")
 
-    def build(self, target: Target) -> Step:
-        name, host = self.accelerator.device.name, self.accelerator.host
-        kernel, operands = target.kernel, finder(target.op.arguments)
-
-        def guarded(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            devices = [*(t.device for t in operands(args, kwargs)), kwargs.get("device")]
-            index = next((d.index for d in devices if d is not None and d.type == name), None)
-            current = host.current_device()
-            if index is None or index == current:
-                return kernel(keyset, args, kwargs)
-            host.set_device(index)
-            try:
-                return kernel(keyset, args, kwargs)
-            finally:
-                host.set_device(current)
-
-        return guarded
+    def build(self, target: Target) -> None:
+        """Adds nothing, since the router guards every kernel."""

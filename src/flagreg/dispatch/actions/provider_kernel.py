@@ -1,4 +1,4 @@
-"""Gives a call to the provider's kernel, unless that would synchronise under graph capture."""
+"""Gives a call to the provider's kernel, unless a graph that is being captured would suffer."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ class ProviderKernel(Action):
 
     def build(self, target: Target) -> Step:
         function = self.context.kernels[target.op.key].function
-        capturing = self.accelerator.is_capturing if self.context.guards_capture else bool
+        capturing = self.accelerator.is_capturing if self.context.is_guarded else bool
 
         def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if capturing():
@@ -27,8 +27,10 @@ class ProviderKernel(Action):
 
     def _run_captured(self, target: Target, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         op, backend = target.op, self.accelerator.device.dispatch_key
+        cause = "its seed would be captured, and each replay would draw the same numbers"
         try:
-            return capture.run(op, self.context.kernels[op.key].function, args, kwargs, backend)
+            if not capture.draws(op, args, kwargs):
+                return capture.run(op, self.context.kernels[op.key].function, args, kwargs, backend)
         except capture.WouldSynchronise as stop:
             cause = f"it would synchronise under capture, in {stop}"
         if keyset is None:

@@ -7,7 +7,6 @@ and makes a copy that is safe to use. The host looks at the record whenever it w
 import math
 import threading
 import warnings
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -36,23 +35,22 @@ def is_scanning() -> bool:
     return _thread.is_scanning
 
 
-def applies(op: Op) -> bool:
-    return describer(op.key) is not None
-
-
 @cache
 def _defaults(op: Op) -> Kwargs:
     return op.with_defaults({})
 
 
 class Checks:
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator, self._compiles = accelerator, True
+    def __init__(self, accelerator: Accelerator, *, enabled: bool = True) -> None:
+        self._accelerator, self._enabled, self._compiles = accelerator, enabled, True
         self._programs = min(faults.SLOTS, *(accelerator.device.grid_limits or [faults.SLOTS])[:1])
+
+    def applies(self, op: Op) -> bool:
+        return self._enabled and describer(op.key) is not None
 
     def before(self, op: Op, kernel: Step) -> Step:
         """Puts an op's checks in front of a kernel."""
-        if not applies(op):
+        if not self.applies(op):
             return kernel
         kernel = tracing.launching(kernel)  # the checks' launches do not vouch for it
 
@@ -76,7 +74,7 @@ class Checks:
         Raises:
             BadValueError: a value that the host has at hand is bad.
         """
-        if (describe := describer(op.key)) is None:
+        if not (self._enabled and (describe := describer(op.key))):
             return given
         try:
             ranges = list(describe(call := _defaults(op) | given))
@@ -111,12 +109,10 @@ class Checks:
         return _on_host(key, value, allowed)
 
     def _on_device(self, key: str, tensor: Tensor, allowed: Allowed) -> Tensor:
-        host, device = self._accelerator.host, tensor.device
-        is_current = device.index == host.current_device()
         _thread.is_scanning = True
         try:
-            with nullcontext() if is_current else host.device(device.index):
-                record = faults.record_of(self._accelerator, device).tensor
+            with self._accelerator.on(tensor.get_device()):
+                record = faults.record_of(self._accelerator, tensor.device).tensor
                 tracing.hold([record])
                 return scan.sanitised(key, tensor, allowed, record, self._programs)
         finally:

@@ -67,7 +67,7 @@ class Record:
         self.device, self.users = device, weakref.WeakSet[threading.Thread]()
         self._host, self._is_capturing = accelerator.host, accelerator.is_capturing
         self._libraries = f"{accelerator.provider.root}{os.sep}", triton_hooks.folder()
-        self._mapped = None
+        self._on, self._mapped = accelerator.on, None
         with _reading(), torch.inference_mode(False):
             if device.type == "cuda" and cuda_runtime.is_available():
                 self._mapped = cuda_runtime.mapped_words(_LENGTH)
@@ -113,7 +113,7 @@ class Record:
 
     def _wait(self) -> None:
         if hasattr(self._host, "synchronize"):
-            with self._host.device(self.device.index):
+            with self._on(self.device.index):
                 self._host.synchronize()
 
     def _clear(self) -> None:

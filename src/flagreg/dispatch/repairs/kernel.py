@@ -10,7 +10,7 @@ from torch import Tensor
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Kernel, Op
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import evaluator, synchronising, vendored
+from flagreg.dispatch import capture, evaluator, synchronising, vendored
 from flagreg.dispatch.repairs import results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import Declined, predict
@@ -49,6 +49,8 @@ class VendoredOp:
             raise Declined("it is outside the kernel's envelope")
         if self._accelerator.is_capturing() and synchronising.reads_values(op, *op.unbind(values)):
             raise Declined("values cannot be read while a graph is captured")
+        if self._accelerator.is_capturing() and capture.draws(op, *op.unbind(values)):
+            raise Declined("each replay of a graph would draw the same numbers")
         is_trusted = self._declared.spec.self_checking and op is call.op
         written = call.targets() if call.writes_results and not is_trusted else []
         layouts = None if is_trusted else predict(op, values)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from flagreg.manifest.source import read_text, refusal
@@ -41,6 +42,15 @@ def read(path: Path, text: str) -> Listing:
     if kept := len(table) - len(listing.excluded):
         listing.notes.append(f"It assigns {count(kept, 'op')} to FlagGems, which takes no entry.")
     return listing
+
+
+def on_flaggems(path: Path, environment: Mapping[str, str]) -> set[str]:
+    """The ops that a running Torch-FL gives to FlagGems. A variable overrides an op's line."""
+    return {
+        name
+        for name, (_, backend) in _Reader().table(path, read_text(path), ()).items()
+        if _is_gems(environment.get(f"FLAGOS_OP_{name.replace('.', '__')}", backend))
+    }
 
 
 def _is_gems(backend: str) -> bool:
