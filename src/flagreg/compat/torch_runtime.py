@@ -4,10 +4,12 @@ import ctypes
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -91,6 +93,7 @@ _ABOVE_MODES = _keyset(
 )
 
 
+@cache
 def plain_call_test(backend: str, key: str) -> Callable[[Any], bool]:
     """Returns a test of a call's key set: that no mode, transform or subclass lies below `key`."""
     usual = (key, backend, f"Autograd{backend}", "CPU", "ADInplaceOrView", "BackendSelect")
@@ -113,6 +116,22 @@ def needs_gradient(tensors: Iterable[torch.Tensor]) -> bool:
     if torch.autograd.forward_ad._current_level >= 0:
         return True
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def is_watched(backend: str, keyset: Any, tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether autograd, a mode, a transform or a subclass has to see the ops that a call makes."""
+    return not plain_call_test(backend, backend)(keyset) or needs_gradient(tensors)
+
+
+def knows_only_aten(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a call is under a transform or on a subclass, which would refuse a custom op.
+
+    The subclasses that `torch.compile` traces with take any op that has a fake kernel.
+    """
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return True
+    others = (t for t in tensors if not isinstance(t, FakeTensor | FunctionalTensor))
+    return any(torch._C._dispatch_keys(t).has(torch._C.DispatchKey.Python) for t in others)
 
 
 def running_backward() -> str | None:

@@ -14,16 +14,20 @@ from flagreg.rules.table import Route, RuleTable
 
 # The ops through which an out-of-tree backend implements these.
 _HOOKS = {
-    "copy_.default": "_copy_from.default",
-    "convolution.default": "convolution_overrideable.default",
-    "convolution_backward.default": "convolution_backward_overrideable.default",
+    "copy_.default": ("_copy_from.default",),
+    "convolution.default": ("convolution_overrideable.default",),
+    "convolution_backward.default": ("convolution_backward_overrideable.default",),
+    "scaled_dot_product_attention.default": (
+        "_scaled_dot_product_efficient_attention.default",
+        "_scaled_dot_product_fused_attention_overrideable.default",
+    ),
 }
 
 
 def has_kernel(key: str, backend: str) -> bool:
     """Whether the backend implements an op, or the op that PyTorch hands its calls to."""
     op = ops.op(key)
-    if op.has_kernel(backend) or (key in _HOOKS and ops.op(_HOOKS[key]).has_kernel(backend)):
+    if any(ops.op(each).has_kernel(backend) for each in (key, *_HOOKS.get(key, ()))):
         return True
     outs = (other for other in ops.relatives(key) if any(a.is_out for a in other.arguments))
     inputs = [argument.name for argument in op.arguments]

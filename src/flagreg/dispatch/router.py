@@ -194,6 +194,9 @@ class Router:
             rule.entry if self.replay.compiled and rule.action == VENDORED_KERNEL else None
         )
         is_replayable = kernel and kernel.spec.replayable and not kernel.interface.routes_gradients
+        # Attention is tagged as random. Its kernel draws through an op, which a trace refuses.
+        if rule in target.route.repairs and self._repairs_gradients(target.route):
+            return self._replayed_unless_watched(op, step, self.replay)
         if is_replayable or (rule in target.route.repairs and not op.is_random):
             return self.replay.wrap(op, step)
         is_stock = not (self._has_repaired_form(op) or device_numbers.is_affected(op))
@@ -202,6 +205,29 @@ class Router:
         clauses = (c for each in rules[: rules.index(rule) + 1] for c in each.condition)
         reads_floats = any(clause.key.startswith(_OF_VALUES) for clause in clauses)
         return self.replay.diverted(op, step, for_any_float=not reads_floats)
+
+    def _repairs_gradients(self, route: Route) -> bool:
+        """Whether an op's repairs are all kernels that autograd and modes can see through."""
+        found = [repair.remedy.kernel for each in route.repairs.values() for repair in each]
+        kernels = self.context.aten_kernels
+        return bool(found) and all(name and kernels[name].spec.differentiable for name in found)
+
+    def _replayed_unless_watched(self, op: Op, step: Step, replay: ReplayCache) -> Step:
+        """A replay would hide a call from autograd and from modes."""
+        backend, operands = self.context.accelerator.device.dispatch_key, finder(op.arguments)
+        steps = replay.wrap(op, step), replay.left_to_python(op, step)
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            is_watched = torch_runtime.is_watched(backend, keyset, operands(args, kwargs))
+            return steps[is_watched](keyset, args, kwargs)
+
+        return run
+
+    def _repairs_alone(self, target: Target) -> Step:
+        """Routes a call as if no [kernel.*.route] were ahead of its repairs."""
+        rules = tuple(rule for rule in target.route.diversions if rule.action != VENDORED_KERNEL)
+        kernel = self._compile(replace(target, route=replace(target.route, diversions=rules)))
+        return lambda keyset, args, kwargs: kernel(keyset, *args, **kwargs)
 
     def _observed(self, target: Target, rule: Rule, step: Step) -> Step:
         for observer in self.observers:
@@ -219,6 +245,8 @@ class Router:
         decompose = self._observed(
             target, DECOMPOSES, self._remembered(target, DECOMPOSES, previous)
         )
+        if self._repairs_gradients(target.route) and not self._reaches_kernel(target.route):
+            decompose = self._repairs_alone(target)
         device, is_plain = (
             getattr(torch.DispatchKey, backend),
             torch_runtime.plain_call_test(backend, key),

@@ -100,5 +100,8 @@ class AtenKernel(Model):
     replayable: StrictBool = Field(
         False, description="Whether it has no state, and only calls torch and launches Triton."
     )
+    differentiable: StrictBool = Field(
+        False, description="Whether it takes a composite op's calls above autograd."
+    )
     envelope: When | None = Field(None, description="What a call must meet.")
     reason: Reason | None = None

@@ -26,6 +26,7 @@ class Call:
     """The arguments that the caller gave, by name."""
     overhead: Callable[[], AbstractContextManager[object]]
     """Marks copies that only a repair needs, so that they are not counted as calls."""
+    keyset: Any = None
 
     @cached_property
     def device(self) -> torch.device:

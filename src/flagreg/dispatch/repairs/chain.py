@@ -92,7 +92,8 @@ class Repairer:
 
     def repair(self, rule: Rule, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         """Raises `Declined` unless one of a rule's repairs takes the call."""
-        call = Call(self._op, self._op.bind(args, kwargs), self._context.usage.calls.overhead)
+        overhead = self._context.usage.calls.overhead
+        call = Call(self._op, self._op.bind(args, kwargs), overhead, keyset)
         for repair in self._route.repairs.get(rule, ()):
             # A remedy that leads back to its own op goes on to the next, and so cannot loop.
             running = self._op.key, rule if repair.remedy.name == "normalise" else repair

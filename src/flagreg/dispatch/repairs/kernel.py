@@ -5,10 +5,11 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flagreg.compat import torch_runtime
-from flagreg.compat.ops import Kernel, Op
+from flagreg.compat.ops import Args, Kernel, Kwargs, Op
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch import capture, evaluator, synchronising, vendored
 from flagreg.dispatch.repairs import results
@@ -47,6 +48,8 @@ class VendoredOp:
             values = results.inputs(call.op, values)
         if not self._takes(*op.unbind(values)):
             raise Declined("it is outside the kernel's envelope")
+        if self._declared.spec.differentiable:
+            return self._run_differentiable(call)
         if self._accelerator.is_capturing() and synchronising.reads_values(op, *op.unbind(values)):
             raise Declined("values cannot be read while a graph is captured")
         if self._accelerator.is_capturing() and capture.draws(op, *op.unbind(values)):
@@ -68,19 +71,31 @@ class VendoredOp:
             kwargs: dict[str, Any] = {}
         else:
             args, kwargs = op.unbind(resolved)
-        try:
-            host = self._accelerator.host
-            is_current = device.index in (None, host.current_device())
-            with nullcontext() if is_current else host.device(device.index):
-                result = self._function(*args, **kwargs)
-        except NotSimulated:
-            raise
-        except NotImplementedError as error:
-            raise Declined(str(error)) from None
+        result = self._call(device, args, kwargs)
         if not written:
             return results.conform(op, values, result, layouts)
         results.write(call.op, written, result)
         return results.as_returned(call.op, written)
+
+    def _run_differentiable(self, call: Call) -> Any:
+        """Runs a kernel that stands for a composite op. It checks the call itself."""
+        backend, operands = self._accelerator.device.dispatch_key, results.operands(call.values)
+        is_watched = torch_runtime.is_watched(backend, call.keyset, operands)
+        if is_watched and torch_runtime.knows_only_aten(operands):
+            raise Declined("a transform or a subclass has no rule for the kernel's ops")
+        args, kwargs = self.op.unbind(self.op.with_defaults(call.values))
+        return self._call(call.device, args, kwargs | {"is_watched": is_watched})
+
+    def _call(self, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            host = self._accelerator.host
+            is_current = device.index in (None, host.current_device())
+            with nullcontext() if is_current else host.device(device.index):
+                return self._function(*args, **kwargs)
+        except NotSimulated:
+            raise
+        except NotImplementedError as error:
+            raise Declined(str(error)) from None
 
     def _may_write_directly(self, call: Call, written: list[Tensor], fresh: Sequence[Any]) -> bool:
         """Whether the caller's tensors can stand for fresh ones. Only `self` may also be read."""

@@ -72,11 +72,13 @@ def check(
     problems += drops.problems(draft, inventory, backend)
     barring = draft.lock if provider and provider.unreviewed != "register" else None
     in_force = [rule for rule in excluded if not rule.entry.spec.versions.mismatch(versions)]
-    problems += ineffective.problems(in_force, inventory, backend, barring)
+    are_repaired = bool(provider and draft.device and provider.is_repairing(draft.device))
+    takers = [k for k in draft.aten_kernels if are_repaired and k.spec.differentiable]
+    taken = {key for kernel in takers for op in kernel.spec.ops for key in inventory.resolve(op)}
+    problems += ineffective.problems(in_force, inventory, backend, barring, taken)
     problems += exclusions.near_misses(excluded, inventory, backend)
     problems += exclusions.out_forms(excluded, inventory, backend)
     whole = [rule for rule in excluded if rule.entry not in draft.partial]
-    are_repaired = bool(provider and draft.device and provider.is_repairing(draft.device))
     problems += exclusions.shadows(whole, are_repaired=are_repaired)
     problems += repairs.problems(draft, written, inventory, backend)
     problems += _sections(draft, inventory)

@@ -1,7 +1,7 @@
 """Finds names that exclude nothing, because PyTorch turns their calls into other ops first."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import cache, partial
 from itertools import islice
 from typing import Any
@@ -22,11 +22,16 @@ _MAX_COMPARISONS = 32  # it keeps the work linear in the number of entries
 
 
 def problems(
-    rules: Sequence[ExclusionRule], inventory: Inventory, backend: str, lock: Lock | None
+    rules: Sequence[ExclusionRule],
+    inventory: Inventory,
+    backend: str,
+    lock: Lock | None,
+    taken: Set[str],
 ) -> Iterator[Problem]:
     """One problem for each entry with such names, unless their parts are excluded too.
 
-    `lock` is one that keeps unreviewed kernels off.
+    `lock` is one that keeps unreviewed kernels off. `taken` has the composite ops that a vendored
+    kernel takes whole.
     """
     is_routed = _routing_test(rules, inventory, backend)
     rows, version = inventory.table(backend), inventory.versions.get("flag_gems")
@@ -36,7 +41,8 @@ def problems(
         for name, matched in zip(rule.entry.spec.ops, rule.matched, strict=True):
             # Vendors share a file of generic defects, and some leave a kernel in it unused.
             is_shared = rule.entry.generic_only and not rows.keys().isdisjoint(matched)
-            parts = parts_of(name) if matched and not is_shared else composites.Parts()
+            is_split = matched and taken.isdisjoint(matched)
+            parts = parts_of(name) if is_split and not is_shared else composites.Parts()
             routed = [key for key in parts.keys if is_routed(key, rule)]
             routed = [k for k in routed if not lock or is_reviewed(lock, k, rows[k], version)]
             if routed or parts.is_unknown:
