@@ -9,7 +9,7 @@ import torch
 
 from flagreg.aten.names import family
 from flagreg.compat import ops, torch_runtime
-from flagreg.compat.ops import Kernel, Op, Step
+from flagreg.compat.ops import Args, Kernel, Kwargs, Op, Step
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch import borrowed, current_device, device_numbers, evaluator, native
 from flagreg.dispatch.actions import Action, Context
