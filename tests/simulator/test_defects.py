@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from support import call_in_new_process, drop
+from triton.language.extra import libdevice
 
 import flagreg
 from flagreg.sim import DEFECTS
@@ -81,6 +82,52 @@ def test_a_users_own_kernel_meets_them_too(activate):
     assert x.cpu().any()
     with pytest.raises(RuntimeError, match="cannot compile _widen"):
         _widen[(1,)](x, 2)
+
+
+@triton.jit
+def _fill(x, value):
+    tl.store(x, value)
+
+
+@triton.jit
+def _fill_from(x, values, CONSTANTS: tl.constexpr):
+    tl.store(x, CONSTANTS[0] if values is None else values[0])
+
+
+@triton.jit
+def _apply(x, NAME: tl.constexpr):
+    tl.store(x, getattr(libdevice, NAME)(tl.load(x)))
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "accepted", "refused"),
+    [
+        ("64-bit-arguments", _fill, (torch.int32, 2**31 - 1), (torch.int32, 2**31)),
+        ("64-bit-arguments", _fill, (torch.int32, 2), (torch.int64, 2)),
+        ("64-bit-arguments", _fill, (torch.float32, 0.1), (torch.float64, 0.1)),
+        ("tuple-arguments", _fill_from, (torch.int32, None, (2, 3)), (torch.int32, (2, 3), None)),
+        ("libdevice", _apply, (torch.float32, "exp"), (torch.float32, "cos")),
+    ],
+)
+def test_the_compiler_refuses_what_it_lacks(activate, name, kernel, accepted, refused):
+    def launch(dtype, *rest):
+        kernel[(1,)](x := torch.zeros(1, dtype=dtype).to("flagos"), *rest)
+        return x.item()
+
+    with activate(defects=[name]):
+        assert launch(*accepted)
+        with pytest.raises(RuntimeError, match=f"simulated defect {name}: cannot compile"):
+            launch(*refused)
+    activate(defects=set(DEFECTS) - {name, "int64-widening"})
+    assert launch(*refused)
+
+
+def test_the_manifest_says_which_functions_libdevice_has(activate):
+    x = torch.zeros(1).to("flagos")
+    activate('[device]\nlibdevice = ["cos"]', defects=["libdevice"])
+    _apply[(1,)](x, "cos")
+    with pytest.raises(RuntimeError, match=r"calls libdevice\.erf, and the manifest"):
+        _apply[(1,)](x, "erf")
 
 
 def convolve(path):

@@ -1,5 +1,7 @@
 """The adapter for Triton's compiler: compiles a kernel or reads its IR, with no device."""
 
+import importlib
+import inspect
 import re
 from collections.abc import Callable, Hashable
 from functools import cache
@@ -11,10 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from flagreg.manifest.models import CompilerLimit
-
 _TARGET = GPUTarget("cuda", 80, 32)  # any target will do: nothing is lowered past Triton's own IR
-_verdicts: dict[Hashable, frozenset[CompilerLimit]] = {}
+_verdicts: dict[Hashable, frozenset[str]] = {}
 _compiled: dict[Hashable, Any] = {}
 
 
@@ -63,12 +63,20 @@ def compile_for(
     return _compiled[key]
 
 
-def uses(function: Any, arguments: dict[str, Any]) -> frozenset[CompilerLimit]:
-    """Finds which of the features that some compilers lack a launch needs."""
+def uses(function: Any, arguments: dict[str, Any]) -> frozenset[str]:
+    """Finds which of the features that some compilers lack a launch needs.
+
+    Each is a value of `compiler-cannot`, or a function such as `libdevice.log1p`.
+    """
     key, specialise = _bind(function, _TARGET, arguments, {"sanitize_overflow": False})
     if key not in _verdicts:
         text = _text(*specialise(), make_backend(_TARGET))
-        found: dict[CompilerLimit, object] = {
+        given = (arguments[p.name] for p in function.params if not p.is_constexpr)
+        symbols = re.findall(r'symbol = "(\w+)"', text)
+        found: dict[str, object] = {
+            "tuple-arguments": any(isinstance(value, tuple) for value in given),
+            "64-bit-arguments": _takes_64_bits(text),
+            **{f"libdevice.{_libdevice_names().get(each, each)}": True for each in symbols},
             "int64-widening": _widens(text),
             "float-modulo": re.search(r'arith\.remf|symbol = "\w*fmodf?"', text),
         }
@@ -90,6 +98,23 @@ def _text(source: Any, options: Any, backend: Any) -> str:
     passes.common.add_symbol_dce(manager)
     manager.run(module, "flagreg")
     return str(module.str_nodebug())
+
+
+@cache
+def _libdevice_names() -> dict[str, str]:
+    """Triton's name for each of CUDA's and HIP's symbols, such as `erf` for `__nv_erff`."""
+    names: dict[str, str] = {}
+    for backend in ("cuda", "hip"):
+        module = importlib.import_module(f"triton.language.extra.{backend}.libdevice")
+        for definition in inspect.getsource(module).split("\ndef ")[1:]:
+            for symbol in re.findall(r'"(__\w+)"', definition):
+                names.setdefault(symbol, definition.partition("(")[0])
+    return names
+
+
+def _takes_64_bits(text: str) -> bool:
+    """Whether a kernel has a 64-bit scalar parameter, or one that points at 64-bit elements."""
+    return bool(re.search(r"tt\.func public .*%[\w.]+: (!tt\.ptr<)?[if]64\b", text))
 
 
 def _widens(text: str) -> bool:

@@ -83,6 +83,12 @@ class Device(Model):
         {}, description="By template. A launch takes the first tile whose `when` holds."
     )
 
+    def lacks(self, feature: str) -> bool:
+        """Whether its compiler lacks a feature, such as `float-modulo` or `libdevice.log1p`."""
+        if feature.startswith("libdevice."):
+            return self.libdevice is not None and feature.partition(".")[2] not in self.libdevice
+        return feature in self.compiler_cannot
+
     def refuses(self, grid: tuple[int, ...]) -> bool:
         """Whether a launch's grid is beyond the limits. An empty one is never launched."""
         sizes = zip(grid, self.grid_limits or (), strict=False)

@@ -21,7 +21,10 @@ from flagreg.text import choose_from
 if TYPE_CHECKING:
     from flagreg.device.graphs import Graphs
 
-DEFECTS = ("float-modulo", "int64-fill", "int64-widening", "zero-stride")
+DEFECTS = (
+    *("float-modulo", "int64-fill", "int64-widening", "zero-stride"),
+    *("64-bit-arguments", "libdevice", "tuple-arguments"),
+)
 COMPILE = "compile"
 """Turned on as a defect model is. It gives launches to Triton's compiler for `device.arch` too."""
 MODELS = (COMPILE, *DEFECTS)

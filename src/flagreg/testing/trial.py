@@ -6,7 +6,6 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from flagreg.manifest.entries import Symptom
-from flagreg.manifest.models import CompilerLimit
 from flagreg.review.results.verify import Place
 from flagreg.rules.conditions import Condition
 from flagreg.testing.comparison.mismatch import Mismatch
@@ -35,7 +34,7 @@ class Trial(BaseModel):
     """A simpler sample fails in the same way."""
     inner: tuple[str, ...] = ()
     """The other routed ops that the call reaches."""
-    asks_for: frozenset[CompilerLimit] = frozenset()
+    asks_for: frozenset[str] = frozenset()
     replayed: bool = False
     """`fast-launch` replayed the call too, and gave the same bits."""
     repaired: bool = False

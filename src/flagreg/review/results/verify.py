@@ -9,7 +9,6 @@ from pydantic import BaseModel, computed_field
 
 from flagreg import files
 from flagreg.manifest.entries import Symptom
-from flagreg.manifest.models import CompilerLimit
 
 FORMAT = 1
 
@@ -67,7 +66,7 @@ class OpResult(BaseModel):
     ordinary: str | None = None
     """The dtype in which the op's ordinary contiguous call ran on FlagGems, and was right."""
     note: str | None = None
-    asks_for: tuple[CompilerLimit, ...] = ()
+    asks_for: tuple[str, ...] = ()
     """What its kernels do that the manifest says the compiler cannot. This is advisory."""
 
 

@@ -1,6 +1,6 @@
 """Models of defects reported on the GCU. Each acts on what a kernel does, whatever its op.
 
-They are written from the reports, and are not measurements of the hardware.
+They are written from the reports and from its compiler's source, and are not measurements of the hardware.
 """
 
 import os
@@ -11,18 +11,35 @@ import numpy as np
 import triton.language as tl
 
 from flagreg.compat import triton_ir
+from flagreg.manifest.models import Device
 from flagreg.sim.interpreter.builder import Builder, handle_of, libdevice, values
 
+_REFUSALS = {
+    "64-bit-arguments": "has a 64-bit scalar or pointer argument",
+    "int64-widening": "extends an integer to 64 bits",
+    "libdevice": "calls {feature}, and the manifest's `device.libdevice` lacks it",
+    "tuple-arguments": "has a tuple argument",
+}
 
-def builder(
-    names: frozenset[str], function: Any, arguments: dict[str, Any], spans: list[tuple[int, int]]
-) -> Builder:
-    """The builder for one launch. It raises if the modelled compiler refuses the kernel."""
-    if "int64-widening" in names and "int64-widening" in triton_ir.uses(function, arguments):
-        raise RuntimeError(
-            f"simulated defect int64-widening: cannot compile {function.__name__}, "
-            "which extends an integer to 64 bits"
-        )
+
+def check(
+    names: frozenset[str], device: Device | None, function: Any, arguments: dict[str, Any]
+) -> None:
+    """Raises if the modelled compiler refuses a kernel."""
+    if names.isdisjoint(_REFUSALS):
+        return
+    for feature in sorted(triton_ir.uses(function, arguments)):
+        name = feature.partition(".")[0]
+        is_refused = name != "libdevice" or (device is not None and device.lacks(feature))
+        if name in names and name in _REFUSALS and is_refused:
+            raise RuntimeError(
+                f"simulated defect {name}: cannot compile {function.__name__}, "
+                f"which {_REFUSALS[name].format(feature=feature)}"
+            )
+
+
+def builder(names: frozenset[str], spans: list[tuple[int, int]]) -> Builder:
+    """The builder for one launch."""
     models = tuple(model for name, model in _MODELS.items() if name in names)
     kind: type[Builder] = type("Defective", models, {}) if models else Builder
     return kind(spans)

@@ -174,7 +174,8 @@ class Interpreter:
         else:
             if "compile" in self.defects:
                 compiling.check(str(self.arch), function, arguments, options)
-            builder = defects.builder(self.defects, function, arguments, spans)
+            defects.check(self.defects, self.device, function, arguments)
+            builder = defects.builder(self.defects, spans)
             builder.is_amd = str(self.arch).startswith("gfx")
             execute = partial(self._interpret, function, builder, arguments)
 

@@ -62,6 +62,6 @@ def op_result(
             "relaunched": sum(trial.replayed for trial in trials),
             "repaired": sum(t.repaired and t.verdict in ("passed", "failed") for t in trials),
             "note": note,
-            "asks_for": [x for x in observer.manifest.device.compiler_cannot if x in asks_for],
+            "asks_for": sorted(filter(observer.manifest.device.lacks, asks_for)),
         }
     )

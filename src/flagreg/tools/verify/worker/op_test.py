@@ -146,8 +146,8 @@ class OpTest:
         return None
 
     def _try(self, sample: Sample) -> Trial:
-        limits = self.runner.observer.manifest.device.compiler_cannot
-        scan = bool(limits) and sample.ordinary
+        device = self.runner.observer.manifest.device
+        scan = sample.ordinary and (bool(device.compiler_cannot) or device.libdevice is not None)
         trial = self.runner.trial(sample, scan=scan)
         return self._trials.setdefault(trial.id, trial)
 

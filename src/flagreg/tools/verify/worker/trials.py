@@ -12,7 +12,6 @@ import torch
 from flagreg.compat import triton_hooks, triton_ir
 from flagreg.compat.ops import NoPreviousKernel
 from flagreg.dispatch import recovery
-from flagreg.manifest.models import CompilerLimit
 from flagreg.testing import device, pool
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison import refusal
@@ -274,9 +273,9 @@ def _unless_missing() -> Iterator[None]:
 
 
 @contextmanager
-def _scanning() -> Iterator[set[CompilerLimit]]:
+def _scanning() -> Iterator[set[str]]:
     """Reads the IR of the kernels that a block launches on the simulator."""
-    found: set[CompilerLimit] = set()
+    found: set[str] = set()
 
     def read(metadata: Any) -> None:
         launch = metadata.get()
