@@ -91,6 +91,12 @@ class TestUnderTheGcusLimits:
             torch.flagos.synchronize()
         torch.flagos.synchronize()
 
+    def test_a_call_with_a_wrong_shape_too_raises_once(self):
+        x, index = torch.ones(1, 1).to("flagos"), torch.ones(2, 2).long().to("flagos")
+        with pytest.raises(RuntimeError):
+            x.gather(1, index)
+        torch.flagos.synchronize()
+
     def test_a_replay_of_a_graph_raises(self):
         index, table = torch.tensor([1]).to("flagos"), torch.ones(3, 2).to("flagos")
         with torch.flagos.graph(graph := torch.flagos.CUDAGraph()):  # it fails on any wait

@@ -20,7 +20,7 @@ from flagreg.dispatch.checks import faults, scan, words
 from flagreg.dispatch.checks.allowed import Allowed, describer
 from flagreg.dispatch.checks.faults import Complaint
 from flagreg.dispatch.replay import tracing
-from flagreg.errors import FlagregWarning
+from flagreg.errors import BadValueError, FlagregWarning
 
 
 class _Thread(threading.local):
@@ -60,13 +60,25 @@ class Checks:
                 return kernel(keyset, args, kwargs)
             values = list(safe.values())
             args, kwargs = tuple(values[: len(args)]), {name: safe[name] for name in kwargs}
+            return kernel(keyset, args, kwargs)
+
+        return self.settling(op, run)
+
+    def settling(self, op: Op, step: Step) -> Step:
+        """Makes a checked call that fails raise its bad value, if it has one.
+
+        Otherwise a fallback would get that value, or the program a second error for one call.
+        """
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             try:
-                return kernel(keyset, args, kwargs)
-            except Exception:
-                faults.raise_pending(wait=True)  # or a fallback would get the bad value
+                return step(keyset, args, kwargs)
+            except Exception as error:
+                if not isinstance(error, BadValueError):
+                    faults.raise_pending(wait=True)
                 raise
 
-        return run
+        return run if self.applies(op) else step
 
     def sanitised(self, op: Op, given: Kwargs) -> Kwargs:
         """A call's arguments, with safe copies of those that may hold bad values.

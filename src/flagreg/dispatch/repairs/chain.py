@@ -88,7 +88,7 @@ class Repairer:
             tracing.refuse()
             return last(keyset, args, kwargs)
 
-        return run
+        return self._context.checks.settling(self._op, run)
 
     def repair(self, rule: Rule, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         """Raises `Declined` unless one of a rule's repairs takes the call."""

@@ -12,6 +12,7 @@ import torch
 from flagreg.compat import triton_hooks, triton_ir
 from flagreg.compat.ops import NoPreviousKernel
 from flagreg.dispatch import recovery
+from flagreg.errors import BadValueError
 from flagreg.testing import device, pool
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison import refusal
@@ -209,7 +210,7 @@ class TrialRunner:
         if not error:
             text = f"it accepts a call that PyTorch refuses ({triton_hooks.describe_error(why)})"
             return known | failing(Mismatch("accepted", "result", text))
-        if recovery.is_fault(error, ()):
+        if recovery.is_fault(error, ()) and not isinstance(error, BadValueError):
             return known | self._raised(error)
         return known | {"verdict": "refused", "inner": tuple(seen.inner)}
 
