@@ -136,7 +136,7 @@ def test_a_repair_raises_what_pytorch_raises_and_writes_nothing(repair, call):
         call(torch.full((3, 4), -1.0))
     x = torch.full((3, 4), -1.0).to(DEVICE)
     with pytest.raises(expected.type):
-        call(x)
+        call(x).cpu()  # a bad index is raised at the next wait
     assert x.cpu().eq(-1).all()
 
 
