@@ -15,7 +15,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from common import device_times, machine, spread, triton_kernels
@@ -24,17 +24,9 @@ from torch import Tensor
 
 import flagreg
 
-WARM_UPS, TIMED = 4, 7
+WARM_UPS, TIMED = 5, 7
 ROW = "{:15} {:>9} {:>8} {:>6} {:>7} {:>9} {:>9} {:>8} {:>7}"
 HEADINGS = "step", "native ms", "ms", "time", "memory", "error", "native's", "Triton", "first s"
-
-
-class Run(NamedTuple):
-    seconds: float
-    peak: int
-    kernels: dict[str, float]
-    """Microseconds on the device, by name."""
-    results: list[Tensor]
 
 
 def timed(step: Step) -> float:
@@ -45,65 +37,63 @@ def timed(step: Step) -> float:
     return time.perf_counter() - began
 
 
-def run(step: Step) -> Run:
+def time_and_memory(step: Step) -> tuple[float, int]:
     for _ in range(WARM_UPS):
         step()
     torch.cuda.reset_peak_memory_stats()
     seconds = statistics.median(timed(step) for _ in range(TIMED))
-    peak = torch.cuda.max_memory_allocated()
-    return Run(seconds, peak, device_times(step), [each.cpu() for each in step()])
+    return seconds, torch.cuda.max_memory_allocated()
 
 
 def error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     """The distance of all the results together, over the norm of the exact ones."""
-    away = [(x.cuda().float() - y).norm() for x, y in zip(results, exact, strict=True)]
+    away = [(x.float() - y).norm() for x, y in zip(results, exact, strict=True)]
     return float(torch.stack(away).norm() / torch.stack([y.norm() for y in exact]).norm())
 
 
-def costliest(kernels: dict[str, float], count: int) -> str:
-    top = Counter(kernels).most_common(count)
-    return ", ".join(f"{name[:48]} {microseconds / 1e3:.2f}" for name, microseconds in top)
+def print_costliest(label: str, kernels: dict[str, float], count: int) -> None:
+    top = (f"{name[:48]} {time / 1e3:.2f}" for name, time in Counter(kernels).most_common(count))
+    if kernels:
+        print(f"    {label}, {sum(kernels.values()) / 1e3:.2f} ms: {', '.join(top)}", flush=True)
 
 
 def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) -> float:
     """Prints a step's row, and returns its time over native's."""
     try:
         step = STEPS[name](torch.bfloat16)
-        activation = flagreg.activate(options.manifest, strict=True)
-        first = timed(step)
+        with flagreg.activate(options.manifest, strict=True):
+            first = timed(step)
+        step()
         torch.cuda.empty_cache()
     finally:
         compiled.wait()
     with turn:
-        ours = run(step)
-        with triton_kernels() as on_triton:
-            step()
-        activation.close()
-        native = run(step)
+        native_seconds, native_peak = time_and_memory(step)
+        native_results = [each.clone() for each in step()]
+        kept = sum(each.nbytes for each in native_results)
+        with flagreg.activate(options.manifest, strict=True):
+            seconds, peak = time_and_memory(step)
+            # Launches stay slower once the profiler has run, so all timing comes before it.
+            kernels = device_times(step)
+            with triton_kernels() as on_triton:
+                results = [each.clone() for each in step()]
+        native_kernels = device_times(step)
         del step
         exact = STEPS[name](torch.float32)()
-        errors = [f"{error(each.results, exact):.2e}" for each in (ours, native)]
-        del exact
+        errors = [f"{error(each, exact):.2e}" for each in (results, native_results)]
+        del exact, results, native_results
         torch.cuda.empty_cache()
 
         # Copies between the host and the device are no kernels, on any chip.
-        kernels = {k: t for k, t in ours.kernels.items() if "HtoD" not in k and "DtoH" not in k}
+        kernels = {k: t for k, t in kernels.items() if "HtoD" not in k and "DtoH" not in k}
         others = {k: t for k, t in kernels.items() if k not in on_triton}
-        share, ratio = (
-            1 - sum(others.values()) / sum(kernels.values()),
-            ours.seconds / native.seconds,
-        )
-        times = f"{native.seconds * 1e3:.1f}", f"{ours.seconds * 1e3:.1f}", f"{ratio:.2f}x"
-        memory = f"{ours.peak / native.peak:.2f}x"
+        share, ratio = 1 - sum(others.values()) / sum(kernels.values()), seconds / native_seconds
+        times = f"{native_seconds * 1e3:.1f}", f"{seconds * 1e3:.1f}", f"{ratio:.2f}x"
+        memory = f"{(peak - kept) / native_peak:.2f}x"
         print(ROW.format(name, *times, memory, *errors, f"{share:.2%}", f"{first:.1f}"))
-        for label, found in {
-            "ours": kernels,
-            "native": native.kernels,
-            "not Triton": others,
-        }.items():
-            if found:
-                total = f"{sum(found.values()) / 1e3:.2f} ms"
-                print(f"    {label}, {total}: {costliest(found, options.kernels)}", flush=True)
+        print_costliest("ours", kernels, options.kernels)
+        print_costliest("native", native_kernels, options.kernels)
+        print_costliest("not Triton", others, options.kernels)
     return ratio
 
 

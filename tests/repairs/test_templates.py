@@ -164,11 +164,12 @@ def test_grouped_products_and_their_gradients(repair, launched, dtype):
     assert not left_the_device(act)
 
 
-def test_grouped_products_stay_inside_their_operands_whatever_the_offsets(repair):
+def test_grouped_products_stay_inside_their_operands_whatever_the_offsets(repair, portable):
     repair(SMALL_TILES)
     rows, experts = torch.ones(16, 8).to(DEVICE), torch.ones(2, 8, 8).to(DEVICE)
     for ends, sums in {(4, 10): [8] * 10 + [0] * 6, (-5, 2**30): [8] * 16}.items():
-        found = torch._grouped_mm(rows, experts, torch.tensor(ends, dtype=torch.int32).to(DEVICE))
+        offsets = torch.tensor(ends, dtype=torch.int32).to(DEVICE)
+        found = portable(".products", "grouped")(rows, experts, offsets, None, None)
         assert found.cpu()[:, 0].tolist() == sums
 
 
@@ -259,3 +260,14 @@ def test_a_tile_that_its_template_cannot_take_is_named(repair):
     x = torch.ones(2, 2).to(DEVICE)
     with pytest.raises(ValueError, match=r"`device.tiles.product`, a `block` has 3 sizes"):
         x @ x
+
+
+def test_a_last_wave_of_few_tiles_becomes_a_product_of_its_own(
+    repair, launched, monkeypatch, portable
+):
+    repair(PORTABLE + SMALL_TILES)
+    monkeypatch.setitem(portable(".templates", "matmul").__globals__, "cores", lambda device: 4)
+    operands = on_both(torch.randn(75, 9), torch.randn(75, 1500), torch.randn(1500, 9))
+    both(torch.addmm, *operands, atol=2e-4, rtol=1e-4)
+    rows = [each["rows"] for each in launched if each["name"] == "product"]
+    assert rows == [64, 11]
