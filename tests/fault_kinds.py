@@ -55,6 +55,23 @@ def draws_repeat(device):
     return first == second
 
 
+def half(device, *values):
+    return torch.tensor(values, dtype=torch.float16).to(device)
+
+
+def with_changing_numbers(device):
+    """Numbers that fit alternate with ones that do not, often enough for each to be replayed."""
+    x = half(device, 0.1, 0.3, 0.5)
+    return torch.stack([(x >= number).cpu() for number in (0.5, 0.1, 0.25, 0.3) * 4])
+
+
+def rare_classes_are_drawn(device):
+    """About 52 draws of each are expected."""
+    weights = torch.tensor([1e-4, 0.5, 0.5, 1e-4]).to(device)
+    counts = torch.multinomial(weights, 2**19, replacement=True).cpu().bincount(minlength=4)
+    return (counts[[0, 3]] > 15) & (counts[[0, 3]] < 110)
+
+
 KINDS = {
     "broadcasting": [
         lambda d: normal(d, 6, 1, 3) * normal(d, 1, 4, 3),
@@ -106,6 +123,28 @@ KINDS = {
     ],
     "generator": [draws_repeat],
     "small values": [lambda d: (normal(d, 8) * 1e-9).expm1() * 1e9],
+    "number beyond the dtype": [
+        lambda d: half(d, 0, 0.001, 0.5) * 65536,
+        lambda d: half(d, 0, 0.001, 0.5).mul_(-70000),
+        lambda d: torch.tensor([44, 45], dtype=torch.int8).to(d) == 300,
+        lambda d: is_refused(lambda: half(d, 1).masked_fill(half(d, 1) > 0, -1e9)),
+        lambda d: torch.zeros(2).to(d).add(2**30, alpha=4),
+    ],
+    "number between two values": [
+        lambda d: half(d, 0.05, 0.1, 0.2) == 0.1,
+        lambda d: half(d, 0.05, 0.1, 0.2).bfloat16() > 0.1,
+        lambda d: half(d, 0.05, 0.1, 0.2) == torch.tensor(0.1),
+        lambda d: half(d, 0.05, 0.1, 0.2) < torch.tensor(0.1).to(d),
+        with_changing_numbers,
+    ],
+    "number of another kind": [
+        lambda d: torch.tensor([2**30 + 1]).to(d).masked_fill(half(d, 0) > 0, 2.0) - 2**30,
+        lambda d: torch.addcmul(half(d, 1), half(d, 40000), half(d, 0.001), value=2),
+    ],
+    "total beyond its input": [
+        lambda d: torch.full((4, 8), 2**30, dtype=torch.int32).to(d).cumsum(0),
+        lambda d: half(d, -60000).lerp(half(d, 60000), 0.25),
+    ],
     "more than one block": [
         lambda d: torch.isin(torch.tensor([200.0]).to(d), torch.arange(300.0).to(d))
     ],

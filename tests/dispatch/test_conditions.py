@@ -93,6 +93,17 @@ CASES = [
     ),
     ("bool-scalar = true", "add.Tensor", lambda: t(2) + True, lambda: t(2) + 1),
     ("bool-scalar = true", "eq.Scalar", lambda: t(2) == True, lambda: t(2) == 1),  # noqa: E712
+    ("wide-scalar = true", "add.Tensor", lambda: t(2).half() + 65536, lambda: t(2) + 65536),
+    ("wide-scalar = true", "add.Tensor", lambda: t(2).half() + 2049, lambda: t(2).half() + 0.1),
+    ("wide-scalar = true", "eq.Scalar", lambda: t(2).char() == 128, lambda: t(2).char() == -128),
+    ("wide-scalar = true", "eq.Scalar", lambda: t(2) == 1e39, lambda: t(2) == torch.inf),
+    (
+        "inexact-scalar = true",
+        "eq.Scalar",
+        lambda: t(2).half() == 2**-25,
+        lambda: t(2).half() == 2**-24,
+    ),
+    ("inexact-scalar = true", "eq.Scalar", lambda: t(2).int() == 2.0, lambda: t(2).int() == 2),
     ("complex-scalar = true", "add.Tensor", lambda: t(2) + 1j, lambda: t(2) + 1.0),
     (
         "lazy-bits = true",

@@ -6,7 +6,7 @@ import sys
 import pytest
 import support
 import torch
-from fault_kinds import check_every_kind
+from fault_kinds import check_every_kind, rare_classes_are_drawn
 from support import exclude, isolated, write_overlay
 
 import flagreg
@@ -21,6 +21,16 @@ def rnd(*shape):
 @isolated
 def test_each_kind_of_fault_gives_the_right_value():
     check_every_kind("sm90")
+
+
+@isolated
+@pytest.mark.parametrize("manifest", ["sm90", "sm90-bare"])
+def test_a_rare_first_or_last_class_is_drawn(manifest):
+    torch.manual_seed(0)
+    with flagreg.activate(manifest, strict=True):
+        assert rare_classes_are_drawn("cuda").all()
+    with flagreg.activate(manifest, strict=True, exclusions=False):
+        assert not rare_classes_are_drawn("cuda").all()
 
 
 @isolated

@@ -184,7 +184,8 @@ def test_gcu300_claims_nothing_that_we_have_not_seen():
         ("enflame.toml", "simulated"),
     }
     seen = [e.spec.evidence for e in entries if e.spec.evidence]
-    assert all(each.where.startswith("H100") for each in seen if each.status == "reproduced")
+    gpus = {each.where[:4] for each in seen if each.status == "reproduced"}
+    assert gpus <= {"H100", "H200"}
     own = [entry.spec for entry in entries if entry.source.path.name == "gcu300.toml"]
     assert all(spec.evidence.url and getattr(spec, "symptom", True) for spec in own)
 

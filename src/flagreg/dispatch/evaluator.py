@@ -19,7 +19,7 @@ from flagreg.compat import ops, torch_runtime
 from flagreg.compat.numbers import NUMBERS
 from flagreg.compat.ops import Args, Kwargs
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import refusals, signature
+from flagreg.dispatch import refusals, scalars, signature
 from flagreg.dispatch.bound_call import BoundCall
 from flagreg.dispatch.operands import finder, has_aligned_strides, is_dense, is_expanded, span
 from flagreg.manifest.conditions import Range
@@ -68,6 +68,8 @@ _FLAGS = {
     "lazy-bits": ("operands", "{t}.is_neg() or {t}.is_conj()", True),
     "empty": ("inputs", "not {t}.numel()", True),
 }
+
+_OF_CALLS: dict[str, Callable[[ops.Op], Test]] = {**refusals.TESTS, **scalars.TESTS}
 
 _Some = Callable[[str, str], str]
 """Writes the expression for "some tensor of this group passes this test"."""
@@ -170,8 +172,8 @@ def _source(
             yield holds(
                 "complex in map(type, args) or complex in map(type, kwargs.values())", wanted
             )
-        case Flag(key, wanted) if key in refusals.TESTS:
-            yield on_call(refusals.TESTS[key](ops.op(op.key)), wanted)
+        case Flag(key, wanted) if key in _OF_CALLS:
+            yield on_call(_OF_CALLS[key](ops.op(op.key)), wanted)
         case Flag(key, wanted):
             group, test, answer = _FLAGS[key]
             yield holds(some(group, test), wanted == answer)

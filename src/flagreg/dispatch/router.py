@@ -28,7 +28,7 @@ DECOMPOSES = Rule(
 """The first rule at each key above the device's own. Its test needs the call's key set."""
 
 _OF_STREAMS = ("capturing", "within")
-_OF_VALUES = ("args.", "refused", "within")
+_OF_VALUES = ("args.", "inexact-scalar", "refused", "wide-scalar", "within")
 """The clauses that may depend on a float's value."""
 
 
@@ -202,7 +202,10 @@ class Router:
         is_stock = not (self._has_repaired_form(op) or device_numbers.is_affected(op))
         if not (step is target.previous and is_stock) or op.key in self.borrowed:
             return self.replay.left_to_python(op, step)
-        clauses = (c for each in rules[: rules.index(rule) + 1] for c in each.condition)
+        # Another float may meet an earlier rule, which matters only if that sends it elsewhere.
+        earlier = rules[: rules.index(rule)]
+        rivals = (r for r in earlier if r.action != PREVIOUS_KERNEL or r in target.route.repairs)
+        clauses = (clause for each in (*rivals, rule) for clause in each.condition)
         reads_floats = any(clause.key.startswith(_OF_VALUES) for clause in clauses)
         return self.replay.diverted(op, step, for_any_float=not reads_floats)
 

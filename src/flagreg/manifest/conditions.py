@@ -117,6 +117,14 @@ FLAGS = {
     "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
     "bool-scalar": ("a Python number is a bool", "no Python number is a bool"),
     "complex-scalar": ("a Python number is complex", "no Python number is complex"),
+    "wide-scalar": (
+        "a Python number is beyond the data's range, or is an int that its dtype would round",
+        "no Python number is beyond the data's range, or an int that its dtype would round",
+    ),
+    "inexact-scalar": (
+        "the data's dtype would change a Python number",
+        "the data's dtype holds every Python number as it is",
+    ),
     "capturing": ("a graph is being captured", "no graph is being captured"),
     "lazy-bits": (
         "an operand is a conjugate or negative view",
@@ -180,6 +188,8 @@ class When(Conditions):
     aligned_strides: StrictBool | None = _flag("aligned-strides")
     bool_scalar: StrictBool | None = _flag("bool-scalar")
     complex_scalar: StrictBool | None = _flag("complex-scalar")
+    wide_scalar: StrictBool | None = _flag("wide-scalar")
+    inexact_scalar: StrictBool | None = _flag("inexact-scalar")
     lazy_bits: StrictBool | None = _flag("lazy-bits")
     overlapping: StrictBool | None = _flag("overlapping")
     unsafe_cast: StrictBool | None = _flag("unsafe-cast")
