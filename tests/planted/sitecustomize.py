@@ -126,6 +126,14 @@ def shares_a_tuned_kernel(kernel):
     return planted
 
 
+def goes_unchecked(kernel):
+    """Takes away the check in front of the kernel, as if flagreg did not know the op."""
+    from flagreg.dispatch.checks import allowed
+
+    del allowed.FAMILIES[kernel.__name__.rstrip("_")]
+    return kernel
+
+
 def _plant(flag_gems):
     plants = dict(plant.split("=") for plant in os.environ["PLANTS"].split())
 

@@ -165,6 +165,33 @@ def test_a_shared_value_may_be_rounded_another_way_but_a_bound_is_exact():
     assert "above" in distributions.difference(draws.bfloat16(), below_one, draws)
 
 
+@pytest.mark.parametrize(
+    ("chances", "expected"),
+    [
+        ((1e-4, 1e-4), None),
+        ((0, 1e-4), "below"),
+        ((1e-4, 0), "above"),
+        ((2**-11, 1e-4), "below 1 too often"),  # as from a uniform draw in float16
+        ((1e-4, 1e-5), "above 1 too seldom"),
+    ],
+)
+def test_a_rare_first_or_last_class_is_counted(chances, expected):
+    uniform = torch.rand(3, 2**20, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    ours, native, truth = (
+        (draws >= first).long() + (draws >= 1 - last).long()
+        for draws, (first, last) in zip(uniform, [chances, (1e-4, 1e-4), (1e-4, 1e-4)], strict=True)
+    )
+    found = distributions.difference(ours, native, truth)
+    assert found is None if expected is None else expected in found
+
+
+def test_a_comparison_is_not_excused_by_its_result_in_float64():
+    call = Call("eq.Scalar", {"self": torch.tensor([0.1]).half(), "other": 0.1})
+    unrounded = planted(call.key, lambda native, x, number: native(x.double(), number))
+    ours, native = observe(call, CPU, unrounded), observe(call, CPU)
+    assert "False for True" in compare(call, ours, native, exact(call)).text
+
+
 def test_one_impossible_draw_is_enough():
     call = Call("multinomial.default", {"self": torch.tensor([0.5, 0, 0.5]), "replacement": True})
     assert distributions.impossible(call, torch.tensor([0, 2, 2])) is None

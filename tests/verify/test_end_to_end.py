@@ -269,6 +269,7 @@ def test_each_kind_of_fault_gives_the_right_value_on_simulated_sm90():
     [
         (["--ops", "gelu,sort_stable"], 2, "write `sort.stable`"),
         (["--ops", ","], 2, "names no op"),
+        (["--kinds", "nan", "--accept"], 2, "cannot go with --kinds"),
         (["--shard", "3/2"], 2, "--shard takes I/N"),
         (["--defect", "float-modulo"], 2, "--defect needs --simulate"),
         (["--propose", "no/such/folder.toml"], 2, "its folder does not exist"),

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support import execute, flagreg
+from support import execute, flagreg, planting, write_overlay
 
 # The kind of fault: an op that has it, a kind of sample that shows it, and part of the finding.
 FAULTS = {
@@ -13,6 +13,8 @@ FAULTS = {
     "an operand to ignore": ("addmm.default", "ignored-nan", "such as nan"),
     "cells around a view": ("any.default", "narrowed", "True for False"),
     "neighbouring integers": ("eq.Scalar", "neighbours", "True for False"),
+    "a number beyond the dtype": ("mul_.Tensor", "beyond-range", "such as nan"),
+    "a number between two values": ("eq.Scalar", "between-values", "False for True"),
     "a fraction into bool": ("copy_.default", "conversion", "False for True"),
     "a conjugate view": ("resolve_conj.default", "conjugate-view", "is wrong"),
     "a negative view": ("copy_.default", "negative-view", "is wrong"),
@@ -54,6 +56,24 @@ def test_each_kind_is_found_unaided(tmp_path):
     (script := tmp_path / "script.py").write_text(found["a missing error"]["reproducer"])
     ran = execute(sys.executable, script)
     assert (ran.returncode, "accept" in ran.stderr) == (1, True), ran.stderr
+
+
+def test_chosen_kinds_find_a_total_and_a_bad_index(tmp_path):
+    ops = "cumsum.default,index_select.default,scatter_.src,gather.default,sin.default"
+    options = "--ops", ops, "--kinds", "near-limit,bad-index", "--simulate", "--no-compile"
+    options += "--workers", 1, "--json", "-o", tmp_path
+    overlay = write_overlay(tmp_path, extends="sm90")  # with the checks, and no generic exclusion
+    plants = dict.fromkeys(["index_select.default", "scatter_.src"], "goes_unchecked")
+    ran = flagreg("verify", overlay, *options, env=planting(tmp_path, plants))
+    results = json.loads(ran.stdout)
+    found = {f["op"]: f for f in results["findings"] if f["dtype"] in ("float32", "int32")}
+    assert "near-limit" in found["cumsum.default"]["kinds"]
+    assert "accepts a value that PyTorch refuses" in found["index_select.default"]["detail"]
+    assert "bad-index" in found["scatter_.src"]["kinds"]
+    assert "attempt(nullcontext)" not in found["scatter_.src"]["reproducer"]
+    checked = results["ops"]["gather.default"]
+    assert (checked["status"], checked["refused"]) == ("passed", 3)
+    assert "sin.default" not in results["ops"]
 
 
 @pytest.mark.long

@@ -80,6 +80,9 @@ def verify(
     no_compile: Annotated[
         bool, typer.Option("--no-compile", help="With --simulate, do not compile for the real GPU.")
     ] = False,
+    kinds: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Try only the samples of these kinds.")
+    ] = None,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
     from flagreg.testing.pool import Pool, default_workers
@@ -93,6 +96,8 @@ def verify(
     policy, inventory = checked.manifest, checked.inventory
     if no_exclusions and (unreviewed or accept):
         fail("--no-exclusions ignores the lock, which --unreviewed and --accept need", 2)
+    if accept and kinds:
+        fail("--accept needs every kind of sample, so it cannot go with --kinds", 2)
     if accept and not os.access(home := locks.beside(policy.path).parent, os.W_OK):
         fail(f"cannot write a lock in {home}; verify an overlay that extends the manifest", 2)
     if simulate and can_compile(policy.device) and not no_compile:
@@ -108,6 +113,7 @@ def verify(
         autotune=autotune,
         timeout=timeout,
         calls=_recordings(calls or []),
+        kinds=tuple(sorted({kind.strip() for kind in kinds.split(",")})) if kinds else (),
     )
     names, wanted = tools.chosen_ops(ops, checked)
     scope = repr((run.fingerprint(policy, settings), names, since, part, *[True] * unreviewed))
@@ -158,7 +164,7 @@ def verify(
             current.test_ops(keys)
         except KeyboardInterrupt:
             say("interrupted; add --resume to go on from here")
-        whole = wanted is None and changed is None and not unreviewed
+        whole = wanted is None and changed is None and not (unreviewed or kinds)
         results = current.results(keys, part, whole=whole)
         try:
             if review and accept and results.complete:

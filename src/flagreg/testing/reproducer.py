@@ -18,6 +18,7 @@ from flagreg.testing.comparison.tolerance import tolerance
 from flagreg.testing.device import platform
 from flagreg.testing.reproducer_files import REFERENCE_HAS_RUN
 from flagreg.testing.reproducer_values import UNPACKED, Values, written_out
+from flagreg.testing.samples.bad_values import has_bad_values
 from flagreg.testing.samples.enlargement import Enlargement
 from flagreg.testing.samples.forms import is_pointwise
 from flagreg.testing.trial import Trial
@@ -50,7 +51,7 @@ def attempt(kernels, seed=0):
     return {observed}
 
 {helpers}
-expected = attempt(nullcontext)
+expected = {expected}
 print({halfway!r}, file=sys.stderr, flush=True)
 actual = attempt(provider)
 {check}
@@ -87,7 +88,12 @@ def script(
     args, kwargs = named.split()
     if call.bound_for("cpu").arguments.get("device"):
         kwargs["device"] = device
+    line = _statement(call, args, kwargs)
+    run, expected = _run(call, trial, device, line), "attempt(nullcontext)"
     observed, helpers, check = _check(call, trial, names, selection)
+    if has_bad_values(trial.kinds):
+        run, expected, observed = _with_bad_values(line, trial, names, device)
+        check = "assert actual == expected, actual"
     header = (
         f"{trial.call}: {trial.detail or 'it does not return'}. Seen on {platform(accelerator)}."
     )
@@ -107,7 +113,8 @@ def script(
             )
             for line in lines
         ),
-        run=textwrap.indent(_run(call, trial, device, args, kwargs), " " * 8),
+        run=textwrap.indent(run, " " * 8),
+        expected=expected,
         observed=observed,
         helpers=helpers + UNPACKED * any("unpacked(" in line for line in lines),
         halfway=REFERENCE_HAS_RUN,
@@ -115,10 +122,27 @@ def script(
     )
 
 
-def _run(call: Call, trial: Trial, device: str, args: Args, kwargs: Kwargs) -> str:
-    """The statements that make the call."""
+def _statement(call: Call, args: Args, kwargs: Kwargs) -> str:
     arguments = [*map(_literal, args), *(f"{k}={_literal(v)}" for k, v in kwargs.items())]
-    line = f"result = torch.ops.aten.{call.key}({', '.join(arguments)})"
+    return f"result = torch.ops.aten.{call.key}({', '.join(arguments)})"
+
+
+def _with_bad_values(
+    line: str, trial: Trial, names: dict[str, str], device: str
+) -> tuple[str, str, str]:
+    """The statements, what is expected, and what is observed. No reference runs: it may assert."""
+    kind, subject = (trial.mismatch.kind, trial.mismatch.subject) if trial.mismatch else (None, "")
+    tried = f"try:\n    {line}\n    torch.{device}.synchronize()\nexcept Exception:\n    "
+    if kind == "accepted":
+        return f"{tried}return 'refused'", "'refused'", "'the kernel accepted the value'"
+    if kind == "corrupted":
+        guards = f"{names[subject]}._base.roll({MARGIN})[: 2 * {MARGIN}]"
+        return f"{tried}pass", "1  # value in the guard cells", f"len({guards}.cpu().unique())"
+    return line, "None", "None"
+
+
+def _run(call: Call, trial: Trial, device: str, line: str) -> str:
+    """The statements that make the call."""
     kind = trial.mismatch and trial.mismatch.kind
     if kind == "accepted":
         return f"try:\n    {line}\nexcept Exception:\n    return 'refused'"

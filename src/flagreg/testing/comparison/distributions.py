@@ -29,6 +29,17 @@ def difference(ours: torch.Tensor, native: torch.Tensor, exact: torch.Tensor) ->
         )
         return max(float(gaps.max()) for gaps in ahead) / len(a)
 
+    def excess(a: torch.Tensor, b: torch.Tensor) -> tuple[float, int, int] | None:
+        """A bound in the upper tail of `b` that too many of `a` pass, and the two counts."""
+        tail = b.topk(len(b) // 1000 + 1).values
+        for bound in tail[[len(tail) // 10, -1]].tolist():
+            # Where draws pile up at the end of their range, a step may be a part of that range.
+            width = float(tail[0] - b.min()) if bound == tail[0] else 0.0
+            more = int((a > bound + 2 * step * max(abs(bound), width)).sum())
+            if more - (fewer := int((b > bound).sum())) > 6.5 * (more + fewer) ** 0.5:
+                return bound, more, fewer
+        return None
+
     # Kolmogorov and Smirnov's test, on the draws and then on the steps between neighbours.
     limit = (22 / len(ours)) ** 0.5 + 2 * step
     if (gap := distance(ours, native)) > limit:
@@ -44,6 +55,16 @@ def difference(ours: torch.Tensor, native: torch.Tensor, exact: torch.Tensor) ->
             return f"{beyond} draws lie {side} all of the reference's, up to {sign * mine.max():g}"
         if (missed := int((sign * native > mine.max() + 4 * step * mine.abs().max()).sum())) >= 32:
             return f"{missed} of the reference's draws lie {side} all of the kernel's"
+        references = [sign * native, sign * exact]
+        for how, found in (
+            ("often", [excess(mine, other) for other in references]),
+            ("seldom", [excess(other, mine) for other in references]),
+        ):
+            if found[0] and found[1]:
+                bound, more, fewer = found[0]
+                counts = (more, fewer) if how == "often" else (fewer, more)
+                times = f"{counts[0]} times, and the reference's {counts[1]}"
+                return f"its draws lie {side} {sign * bound:g} too {how}: {times}"
     return None
 
 

@@ -1,5 +1,6 @@
 """Runs a call in float64 on the CPU, to measure the reference's own error and validate the call."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +15,10 @@ _NUDGE = 1e-3
 """The part of a rounding that an input is really moved by, to stay clear of jumps."""
 _DRAWS = 3
 _SEARCHES = {"bucketize": "boundaries", "searchsorted": "sorted_sequence"}
+_ROUND_THEIR_OPERANDS = frozenset(
+    {"eq", "ne", "lt", "le", "gt", "ge", "not_equal", "less", "less_equal", "greater"}
+    | {"greater_equal", "isin", *_SEARCHES, "fmod", "remainder", "hardshrink"}
+)
 
 
 def _widened(call: Call) -> Call:
@@ -51,11 +56,22 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
         raise ValueError("its sibling's CUDA kernel adds in float16, in no defined order")
     if family(call.key) == "segment_reduce" and _ends_past_the_data(call):
         raise ValueError("PyTorch does not check the segments, and reads past the data")
-    values = _values(_widened(call))
+    values = _unwidened(call) or _values(_widened(call))
     sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
     if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
         raise ValueError("the result is too large to compare")
     return values
+
+
+def _unwidened(call: Call) -> dict[str, Any] | None:
+    """The CPU's values in the call's own dtypes, for an op that float64 would give another task.
+
+    In `half == 0.1`, the number is rounded to float16 first, and nothing is rounded after that.
+    """
+    if family(call.key) in _ROUND_THEIR_OPERANDS:
+        with suppress(NotImplementedError):
+            return _values(call)
+    return None
 
 
 def _is_sorted(rows: Tensor) -> bool:

@@ -122,14 +122,15 @@ class Placed:
 
     def outcome(self, returned: Any) -> Outcome:
         in_place = Outcome.of(self.call, returned)
-        outcome = replace(in_place.on_cpu(), corrupted=dict(self._corrupted()))
+        outcome = replace(in_place.on_cpu(), corrupted=dict(self.corrupted()))
         # The allocator may give these blocks to the next run, where they would pass for results.
         for name, owner in outcome.aliases.items():
             if owner is None and (tensor := in_place.values[name]).device == self._device:
                 cells(tensor.detach()).fill_(filler(tensor.dtype))
         return outcome
 
-    def _corrupted(self) -> Iterator[tuple[str, str]]:
+    def corrupted(self) -> Iterator[tuple[str, str]]:
+        """Each operand that changed when it should not have, or whose guard cells did, and how."""
         for place, tensor in self._original.operands.items():
             before, after = self._before[place].clone(), self._memory[place].cpu()
             is_resized = self.call.operands[place].shape != tensor.shape

@@ -22,7 +22,7 @@ def in_range(key: str, least: int | None = None, most: int | None = None) -> InR
 REFUSED = Flag("refused", True)
 EDGE_CASES = (
     *(Flag(key, True) for key in ("empty", "expanded", "mixed-devices")),
-    *(Flag(key, True) for key in ("complex-scalar", "bool-scalar", "scalar")),
+    *(Flag(key, True) for key in ("complex-scalar", "bool-scalar", "wide-scalar", "scalar")),
     in_range("rank", 0, 0),
     Flag("contiguous", False),
     Flag("aligned", False),
@@ -58,6 +58,7 @@ COSTS: dict[Clause, float] = {
     **{in_range("numel", 2**n + 1): INCIDENTAL for n in range(10, 20)},
     in_range("numel", most=1): INCIDENTAL,
     **{Flag(key, False): 1.5 for key in ("dense", "aligned-strides")},
+    Flag("inexact-scalar", True): 1.1,
     REFUSED: 1.5,
 }
 """The clauses that do not depend on an op's arguments. Of two that fit, the earlier is chosen."""

@@ -120,6 +120,7 @@ def _ordinary(calls: list[Call]) -> Call:
             call.value("training") is not False,  # a frozen norm computes no statistics
             all(tensor.ndim for tensor in tensors),
             main.ndim if main is not None and re.search(r"\dd", call.key) else 0,  # batched
+            call.value("ignore_index") is None or call.value("weight") is None,  # as in most losses
             len(call.inputs) if len(call.inputs) < 8 else 0,
             1 not in sizes and bool(sizes),
             min(len(set(sizes) - {1}), 2),

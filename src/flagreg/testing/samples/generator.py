@@ -12,7 +12,17 @@ from flagreg.aten.names import family
 from flagreg.dispatch import refusals
 from flagreg.manifest.entries import Probe
 from flagreg.testing.calls import Call
-from flagreg.testing.samples import forms, shapes, steps, values
+from flagreg.testing.samples import (
+    bad_values,
+    forms,
+    indices,
+    numbers,
+    rarities,
+    shapes,
+    steps,
+    totals,
+    values,
+)
 from flagreg.testing.samples.bases import Bases, novel
 from flagreg.testing.samples.variations import KINDS, Stage
 
@@ -34,6 +44,9 @@ _COMBINATIONS = 4
 _COMMON_DTYPES = list(DTYPES)[:7]
 _USUAL_GRID_LIMIT = 2**16 - 1
 _SMALL_BLOCK = 32
+_PAST_A_BYTE = 512
+"""A count that is 0 in 8 bits, and at which bfloat16 has stopped adding ones."""
+_WIDER = {"float16": "float32", "int8": "int32"}
 _LONGEST = 2**21 + 2**16 + 5
 
 
@@ -81,14 +94,16 @@ class Scale:
     """About the most that an operand has."""
     draws: int
     """The size of a random op's sample."""
+    rare_draws: int
+    """The size of one that has to show an event with a probability of 1e-4."""
     past_2_31: bool
     """Whether a call may compute on more than 2^31 elements."""
     grid_limits: tuple[int, ...] = ()
     """The device's, where its manifest has them."""
 
 
-HARDWARE = Scale(row=9000, rows=1200, elements=2**18, draws=2**20, past_2_31=True)
-SIMULATOR = Scale(row=1200, rows=18, elements=2**13, draws=2**16, past_2_31=False)
+HARDWARE = Scale(row=9000, rows=1200, elements=2**18, draws=2**20, rare_draws=2**20, past_2_31=True)
+SIMULATOR = Scale(row=1200, rows=18, elements=2**13, draws=2**16, rare_draws=2**19, past_2_31=False)
 
 
 def _recast(call: Call, old: torch.dtype, new: torch.dtype) -> Call:
@@ -157,9 +172,13 @@ class SampleGenerator:
         found += map(SampleSpec, self.dtypes)
         found += [ordinary.then(step) for step in self._steps(ordinary)]
         found += self._as_recorded(depth)
-        groups = (self._pairs, self._ranks, self._telling, self._types, self._long, self._graphs)
+        groups = (
+            *(self._pairs, self._ranks, self._telling, self._types, self._numbers, self._totals),
+            *(self._rarities, self._long, self._graphs),
+        )
         found += (spec for group in groups for spec in group(ordinary) if spec.dtype in self.dtypes)
         found += map(ordinary.then, steps.invalid(self._base(ordinary), self._bases))
+        found += map(ordinary.then, bad_values.steps(self._base(ordinary)))
         found += itertools.islice(self.combinations(), _COMBINATIONS * depth * depth)
         return list(dict.fromkeys(found))
 
@@ -344,6 +363,45 @@ class SampleGenerator:
             target = "self" if "src" in call.arguments else "dtype"
             for source, result in itertools.product(DTYPES, repeat=2):
                 yield SampleSpec(source).then(f"conversion:{target}={result}")
+
+    def _numbers(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        """Numbers beyond each narrow dtype's range, and between its values."""
+        if not forms.is_random(call := self._base(ordinary)):
+            yield from (SampleSpec(dtype).then(*each) for dtype, *each in numbers.steps(call))
+
+    def _totals(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        """Sums, products and counts that the data's own dtype cannot hold, along each dimension."""
+        if not totals.combines_elements(call := self._base(ordinary)):
+            return
+        takes_dtype = any(argument.name == "dtype" for argument in call.op.arguments)
+
+        def spec(dtype: str, *varied: str) -> SampleSpec:
+            return SampleSpec(dtype).then(*["absent:dtype"] * takes_dtype, *varied)
+
+        narrow = [name for name in ("float16", "int32", "int8", "bool") if name in self.dtypes]
+        if totals.has_one_dimension(call):
+            grown = [f"along:{dim}={_PAST_A_BYTE}" for dim in range(3)]
+            yield from (spec(name, step, "near-limit") for name in narrow for step in grown)
+            for dim, integers in enumerate(("int16", "uint8", "int32")):
+                long = f"along:{dim}={self.scale.row}"
+                yield spec(integers, long, "near-limit")
+                yield spec("bfloat16", long, "many-terms")
+                yield spec("float16", long, f"returning:{dim}")
+        else:
+            grown = self.grown(ordinary)
+            for name in narrow:
+                yield from (spec(name, s, "near-limit") for s in self.grown(SampleSpec(name)))
+            for step, dim in zip(grown, (-1, 0), strict=False):
+                yield spec("float16", step, f"returning:{dim}")
+            for step, place in itertools.product(grown, indices.places(call)[:1]):
+                yield spec("bfloat16", step, "many-terms", f"repeated-index:{place}")
+        for step, (own, wider) in itertools.product(grown[::2] * takes_dtype, _WIDER.items()):
+            yield SampleSpec(own).then(step, f"mixed-dtypes:dtype={wider}", "near-limit")
+
+    def _rarities(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
+        if forms.is_random(call := self._base(ordinary)):
+            for step in rarities.steps(call, self.scale.rare_draws):
+                yield from (SampleSpec(dtype).then(step) for dtype in self.dtypes[:3])
 
     def _long(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
         """Each size past a grid's limit, and one so long that half-precision sums go wrong."""

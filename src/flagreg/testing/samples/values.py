@@ -29,7 +29,7 @@ DATA_SCALARS = (
 _EDGES = (89.0, -89.0)
 
 
-def _floats(call: Call) -> dict[str, Tensor]:
+def floats(call: Call) -> dict[str, Tensor]:
     """The operands whose values may change. What a backward saved stays, if it must agree."""
     found = {at: t for at, t in call.data.items() if t.is_floating_point() and t.numel()}
     if "backward" in call.key and not (is_pointwise(call.key) and len(found) == 2):
@@ -39,28 +39,26 @@ def _floats(call: Call) -> dict[str, Tensor]:
 
 def large(call: Call, target: str) -> Call:
     """Scales floats until products overflow float16, and takes integers near their limits."""
-    changes = {at: t * (400 / t.abs().max().clamp(min=1e-2)) for at, t in _floats(call).items()}
+    changes = {at: t * (400 / t.abs().max().clamp(min=1e-2)) for at, t in floats(call).items()}
     if changes:
         return planted(_EDGES)(call.having(changes), target)
-    if not (places := _integers(call)):
+    if not (places := integers(call)):
         raise Inapplicable
     if (dtype := call.data[places[0]].dtype).itemsize < 4:
         return call.having({at: call.data[at] * (torch.iinfo(dtype).max // 10) for at in places})
-    return _shift(call, places, 2**40 if dtype is torch.int64 else 2**20, lambda tensor: tensor)
+    return shifted(call, places, 2**40 if dtype is torch.int64 else 2**20, lambda tensor: tensor)
 
 
 def cancelling(call: Call, target: str) -> Call:
     """Gives products that overflow float16, with alternating signs so that sums do not."""
-    floats = _floats(call)
-    if len(floats) < 2:
+    found = floats(call)
+    if len(found) < 2:
         raise Inapplicable
-    *others, last = floats
-    signs = torch.ones_like(floats[last])
+    *others, last = found
+    signs = torch.ones_like(found[last])
     for dim, size in enumerate(signs.shape):
         signs.movedim(dim, -1).mul_(1 - 2 * (torch.arange(size) % 2))
-    return call.having(
-        {at: torch.full_like(floats[at], 300) for at in others} | {last: signs * 300}
-    )
+    return call.having({at: torch.full_like(found[at], 300) for at in others} | {last: signs * 300})
 
 
 def rounded(call: Call, target: str) -> Call:
@@ -69,13 +67,13 @@ def rounded(call: Call, target: str) -> Call:
     def halves(tensor: Tensor) -> Tensor:
         return (tensor / 2).round() / 2 * (1 + torch.randint_like(tensor, 2) * 1e-9)
 
-    return call.having({place: halves(tensor) for place, tensor in _floats(call).items()})
+    return call.having({place: halves(tensor) for place, tensor in floats(call).items()})
 
 
 def planted(values: Iterable[float]) -> Callable[[Call, str], Call]:
     def apply(call: Call, target: str) -> Call:
         changes = {}
-        for number, (place, tensor) in enumerate(list(_floats(call).items())[:2]):
+        for number, (place, tensor) in enumerate(list(floats(call).items())[:2]):
             flat = tensor.flatten().clone()
             for order, value in enumerate(values, 1):
                 flat[(order * flat.numel() // 3 + number) % flat.numel()] = value
@@ -105,18 +103,20 @@ def ignored_target(call: Call, target: str) -> Call:
     return call.having({"target": labels, "ignore_index": -1})
 
 
-def _shift(call: Call, places: list[str], by: int, base: Callable[[Tensor], Tensor]) -> Call:
-    def shifted(by: int) -> Call:
+def shifted(call: Call, places: list[str], by: int, base: Callable[[Tensor], Tensor]) -> Call:
+    """Gives some integer operands the values `base(operand) + by`."""
+
+    def plus(by: int) -> Call:
         return call.having({place: base(call.data[place]) + by for place in places})
 
     # Some ops, such as `bincount`, allocate by their operands' values.
-    near, far = (with_outputs(shifted(by)).run_on_copies() for by in (16, 32))
+    near, far = (with_outputs(plus(by)).run_on_copies() for by in (16, 32))
     if isinstance(near, Tensor) and near.shape != far.shape:
         raise Inapplicable
-    return shifted(by)
+    return plus(by)
 
 
-def _integers(call: Call) -> list[str]:
+def integers(call: Call) -> list[str]:
     kinds = {at: t.dtype for at, t in call.data.items() if t.dtype is not torch.bool}
     return [at for at, d in kinds.items() if not (d.is_floating_point or d.is_complex)][:2]
 
@@ -125,14 +125,14 @@ def neighbours(call: Call, target: str) -> Call:
     """Gives integers that lie within 3 of a power of two, where floats cannot tell them apart."""
     power = 2 ** int(target)
     numbers = [name for name in DATA_SCALARS if type(call.arguments.get(name)) in NUMBERS]
-    if places := _integers(call):
-        call = _shift(call, places, power, lambda tensor: tensor % 4)
+    if places := integers(call):
+        call = shifted(call, places, power, lambda tensor: tensor % 4)
     return call.having(dict.fromkeys(numbers, power + 1))
 
 
 def tiny(call: Call, target: str) -> Call:
     """Scales floats down, until an epsilon outweighs them and `exp(x) - 1` loses their digits."""
-    return call.having({place: tensor * 2**-16 for place, tensor in _floats(call).items()})
+    return call.having({place: tensor * 2**-16 for place, tensor in floats(call).items()})
 
 
 def fractional(call: Call, target: str) -> Call:
@@ -142,11 +142,11 @@ def fractional(call: Call, target: str) -> Call:
     def filled(tensor: Tensor) -> Tensor:
         return cycle[torch.arange(tensor.numel()) % len(cycle)].view(tensor.shape).to(tensor.dtype)
 
-    floats = (at for at, t in call.data.items() if t.is_floating_point() or t.is_complex())
-    return call.having({place: filled(call.data[place]) for place in floats})
+    inexact = (at for at, t in call.data.items() if t.is_floating_point() or t.is_complex())
+    return call.having({place: filled(call.data[place]) for place in inexact})
 
 
-def _first_data(call: Call) -> tuple[str, Tensor]:
+def first_data(call: Call) -> tuple[str, Tensor]:
     for place, tensor in call.data.items():
         if tensor.numel():
             return place, tensor
@@ -155,26 +155,26 @@ def _first_data(call: Call) -> tuple[str, Tensor]:
 
 def uniform(call: Call, target: str) -> Call:
     """Makes the first data all 0 or all 1. The cells around it are then the opposite."""
-    place, tensor = _first_data(call)
+    place, tensor = first_data(call)
     return call.having({place: torch.full_like(tensor, int(target))})
 
 
 def one_cell(call: Call, target: str) -> Call:
     """As `uniform`, but for the last element, which alone decides `any`, `max` and their like."""
-    place, tensor = _first_data(uniform(call, target))
+    place, tensor = first_data(uniform(call, target))
     tensor[(-1,) * tensor.ndim] = 1 - int(target)
     return call.having({place: tensor})
 
 
 def positive(call: Call, target: str) -> Call:
     """Makes floats close to one number, so that a sum grows with its length."""
-    floats = _floats(call).items()
-    return call.having({at: torch.empty_like(t).uniform_(0.9, 1) * int(target) for at, t in floats})
+    found = floats(call).items()
+    return call.having({at: torch.empty_like(t).uniform_(0.9, 1) * int(target) for at, t in found})
 
 
 def ignored_nan(call: Call, target: str) -> Call:
     """Sets a factor such as `beta` to 0, and fills the operand that it scales with NaN."""
-    place, tensor = _first_data(call)
+    place, tensor = first_data(call)
     return call.having({target: 0, place: torch.full_like(tensor, math.nan)})
 
 

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from flagreg.testing.calls import Call
-from flagreg.testing.samples import indices, layouts, shapes, values
+from flagreg.testing.samples import (
+    bad_values,
+    indices,
+    layouts,
+    numbers,
+    rarities,
+    shapes,
+    totals,
+    values,
+)
 from flagreg.testing.samples.forms import Inapplicable
 
 _NUMBERS = {
@@ -141,6 +150,10 @@ KINDS = {
     "lower-rank": Kind(Stage.SHAPE, shapes.lower_rank),
     "higher-rank": Kind(Stage.SHAPE, shapes.batched),
     "0-dim": Kind(Stage.SHAPE, _each(shapes.first_element)),
+    "along": Kind(Stage.SHAPE, totals.along),
+    "rare-event": Kind(Stage.TYPE, rarities.rare_event),
+    "beyond-range": Kind(Stage.TYPE, numbers.meeting, may_be_refused=True),
+    "between-values": Kind(Stage.TYPE, numbers.meeting, may_be_refused=True),
     "mask-index": Kind(Stage.TYPE, indices.as_mask),
     "inner-index": Kind(Stage.TYPE, indices.on_dimension),
     "cpu-scalar": Kind(Stage.TYPE, _cpu_scalar),
@@ -159,6 +172,9 @@ KINDS = {
     "tiny": Kind(Stage.VALUE, values.tiny),
     "positive": Kind(Stage.VALUE, values.positive),
     "cancelling": Kind(Stage.VALUE, values.cancelling),
+    "near-limit": Kind(Stage.VALUE, totals.near_limit),
+    "many-terms": Kind(Stage.VALUE, lambda call, _: values.positive(call, "1")),
+    "returning": Kind(Stage.VALUE, totals.returning),
     "neighbours": Kind(Stage.VALUE, values.neighbours),
     "uniform": Kind(Stage.VALUE, values.uniform),
     "one-cell": Kind(Stage.VALUE, values.one_cell),
@@ -186,6 +202,8 @@ KINDS = {
     "captured": Kind(Stage.LAYOUT, _captured),
     "overlapping": _invalid(Stage.LAYOUT, layouts.aliased),
     "overlapping-itself": _invalid(Stage.LAYOUT, layouts.overlapping_itself),
+    "bad-index": Kind(Stage.LAYOUT, bad_values.bad_index),
+    "bad-value": Kind(Stage.LAYOUT, bad_values.bad_value),
     "wrong-dtype": _invalid(Stage.LAYOUT, _wrong_dtype),
     "mismatched": _invalid(Stage.LAYOUT, shapes.mismatched),
     "dim-out-of-range": _invalid(Stage.LAYOUT, shapes.dim_out_of_range),

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from flagreg.manifest.models import Manifest
 from flagreg.manifest.repairs import Remedy
-from flagreg.review.results.verify import ExclusionResult, Finding, Results
+from flagreg.review.results.verify import ExclusionResult, Finding, OpResult, Results
 from flagreg.rules import installed
 from flagreg.rules.check import Checked
 from flagreg.testing.pool import Pool
@@ -81,6 +81,8 @@ class Run:
         """Gathers the reports. With `whole`, every op was run, so each exclusion is listed."""
         reports = {key: j.report for key, j in sorted(self._done.items()) if j.report}
         ops = {key: report.result for key, report in reports.items()}
+        if self._settings.kinds:  # most ops have no sample of a given kind, or divert it
+            ops = {key: r for key, r in ops.items() if r.status != "untested" or _was_set_aside(r)}
         findings: dict[object, Finding] = {}
         for finding in sorted(
             (f for r in reports.values() for f in r.findings), key=lambda f: f.op
@@ -138,6 +140,10 @@ class Run:
         folder = self._pool.folder / name
         scheduler.test_ops(self._pool, settings, keys, folder, journals.__setitem__)
         return _evidence(journals)
+
+
+def _was_set_aside(result: OpResult) -> bool:
+    return any(coverage.set_aside for coverage in result.dtypes.values())
 
 
 def _evidence(journals: dict[str, OpJournal]) -> list[Trial]:

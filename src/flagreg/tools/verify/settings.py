@@ -21,5 +21,7 @@ class Settings:
     """Seconds that one call may take, compilation included."""
     calls: tuple[Path, ...] = ()
     """Files of a user's own calls."""
+    kinds: tuple[str, ...] = ()
+    """If there are any, only the samples of these kinds are tried, and no exclusion is retested."""
     proposed: Candidates | None = None
     """While conditions are on trial, no exclusion is retested."""

@@ -92,10 +92,15 @@ def _totals(results: Results) -> Iterator[str]:
     yield paragraph(
         f"{counts['passed']} passed, {counts['failed']} failed, {counts['untested']} untested, "
         f"{counts['excluded']} excluded. Samples reached {routed - counts['untested']} of "
-        f"{count(routed, 'routed op')}, in {count(samples, 'call')} to FlagGems. The ordinary call "
-        f"is right on FlagGems for {ordinary[True]} in float32, "
-        f"and {ordinary[False]} that take no floats."
+        f"{count(routed, 'routed op')}, in {count(samples, 'call')} to FlagGems."
+        + (
+            f" The ordinary call is right on FlagGems for {ordinary[True]} in float32, "
+            f"and {ordinary[False]} that take no floats."
+        )
+        * bool(ordinary)
     )
+    if refused := sum(result.refused for result in ops):
+        yield f"Kernels refused {count(refused, 'invalid call')}, as PyTorch does."
     if repaired := [result.repaired for result in ops if result.repaired]:
         yield f"Repairs took {count(sum(repaired), 'more call')}, of {count(len(repaired), 'op')}."
     if relaunched := [result.relaunched for result in ops if result.relaunched]:

@@ -8,7 +8,7 @@ from flagreg.testing.trial import Trial
 from flagreg.tools.verify.worker.observer import TrialObserver
 
 # The simulator is expected to give up on these, once it has checked their launches.
-_LARGE = frozenset({"long", "large-index", "past-2^31"})
+_LARGE = frozenset({"long", "large-index", "past-2^31", "rare-event"})
 
 
 def _coverage(trials: Sequence[Trial]) -> Coverage:
@@ -28,8 +28,14 @@ def _coverage(trials: Sequence[Trial]) -> Coverage:
 
 
 def op_result(
-    trials: Sequence[Trial], observer: TrialObserver, key: str, note: str | None
+    trials: Sequence[Trial],
+    observer: TrialObserver,
+    key: str,
+    note: str | None,
+    *,
+    is_partial: bool,
 ) -> OpResult:
+    """In a partial run, of some kinds alone, a call that was rightly refused is evidence too."""
     valid = [trial for trial in trials if trial.verdict != "invalid"]
     dtypes = {
         dtype: _coverage([trial for trial in valid if trial.dtype == dtype])
@@ -38,6 +44,7 @@ def op_result(
     counts = Counter(trial.verdict for trial in trials)
     thin = [each.thin for each in dtypes.values() if each.thin]
     is_shown = any(each.passed and not each.thin for each in dtypes.values())
+    is_shown |= is_partial and counts["refused"] > 0
     is_shown &= not any(trial.ordinary and trial.verdict == "set-aside" for trial in trials)
     route = observer.routes[key]
     status = "failed" if counts["failed"] else "passed" if is_shown else "untested"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -30,7 +30,7 @@ whatever the manifest excludes."""
 
 
 class Diverted(Exception):
-    """Ends an enlarged trial that no repair takes. PyTorch's own kernels fault on some of those."""
+    """Ends a trial before PyTorch's own kernel can fault on an enlarged call or a bad value."""
 
 
 @dataclass
@@ -40,6 +40,7 @@ class Observation:
     key: str
     mode: Mode
     is_enlarged: bool = False
+    has_bad_values: bool = False
     ran: set[str] = field(default_factory=set)
     """The ops that reached their kernel."""
     repairs: int = 0
@@ -118,7 +119,7 @@ class TrialObserver(Observer):
         key, is_kernel = target.op.key, rule.action == PROVIDER_KERNEL
         is_repair = rule in target.route.repairs
         if rule.action == PREVIOUS_KERNEL and not (isinstance(rule, ExclusionRule) or is_repair):
-            return step
+            return partial(self._unless_bad_values, key, step)
         reference = self._reference(target)
 
         def choose(args: ops.Args, kwargs: ops.Kwargs) -> Step:
@@ -150,6 +151,8 @@ class TrialObserver(Observer):
             if seen and is_sibling and seen.is_enlarged and seen.repairs:
                 raise Diverted
             is_guarded = seen and key == seen.key and chosen is not reference
+            if not (is_guarded and (is_kernel or is_repair or (seen and seen.mode == "forced"))):
+                chosen = partial(self._unless_bad_values, key, chosen)
             try:
                 with (seen and is_guarded and seen.guards) or nullcontext():
                     return chosen(keyset, args, kwargs)
@@ -160,6 +163,11 @@ class TrialObserver(Observer):
 
         return observed
 
+    def _unless_bad_values(self, key: str, step: Step, /, *call: Any) -> Any:
+        if (seen := self._current) and seen.has_bad_values and key == seen.key:
+            raise Diverted
+        return step(*call)
+
     def wrap_unrepaired(self, target: Target, step: Step) -> Step:
         reference = self._reference(target)
 
@@ -168,7 +176,7 @@ class TrialObserver(Observer):
                 seen.left |= self.unaided.get(target.op.key) == "cpu"
             if seen and seen.key == target.op.key:
                 seen.repairs -= 1
-                if seen.is_enlarged:
+                if seen.is_enlarged or seen.has_bad_values:
                     raise Diverted
             return reference(keyset, args, kwargs)
 

@@ -13,6 +13,7 @@ from flagreg.review.results.verify import Finding
 from flagreg.testing import reproducer
 from flagreg.testing.calls import Call, cells
 from flagreg.testing.samples import indices, offsets, shapes
+from flagreg.testing.samples.bad_values import has_bad_values
 from flagreg.testing.samples.enlargement import Enlargement
 from flagreg.testing.samples.forms import is_random
 from flagreg.testing.samples.generator import SampleGenerator, SampleSpec
@@ -25,6 +26,8 @@ from flagreg.tools.verify.settings import Settings
 from flagreg.tools.verify.worker import coverage
 from flagreg.tools.verify.worker.trials import Sample, TrialRunner
 
+ENLARGED = ("large-stride", "large-index", "past-2^31")
+"""The kinds that are made from a sample, and not from a spec."""
 _MOST_DEATHS = 3
 _MOST_NESTING = 3
 _MOST_SHRINKS = 6
@@ -45,9 +48,13 @@ class OpTest:
     def __init__(self, runner: TrialRunner, samples: SampleGenerator, settings: Settings) -> None:
         self.runner, self.samples, self.settings = runner, samples, settings
         self.key, self.specs = samples.key, samples.specs(settings.depth)
+        self._chosen = [spec for spec in self.specs if self._is_chosen(spec.kinds)]
         self._samples: dict[SampleSpec, Sample | None] = {}
         self._distinct: dict[tuple[str, int], Sample] = {}
         self._trials: dict[str, Trial] = {}
+
+    def _is_chosen(self, kinds: tuple[str, ...]) -> bool:
+        return not self.settings.kinds or any(kind in self.settings.kinds for kind in kinds)
 
     def sample(self, spec: SampleSpec) -> Sample | None:
         """Builds a sample. Specs that give the same call share the sample of the first."""
@@ -101,15 +108,16 @@ class OpTest:
 
     def run(self) -> Report:
         failures, note = [], None
-        for spec in self.specs:
+        for spec in self._chosen:
             if note := self._reason_to_stop():
                 break
             failures += [
                 self._simplest(f) for each in self._reaching(spec) for f in self._failures(each)
             ]
-        for tile, whole in () if note else self.past_2_31():
+        for tile, whole in () if note or not self._is_chosen(ENLARGED) else self.past_2_31():
             if (
-                not self.runner.observer.excludes(whole.whole)
+                self._is_chosen(whole.kinds)
+                and not self.runner.observer.excludes(whole.whole)
                 and self._try(tile).verdict == "passed"
             ):
                 failures += self._check(whole)
@@ -125,9 +133,13 @@ class OpTest:
             trial.model_copy(update={"explained": trial.id not in simplest})
             for trial in self._trials.values()
             if trial.verdict in ("passed", "failed")
+            # Stock FlagGems has no checks in front of it, which no exclusion should make up for.
+            and (self.settings.exclusions or not has_bad_values(trial.kinds))
         ]
         own = [trial for trial in self._trials.values() if trial.key == self.key]
-        result = coverage.op_result(own, self.runner.observer, self.key, note)
+        result = coverage.op_result(
+            own, self.runner.observer, self.key, note, is_partial=bool(self.settings.kinds)
+        )
         return Report(result=result, findings=findings, evidence=evidence)
 
     def _reaching(self, spec: SampleSpec) -> Iterator[SampleSpec]:

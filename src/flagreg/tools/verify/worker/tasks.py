@@ -15,7 +15,7 @@ from flagreg.rules.check import check
 from flagreg.rules.table import Route
 from flagreg.sim import accelerator_for
 from flagreg.testing import pool
-from flagreg.text import one_line
+from flagreg.text import closest, one_line
 from flagreg.tools.verify.journal import OpJournal, Report
 from flagreg.tools.verify.settings import Settings
 
@@ -73,6 +73,13 @@ def survey(worker: pool.WorkerInfo, settings: Settings) -> Survey:
     """Starts a worker."""
     observer = _observer(worker, settings)
     from flagreg.testing.device import platform
+    from flagreg.testing.samples.variations import KINDS
+    from flagreg.tools.verify.worker.op_test import ENLARGED
+
+    known = sorted({*KINDS, *ENLARGED})
+    for kind in (kind for kind in settings.kinds if kind not in known):
+        hint = f"did you mean `{near}`?" if (near := closest(kind, known)) else ", ".join(known)
+        raise ActivationError(f"--kinds: there is no kind `{kind}` ({hint})")
 
     keys = [key for key in observer.routes if observer.can_test(key)]
     keys.sort(key=lambda key: not _may_stall(observer.routes[key]))  # or they are the run's tail
@@ -126,7 +133,8 @@ def _report(
     test = OpTest(runner, samples, settings)
     report = test.run()
     route = observer.routes[key]
-    for rule in route.all_exclusions if settings.proposed is None and route.kernel_path else ():
+    is_retested = settings.proposed is None and route.kernel_path and not settings.kinds
+    for rule in route.all_exclusions if is_retested else ():
         entry = rule.entry
         if entry.label in settled:
             report.retests[entry.label] = retests.cannot(

@@ -21,6 +21,7 @@ from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.mismatch import Mismatch
 from flagreg.testing.comparison.outcome import Outcome, named, observe, observe_replays
 from flagreg.testing.proposals.facts import facts
+from flagreg.testing.samples.bad_values import cpu_checks, has_bad_values
 from flagreg.testing.samples.enlargement import Enlargement, room_on_device
 from flagreg.testing.samples.forms import is_random
 from flagreg.testing.samples.variations import KINDS
@@ -28,13 +29,13 @@ from flagreg.testing.trial import Trial, failing
 from flagreg.text import one_line
 from flagreg.tools.verify.journal import OpJournal
 from flagreg.tools.verify.settings import Settings
-from flagreg.tools.verify.worker import replay_check, seeds
+from flagreg.tools.verify.worker import bad_values, replay_check, seeds
 from flagreg.tools.verify.worker.guards import AllocationGuards
 from flagreg.tools.verify.worker.observer import Diverted, Mode, Observation, TrialObserver
 
 _MOST_STEPS = 20_000
 _MOST_STEPS_IF_PLAIN = 300_000
-"""For a call that is not varied, without which an op is untested."""
+"""For a call that is not varied, without which an op is untested, or that needs many draws."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ class TrialRunner:
                         )
                     )
                 stack.enter_context(pool.deadline(self._settings.timeout))
-                steps = _MOST_STEPS if sample.kinds else _MOST_STEPS_IF_PLAIN
+                is_plain = sample.kinds in ((), ("rare-event",))
+                steps = _MOST_STEPS_IF_PLAIN if is_plain else _MOST_STEPS
                 stack.enter_context(self.observer.accelerator.step_limit(steps))
                 scanning = scan and self._settings.simulate
                 asks_for = stack.enter_context(_scanning()) if scanning else set()
@@ -123,6 +125,8 @@ class TrialRunner:
         if call.arguments.get("generator") is not None:
             call = call.having({"generator": observer.accelerator.generator(observer.device)})
         torch.manual_seed(self._settings.seed)
+        if has_bad_values(sample.kinds):
+            return self._bad_values(call, trial, seen)
         try:
             truth, native = self._references(sample, call)
         except Exception as error:
@@ -193,6 +197,14 @@ class TrialRunner:
     def _raised(self, error: Exception) -> dict[str, Any]:
         aside = {"verdict": "set-aside", "detail": triton_hooks.describe_error(error)}
         return device.raised(self.observer.accelerator, error) or aside
+
+    def _bad_values(self, call: Call, trial: Trial, seen: Observation) -> dict[str, Any]:
+        if not (why := bad_values.cpus_error(call)) and cpu_checks(call):
+            return {"detail": "PyTorch accepts this call"}
+        self.journal.set_status(trial.model_copy(update={"verdict": "failed"}))
+        cache = self.observer.replay_cache
+        with cache.paused() if cache else nullcontext():
+            return bad_values.judge(call, why, seen, self.observer)
 
     def _refusal(self, sample: Sample, trial: Trial, seen: Observation) -> dict[str, Any] | None:
         """Tests that the kernel refuses a call, if PyTorch does so on the CPU and on the device."""
