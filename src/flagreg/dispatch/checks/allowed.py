@@ -107,10 +107,16 @@ def _adding_up(argument: str, total: int) -> Allowed:
 # Indices
 
 
-@_of("gather", "gather_backward", "index_select", "index_add", "index_copy", "index_reduce")
+@_of("gather", "gather_backward", "index_select", "index_copy", "index_reduce")
 @_of("scatter", "scatter_add", "scatter_reduce")
 def _along_a_dimension(call: Kwargs) -> Iterator[Allowed]:
     return _along("index", call["self"].shape, call["dim"])
+
+
+@_of("index_add")
+def _index_add(call: Kwargs) -> Iterator[Allowed]:
+    # PyTorch has nothing to add to in an empty tensor, and looks at no index.
+    return _along_a_dimension(call) if call["self"].numel() else iter(())
 
 
 @_of("index_fill")

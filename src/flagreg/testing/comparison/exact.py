@@ -14,6 +14,8 @@ _LARGEST_RESULT = 2**22
 _NUDGE = 1e-3
 """The part of a rounding that an input is really moved by, to stay clear of jumps."""
 _DRAWS = 3
+_WIDEST = {"_grouped_mm": torch.float32}
+"""For the ops that the CPU does not have in float64."""
 _SEARCHES = {"bucketize": "boundaries", "searchsorted": "sorted_sequence"}
 _ROUND_THEIR_OPERANDS = frozenset(
     {"eq", "ne", "lt", "le", "gt", "ge", "not_equal", "less", "less_equal", "greater"}
@@ -25,7 +27,7 @@ def _widened(call: Call) -> Call:
     def wide(dtype: torch.dtype) -> torch.dtype:
         if dtype.is_complex:
             return torch.complex128
-        return torch.float64 if dtype.is_floating_point else dtype
+        return _WIDEST.get(family(call.key), torch.float64) if dtype.is_floating_point else dtype
 
     call = call.cast(wide)
     return call.having({"half_to_float": False}) if "half_to_float" in call.arguments else call
