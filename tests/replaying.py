@@ -19,9 +19,9 @@ def patch(compiled, capacity=4096):
     return f"{body}compiled = {str(compiled).lower()}\n"
 
 
-def repairing(target, compiled):
+def repairing(target, compiled, more=""):
     """The bundled manifest, with every call repaired that can be."""
-    body = drop("fast-launch") * (target.manifest == "sm90") + patch(compiled)
+    body = drop("fast-launch") * (target.manifest == "sm90") + patch(compiled) + more
     activation = target.activate(f'{body}[provider]\nrepairs = "always"\n')
     return activation, cache_of(activation)
 
@@ -45,9 +45,8 @@ def bits(result):
 def replays_like_stock(cache, call, make):
     """The trace is made from other tensors than it is then used on."""
     kept = [make() for _ in range(3)]
-    with cache.kernels.paused():
-        for operands in kept[:2]:
-            call(*operands)
+    for operands in kept[:2]:
+        call(*operands)
     state = torch.get_rng_state()
     with cache.paused():
         expected = bits(call(*make()))

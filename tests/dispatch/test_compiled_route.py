@@ -1,6 +1,7 @@
 """The compiled route, on the simulator and on a GPU. test_fast_launch.py runs on it too."""
 
 import ctypes
+import dataclasses
 import gc
 import re
 import struct
@@ -29,6 +30,7 @@ from flagreg.compat import (
     triton_launch,
 )
 from flagreg.compat.extensions import Extension
+from flagreg.dispatch.replay import tracing
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import observe
 from flagreg.tools.verify.worker import replay_check
@@ -138,7 +140,7 @@ def test_its_tables_are_bounded_and_closing_restores_the_dispatcher(target):
         for n in range(1, 30):
             x[:n].neg(), x[:n].neg(), x[:n].abs(), x[n:].neg()
         route, sizes = cache.compiled, cache.compiled.counts()
-        assert all(0 < sizes[name] <= 8 for name in ("traces", "diverted", "losses"))
+        assert all(0 < sizes[name] <= 8 for name in ("traces", "seen", "families"))
         assert (owner() != before, activation.audit()) == (True, [])
     assert (owner(), route.counts()["traces"], cache.compiled) == (before, 0, None)
     assert (x.neg().sum().item(), route.replays) == (-100, sizes["replays"])
@@ -223,9 +225,8 @@ def test_a_repair_is_replayed(simulator, tmp_path, compiled):
     with flagreg.activate(path, simulate=True, strict=True) as activation:
         cache = cache_of(activation)
         for name, call in REPAIRED.items():
-            with cache.kernels.paused():
-                for _ in range(2):
-                    call(torch.randn(8, 12).to("flagos"))
+            for _ in range(2):
+                call(torch.randn(8, 12).to("flagos"))
             with cache.paused():
                 expected = bits(call(X.to("flagos")))
             x, results = X.to("flagos"), []
@@ -316,8 +317,8 @@ def test_counting_calls_keeps_them_in_python(activate):
 def test_verify_holds_it_to_the_stock_path(activate, plant):
     import flag_gems
 
-    added = [2.0]
-    plant("sin", lambda x: flag_gems.ops.add(x, added[0]))
+    error = 0.0
+    plant("sin", lambda x: flag_gems.ops.add(x, 2 + error * tracing.is_tracing()))
     cache = cache_of(activate(PATCH, record=False))
     call = Call("sin.default", {"self": X})
     attempt = partial(observe, call, torch.device("flagos", 0))
@@ -326,12 +327,8 @@ def test_verify_holds_it_to_the_stock_path(activate, plant):
     assert replay_check.check(cache, call, attempt, stock).identical
     assert cache.compiled.replays
 
-    def wrong_when_traced():
-        added[0] = 2.0 if cache.compiled.counts()["questions"] != asked + 1 else 2.5
-        return attempt()
-
-    asked = cache.compiled.counts()["questions"]
-    assert "fast-launch" in replay_check.check(cache, call, wrong_when_traced, stock).mismatch.text
+    error = 0.5
+    assert "fast-launch" in replay_check.check(cache, call, attempt, stock).mismatch.text
 
 
 def test_a_packed_launch_reaches_the_driver_with_each_address(activate, monkeypatch):
@@ -377,6 +374,52 @@ def test_a_packed_launch_reaches_the_driver_with_each_address(activate, monkeypa
         assert (torch.equal(x.neg().cpu(), -X), len(launched)) == (True, 2)
     x.neg()
     assert len(launched) == 3
+
+
+def test_a_packed_launch_gets_each_calls_own_grid_and_numbers(activate, plant, monkeypatch):
+    """For a kernel that is compiled for sm90, with functions that stand in for CUDA's."""
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def kernel(out, x, count, wide, scale):
+        tl.store(out + count, tl.load(x) * scale + wide)
+
+    def launching(x, scale):
+        out, count = torch.empty_like(x), x.numel()
+        kernel[(-(-count // 4), count)](out[: count - 1], x[4:], -count, count + 2**40, scale / 2)
+        return out
+
+    void, launched, number = ctypes.c_void_p, [], ctypes.c_uint
+    kinds = void, void, ctypes.c_int32, ctypes.c_int64, ctypes.c_float
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, void, *[number] * 7, void, ctypes.POINTER(void), void)
+    def launch(function, x, y, *others):
+        values = (kind.from_address(others[-2][n]).value for n, kind in enumerate(kinds))
+        launched.append([x, y, *values])
+        return 0
+
+    def pack(seen, locate):
+        binary = mock.Mock(function=5, src=compiled.src, metadata=compiled.metadata)
+        return stock(dataclasses.replace(seen, kernel=binary), locate)
+
+    values = dict(zip(kernel.arg_names, (X, X, -3, 2**40 + 1, 0.5), strict=True))
+    compiled, stock = triton_ir.compile_for("sm90", kernel, values, {}), cuda_launch.pack
+    stream = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int32, void)(lambda device, found: 0)
+    driver = [ctypes.cast(function, void).value for function in (stream, stream, stream, launch)]
+    monkeypatch.setattr(triton_hooks.hook_owner().launch_enter_hook, "calls", [])
+    monkeypatch.setattr(cuda_launch, "driver", lambda device: driver)
+    monkeypatch.setattr(cuda_launch, "pack", pack)
+    monkeypatch.setattr(cuda_launch, "_libcuda", object)
+    monkeypatch.setattr(cuda_launch, "_parameter_sizes", lambda function: [8, 8, 4, 8, 4, 8, 8])
+    monkeypatch.setattr(deferred_launchers, "install", lambda changes, applies: None)
+    monkeypatch.setattr("flagreg.sim.interpreter.launch.Interpreter.launch", lambda *args: None)
+    plant("leaky_relu", launching)
+    activate(PATCH, record=False)
+    for count in range(9, 15):
+        x = torch.empty(count, device="flagos")
+        out = torch.nn.functional.leaky_relu(x, count / 4)
+    assert launched[1:] == [[4, 14, out.data_ptr(), x.data_ptr() + 16, -14, 14 + 2**40, 14 / 8]]
 
 
 def test_a_launch_is_packed_as_the_compiler_declares_its_parameters(monkeypatch):

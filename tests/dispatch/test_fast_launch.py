@@ -6,7 +6,6 @@ import itertools
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -78,8 +77,9 @@ NUMBERS = (0.5, 2.0, 0.0, -0.0, 1e-42, math.inf, math.nan, 1.0, 3, 1, 0, -7, 32)
 LARGE = (2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**40, 2**40 + 1, 2**63 - 1)
 
 
+@EITHER_ROUTE
 @on(*BOTH)
-def test_a_pointwise_kernels_trace_takes_any_number(target):
+def test_a_trace_that_takes_other_numbers_gives_the_stock_paths_bits(target, compiled):
     x, y = target.put(X, X.flip(0))
     whole = x.long()
     calls = [
@@ -90,62 +90,12 @@ def test_a_pointwise_kernels_trace_takes_any_number(target):
         *(lambda n=n: y.clone().sub_(x, alpha=n) for n in NUMBERS),
         *(lambda n=n: whole - n for n in (*NUMBERS, *LARGE)),
     ]
-    activation, cache = fast(target)
-    with activation, cache.ops.paused():
+    activation, cache = fast(target, compiled=compiled)
+    with activation:
         with cache.paused():
             expected = [bits(call()) for call in calls]
-        for _ in range(3):
-            before = cache.kernels.replays
-            assert [bits(call()) for call in calls] == expected
-        assert cache.kernels.replays - before >= len(calls) > 2 * len(cache.kernels.traces)
-
-
-@on(*BOTH)
-def test_a_pointwise_kernels_trace_takes_any_size(target):
-    memory, other = target.put(*torch.randn(2, 5000))
-    sizes = [*range(1, 40), *range(250, 270), *range(510, 516), 1025, 1040, 1500, 2047, 4000, 4999]
-
-    def results(n):
-        x, y = memory[:n], other[1 : n + 1]
-        square = memory[: n // 3 * 3].view(-1, 1, 3)
-        return bits([x - y, x - x, x > 0.1 * n, y.clone().sub_(x), square.exp(), square.mT.exp()])
-
-    activation, cache = fast(target)
-    with activation, cache.ops.paused():
-        with cache.paused():
-            expected = list(map(results, sizes))
-        assert list(map(results, sizes)) == expected
-        assert cache.kernels.replays > 3 * len(sizes) > len(cache.kernels.traces)
-
-
-def test_an_ops_own_python_still_sees_each_number(activate, plant):
-    import flag_gems
-
-    plant("leaky_relu", lambda x, n: flag_gems.ops.add(x, n if n < 4 else -n))
-    cache = cache_of(activate(PATCH))
-    x = X.to("flagos")
-    for n in range(8):
-        result = torch.nn.functional.leaky_relu(x, float(n))
-        assert torch.equal(result.cpu(), X + (n if n < 4 else -n))
-    assert cache.kernels.replays == 6
-
-
-def test_an_ops_trace_sees_launches_that_have_a_trace_of_their_own(activate, plant):
-    import flag_gems
-
-    def kernel(x):
-        flag_gems.ops.add_(y := flag_gems.ops.softmax(x, 1), 2.0)
-        return y
-
-    plant("sin", kernel)
-    cache = cache_of(activate(PATCH))
-    x = X.to("flagos")
-    with cache.ops.paused():
-        x.sin(), x.sin()
-    for _ in range(20):
-        torch.testing.assert_close(x.sin().cpu(), X.softmax(1) + 2)
-    assert cache.kernels.replays >= 16
-    assert any(trace for key, trace in cache.ops.traces.items() if key[0] == "sin.default")
+        assert [bits(call()) for call in calls] == expected
+        assert (cache.compiled or cache.ops).replays > 10
 
 
 @on(*BOTH)
@@ -157,7 +107,7 @@ def test_an_optimisers_changing_numbers_cost_no_further_trace(target):
         optimiser = torch.optim.Adam(weights, foreach=False)
         for _ in range(steps):
             optimiser.step()
-            known.append(len(cache.ops.traces) + len(cache.kernels.traces))
+            known.append(len(cache.ops.traces) + len(cache.ops._seen))
         return bits([weight.detach() for weight in weights])
 
     (activation, cache), known = fast(target), []
@@ -166,18 +116,6 @@ def test_an_optimisers_changing_numbers_cost_no_further_trace(target):
             expected = adam(12)
         assert adam(12) == expected
     assert known[-1] == known[-5] > 0
-
-
-@EITHER_ROUTE
-@on(*BOTH)
-def test_a_number_that_stays_earns_the_op_a_trace(target, compiled):
-    (x,) = target.put(X)
-    activation, cache = fast(target, compiled=compiled)
-    with activation:
-        x - 0.1, x - 0.2
-        results = [bits(x - 0.3) for _ in range(20)]
-        assert (cache.kernels.replays, (cache.compiled or cache.ops).replays) == (16, 3)
-    assert results == [bits(X - 0.3)] * 20
 
 
 @on(*BOTH)
@@ -216,8 +154,7 @@ def test_a_kernel_that_does_more_than_launch_has_no_trace(activate, plant, smugg
     assert (traces["sin.default"], bool(traces["cos.default"])) == (None, True)
 
 
-@pytest.mark.parametrize("altered", ["ops", "kernels"])
-def test_verify_holds_each_kind_of_trace_to_the_stock_path(activate, plant, altered):
+def test_verify_holds_a_trace_to_the_stock_path(activate, plant):
     import flag_gems
 
     plant("sin", lambda x: flag_gems.ops.add(x, 2.0))
@@ -230,12 +167,8 @@ def test_verify_holds_each_kind_of_trace_to_the_stock_path(activate, plant, alte
         identical=True
     )
 
-    traces = getattr(cache, altered).traces
-    (key,) = (k for k in traces if "sin" in str(k[0]) or "float" in k)
-    step = traces[key].steps[-1] if altered == "ops" else traces[key].launch
-    step = replace(step, numbers=(), arguments=[step.arguments[0], 2.5, *step.arguments[2:]])
-    change = {"steps": (traces[key].steps[0], step)} if altered == "ops" else {"launch": step}
-    traces[key] = replace(traces[key], **change)
+    (trace,) = (trace for key, trace in cache.ops.traces.items() if "sin" in key[0])
+    trace.steps[-1].arguments[1] = 2.5
     assert (
         "differs under fast-launch" in replay_check.check(cache, call, attempt, stock).mismatch.text
     )
@@ -348,7 +281,6 @@ def test_threads_share_a_small_cache(target, compiled):
 def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
     activation, cache = fast(target, capacity=8)
     from flag_gems.utils.libentry import LibEntry
-    from flag_gems.utils.pointwise_dynamic import PointwiseDynamicFunction
 
     with activation:
         patched, (x,) = LibEntry.run, target.put(torch.zeros(100))
@@ -356,11 +288,10 @@ def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
             x[:n].tan(), x[:n].tan()
         entries = [e for e in gc.get_objects() if type(e) is LibEntry]
         sizes = [len(e.kernel_cache[0]) for e in entries if "tan_" in e.jit_function.__name__]
-        tables = [d for t in (cache.ops, cache.kernels) for d in (t._losses, t.traces)]
+        tables = [cache.ops._seen, cache.ops.traces, cache.families.known]
         assert 0 < max(*sizes, *map(len, tables)) <= 9
-        generated, bounded = PointwiseDynamicFunction.__call__, LibEntry.key
+        bounded = LibEntry.key
     assert (LibEntry.run is inspect.unwrap(patched), any(tables)) == (True, False)
-    assert PointwiseDynamicFunction.__call__ is generated.__wrapped__
     assert LibEntry.key is inspect.unwrap(bounded)
 
 

@@ -1,7 +1,7 @@
 """Lays a launch's arguments out as CUDA's driver takes them, for the compiled route."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_size_t, c_void_p
 from functools import cache
 from itertools import count, takewhile
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flagreg.compat import torch_runtime
+from flagreg.compat.symbolic.numbers import is_symbolic, sample
 from flagreg.compat.triton_launch import Launch, Pointer, rebaser, tensor_behind
 
 _NUMBERS: dict[str, Any] = {
@@ -38,6 +39,7 @@ class PackedLaunch(NamedTuple):
     data: bytes
     places: list[int]
     addresses: list[tuple[int, int, int, bool]]
+    numbers: Sequence[tuple[int, int, Any]] = ()
 
 
 class _Unknown(Exception):
@@ -69,16 +71,18 @@ def pack(launch: Launch, locate: Callable[[Any], tuple[int, int]]) -> PackedLaun
     """
     if (found := _checked_parameters(launch)) is None:
         return None
-    data, places, addresses = b"", [], []
+    data, places, addresses, numbers = b"", [], [], []
     for value, pointer in found:
         data += bytes(-len(data) % len(value))
         places.append(len(data))
-        if pointer is not None:
+        if is_symbolic(pointer):
+            numbers.append((len(data), len(value), pointer))
+        elif pointer is not None:
             addresses.append((len(data), *locate(pointer), len(value) == _TENSOR_MAP))
         data += value
     function, metadata = launch.kernel.function, launch.kernel.metadata
-    threads = _WARP * metadata.num_warps
-    return PackedLaunch(function, launch.grid, threads, metadata.shared, data, places, addresses)
+    sizes = launch.grid, _WARP * metadata.num_warps, metadata.shared
+    return PackedLaunch(function, *sizes, data, places, addresses, numbers)
 
 
 def run(launch: Launch) -> bool:
@@ -125,16 +129,20 @@ def _parameter_sizes(function: int) -> list[int]:
 
 
 def _parameters(kind: Any, value: Any, descriptors: Iterator[Any]) -> Iterator[tuple[bytes, Any]]:
-    """Each parameter's bytes, and the pointer whose address belongs in them."""
+    """Each parameter's bytes, and the pointer or the symbolic number that belongs in them."""
     if isinstance(kind, tuple) and len(kind) == len(value):
         for pair in zip(kind, value, strict=True):
             yield from _parameters(*pair, descriptors)
     elif kind in _NUMBERS and isinstance(value, int | float if "fp" in kind else int):
-        number = _NUMBERS[kind](value)
-        # FlagGems may launch a cached kernel with a wider integer, which Triton's launcher refuses.
-        if "fp" not in kind and number.value != value:
-            raise _Unknown
-        yield bytes(number), None
+        if "fp" in kind:
+            value = torch.sym_float(value)
+        else:
+            # FlagGems may give a cached kernel a wider integer, which Triton's launcher refuses.
+            span = 256 ** ctypes.sizeof(_NUMBERS[kind])
+            least = -span // 2 if kind.startswith("i") else 0
+            if not least <= value < least + span:
+                raise _Unknown
+        yield bytes(_NUMBERS[kind](sample(value))), value if is_symbolic(value) else None
     elif str(kind).startswith("*") and hasattr(value, "data_ptr"):
         yield bytes(_POINTER), value
     elif str(kind).startswith("tensordesc") and (described := next(descriptors, None)):

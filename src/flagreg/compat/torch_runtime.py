@@ -109,7 +109,7 @@ def precedes_autograd(backend: str, key: str) -> bool:
 def is_below_modes(key: str) -> bool:
     """Whether every dispatch mode has seen a call by the time that it reaches a key."""
     first = _keyset("Python") | torch._C.DispatchKeySet(torch._C._dispatch_key_parse(key))
-    return first.highestPriorityTypeId() == torch._C.DispatchKey.Python
+    return bool(first.highestPriorityTypeId() == torch._C.DispatchKey.Python)
 
 
 def needs_gradient(tensors: Iterable[torch.Tensor]) -> bool:
@@ -162,13 +162,12 @@ def without_key(name: str) -> AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(_keyset(name))
 
 
-def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Returns what makes uninitialised tensors of one layout, while their device is current."""
-    layout = tuple(like.shape), like.stride()
-    guards = torch._C._dynamo.guards
-    if like.is_cuda and hasattr(guards, "_empty_strided_cuda"):  # it skips the dispatcher
-        return partial(guards._empty_strided_cuda, *layout, like.dtype)
-    return partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+def allocator(like: torch.Tensor) -> Callable[[Any, Any], torch.Tensor]:
+    """Returns what makes such tensors from sizes and strides, while their device is current."""
+    direct, dtype = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None), like.dtype
+    if like.is_cuda and direct:  # it skips the dispatcher
+        return lambda sizes, strides: direct(sizes, strides, dtype)
+    return partial(torch.empty_strided, dtype=dtype, device=like.device)
 
 
 def device_getter(host: Any) -> Callable[[], int]:

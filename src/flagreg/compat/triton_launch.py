@@ -4,14 +4,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.compiler import CompiledKernel
+from triton.runtime import Autotuner, Heuristics, JITFunction, KernelInterface
 
 from flagreg.compat import modules, triton_hooks
 from flagreg.compat.changes import Changes
+from flagreg.compat.symbolic.numbers import Unsupported, pinned
+from flagreg.compat.torch_runtime import tree_map
 
 Grid = tuple[int, int, int]
 Relaunch = Callable[[Grid, list[Any]], None]
@@ -110,14 +114,58 @@ def _told(describe: Callable[..., Any]) -> Callable[..., Any]:
     return launch_metadata
 
 
+class Argument(NamedTuple):
+    value: Any
+    is_constant: bool
+    is_specialised: bool
+
+
+@contextmanager
+def intercepting(instead: Callable[[Grid, list[Argument]], None]) -> Iterator[None]:
+    """Has this thread's `kernel[grid](...)` compile and launch nothing, and call a function.
+
+    What the compiler would be given is pinned. Only one thread at a time may do this.
+    """
+    thread, stock, changes = threading.get_ident(), KernelInterface.__getitem__, Changes()
+
+    def index(kernel: Any, grid: Any) -> Any:
+        is_own = thread == threading.get_ident()
+        return partial(_intercepted, instead, kernel, grid) if is_own else stock(kernel, grid)
+
+    changes.set(KernelInterface, "__getitem__", index)
+    try:
+        yield
+    finally:
+        changes.undo()
+
+
+def _intercepted(instead: Any, kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+    while not isinstance(kernel, JITFunction):
+        if isinstance(kernel, Autotuner):
+            raise Unsupported("an autotuner chooses for one size at a time")
+        for name, choose in kernel.values.items() if isinstance(kernel, Heuristics) else ():
+            kwargs[name] = choose(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        kernel = kernel.fn  # any other wrapper, such as FlagGems', only remembers binaries
+    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    values = {p.name: given.pop(p.name, p.default) for p in kernel.params}
+    values |= {p.name: tree_map(pinned, values[p.name]) for p in kernel.params if p.is_constexpr}
+    tree_map(pinned, given)  # the options
+    x, y, z = (*(grid(values) if callable(grid) else grid), 1, 1)[:3]
+    described = ((values[p.name], p.is_constexpr, not p.do_not_specialize) for p in kernel.params)
+    instead((x, y, z), [Argument(*each) for each in described])
+
+
 def relauncher(launch: Launch, device: int) -> Relaunch:
     stream, has_hooks = triton_hooks.stream_getter(), triton_hooks.launch_hooks_test()
     kernel = launch.kernel
     run, function, packed = kernel.run, kernel.function, kernel.packed_metadata
 
+    target = getattr(kernel.metadata, "target", None)
+    is_upstream = getattr(target, "backend", "cuda") in ("cuda", "hip")
+
     def relaunch(grid: Grid, arguments: list[Any]) -> None:
-        if has_hooks():
-            kernel[grid](*arguments)  # a profiler is listening
+        if has_hooks() or not is_upstream:  # a vendor's launcher may take other arguments
+            kernel[grid](*arguments)
         else:
             run(*grid, stream(device), function, packed, None, None, None, *arguments)
 

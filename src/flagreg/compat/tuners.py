@@ -75,6 +75,8 @@ Chooser = Callable[[Search], Sequence[int]]
 
 class _Thread(threading.local):
     may_time = True
+    runs = 0
+    """How many launches have gone through a tuner."""
     guesses = 0
     """How many launches have taken a configuration only because timing was forbidden."""
 
@@ -138,6 +140,7 @@ def install(changes: Changes) -> None:
 def _steered(stock: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        thread.runs += 1
         if len(tuner.configs) > 1:
             if _chooser and not drawing:
                 search = Search(tuner, args, kwargs)

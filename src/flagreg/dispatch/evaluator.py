@@ -22,6 +22,7 @@ from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch import refusals, scalars, signature
 from flagreg.dispatch.bound_call import BoundCall
 from flagreg.dispatch.operands import finder, has_aligned_strides, is_dense, is_expanded, span
+from flagreg.dispatch.replay import tracing
 from flagreg.manifest.conditions import Range
 from flagreg.manifest.dtypes import expand_dtypes
 from flagreg.rules import envelope
@@ -264,7 +265,8 @@ def _one_of(choices: tuple[Any, ...], argument: Argument) -> Callable[[Any], boo
             return tuple(value) in values
         if isinstance(value, int | float) and any(low <= value <= high for low, high in ranges):
             return True
-        return isinstance(value, int | float | str) and value in values
+        # Hashing a symbolic number would pin it.
+        return isinstance(value, int | float | str) and any(value == each for each in values)
 
     return accepts
 
@@ -295,11 +297,11 @@ class EnvelopeCheck:
 
     def objections(self, args: Args) -> tuple[str, ...]:
         """Describes every limit that a call breaks. The arguments are the interface's."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or tracing.is_dry():
             return tuple(self._objections(args))
         parts: list[Any] = []
         tensors: list[Tensor] = []
-        signature.extend(parts, args, tensors, [])
+        signature.extend(parts, args, tensors, {})
         parts += [(tensor.device, tensor.data_ptr() % self._modulus) for tensor in tensors]
         parts += self._is_capturing(), torch.are_deterministic_algorithms_enabled()
         key = (*parts, torch_runtime.needs_gradient(tensors))

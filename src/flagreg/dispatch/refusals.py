@@ -8,8 +8,10 @@ from torch import Tensor
 
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Args, Kwargs, Op
+from flagreg.compat.symbolic.tensors import on_meta
 from flagreg.dispatch import signature
 from flagreg.dispatch.operands import finder, is_dense, is_expanded, span
+from flagreg.dispatch.replay import tracing
 
 Test = Callable[[Args, Kwargs], bool]
 
@@ -42,7 +44,7 @@ def unsafe_cast(op: Op) -> Test:
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
-    start, width = int(tensor.storage_offset()), tensor.element_size()
+    start, width = torch.sym_int(tensor.storage_offset()), tensor.element_size()
     return start * width, (start + span(tensor.shape, tensor.stride())) * width
 
 
@@ -92,7 +94,7 @@ def run_on_meta(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
     with torch_runtime.outside_modes():
         args, kwargs = torch_runtime.tree_map(without_data, (args, kwargs))
-        return op.dispatch(*args, **kwargs)
+        return on_meta(op, args, kwargs) if tracing.is_dry() else op.dispatch(*args, **kwargs)
 
 
 def needs_values(error: Exception) -> bool:
@@ -112,6 +114,8 @@ def refused(op: Op) -> Test:
         return False
 
     def test(args: Args, kwargs: Kwargs) -> bool:
+        if tracing.is_dry():
+            return ask(args, kwargs)
         if (verdict := verdicts.get(key := signature.of(args, kwargs))) is None:
             if len(verdicts) >= _MOST_VERDICTS:
                 verdicts.clear()

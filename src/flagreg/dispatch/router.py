@@ -39,6 +39,9 @@ class Registration(NamedTuple):
     route: Any = None
     """The compiled route that goes in front of it."""
 
+    def call(self, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self.kernel(*[keyset] * self.with_keyset, *args, **kwargs)
+
 
 def first_that_holds(
     cases: Sequence[tuple[Condition, Step]], op: Op, accelerator: Accelerator
@@ -72,7 +75,7 @@ class Router:
         asks_stream = any(c.key in _OF_STREAMS for r in route.diversions for c in r.condition)
         for found in self._in_python(route):
             if self.replay and self.replay.compiled and found.dispatch_key in keys:
-                front = self.replay.compiled.route(op, found.dispatch_key, asks_stream)
+                front = self.replay.compiled.route(op, found.dispatch_key, found.call, asks_stream)
                 yield found._replace(route=front)
             else:
                 yield found
@@ -115,7 +118,7 @@ class Router:
         step, front = self.context.usage.calls.previous(op, backend, previous), None
         if self.replay and self.replay.compiled and not device_numbers.is_affected(op):
             step = self.replay.diverted(op, step, for_any_float=True)
-            front = self.replay.compiled.route(op, backend, False)
+            front = self.replay.compiled.route(op, backend, step, False)
         kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
         return Registration(backend, kernel, route=front)
 

@@ -45,16 +45,16 @@ def _changes(number: float, dtype: torch.dtype) -> bool:
     if not _is_in_range(number, dtype):
         return True
     if not _is_inexact(dtype):
-        return type(number) is float
-    if not math.isfinite(number):
-        return False
+        return isinstance(number, float)
     digits, least = _format(dtype)
+    if (isinstance(number, int) and abs(number) <= 2**digits) or not math.isfinite(number):
+        return False
     in_last_places = math.ldexp(number, digits - max(math.frexp(number)[1], least))
     return not in_last_places.is_integer() or float(number) != number
 
 
 def _is_wide(number: float, dtype: torch.dtype) -> bool:
-    return _changes(number, dtype) if type(number) is int else not _is_in_range(number, dtype)
+    return _changes(number, dtype) if isinstance(number, int) else not _is_in_range(number, dtype)
 
 
 def _test(misfits: Callable[[float, torch.dtype], bool], op: Op) -> Callable[[Args, Kwargs], bool]:
@@ -69,10 +69,10 @@ def _test(misfits: Callable[[float, torch.dtype], bool], op: Op) -> Callable[[Ar
         for get in numbers:
             number = get(args, kwargs)
             # Every dtype holds 1, which is the default of `alpha` in each `x + y`.
-            if type(number) is float or (type(number) is int and number != 1):
+            if type(number) in (int, float) and (isinstance(number, float) or number != 1):
                 dtypes = [each.dtype for each in operands(args, kwargs)]
                 dtypes += filter(None, [dtype(args, kwargs) for dtype in requested])
-                if not dtypes and type(number) is float:
+                if not dtypes and isinstance(number, float):
                     dtypes = [torch.get_default_dtype()]
                 for dtype in dtypes:
                     if misfits(number, dtype):

@@ -3,15 +3,17 @@
 Replay, envelopes, fallback, diagnose and tune all remember what they know of a call by this.
 """
 
-import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from flagreg.compat.ops import Args, Kwargs
+from flagreg.compat.ops import Args, Kwargs, Op
+from flagreg.compat.symbolic.program import Number, bits
 
 Key = tuple[Any, ...]
 """Each tensor in it is a tuple, and each float is bytes. No other part is either."""
@@ -20,19 +22,21 @@ OPAQUE = object()
 """Marks an argument that its description may not fully identify, such as a tensor subclass."""
 
 _PLAIN = frozenset({type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format})
-# AMD's backend uses 32-bit offsets for a pointer into a storage that is smaller than this.
-_SMALL_STORAGE = 2**31 if torch.version.hip else None
-_float_bits = struct.Struct("d").pack  # as a number, 0.0 equals -0.0, and NaN equals nothing
+_WITH_NUMBERS = ("Tensor", "Scalar", "SymInt", "int", "float")
+
+SMALL_STORAGE = 2**31 if torch.version.hip else None
+"""AMD's backend uses 32-bit offsets for a pointer into a storage that is smaller than this."""
 
 
-def extend(key: list[Any], values: Iterable[Any], tensors: list[Tensor], seen: list[int]) -> None:
+def extend(
+    key: list[Any], values: Iterable[Any], tensors: list[Tensor], seen: dict[int, int]
+) -> None:
     """Describes arguments in `key`. Their tensors go to `tensors`, and the addresses to `seen`."""
     for value in values:
         kind = type(value)
         if kind is Tensor or kind is Parameter:
             address = value.data_ptr()
             tensors.append(value)
-            seen.append(address)
             key.append(
                 (
                     value.shape,
@@ -42,15 +46,15 @@ def extend(key: list[Any], values: Iterable[Any], tensors: list[Tensor], seen: l
                     address % 16 if address else None,
                     value.is_neg() + 2 * value.is_conj(),
                     value.storage_offset(),
-                    seen.index(address),
+                    seen.setdefault(address, len(seen)),
                 )
             )
-            if _SMALL_STORAGE:
-                key.append(value.untyped_storage().nbytes() < _SMALL_STORAGE)
+            if SMALL_STORAGE:
+                key.append(value.untyped_storage().nbytes() < SMALL_STORAGE)
         elif kind is int or kind is bool:
             key += (kind, value)
         elif kind is float:
-            key.append(_float_bits(value))
+            key.append(bits(value))
         elif kind in _PLAIN:
             key.append(value)
         elif kind is list or kind is tuple or kind is torch.Size:
@@ -66,7 +70,7 @@ def extend(key: list[Any], values: Iterable[Any], tensors: list[Tensor], seen: l
 def of(args: Args, kwargs: Kwargs) -> Key:
     """The signature, without where in its storage each tensor lies or which ones are the same."""
     key: list[Any] = list(kwargs)
-    extend(key, (*args, *kwargs.values()), [], [])
+    extend(key, (*args, *kwargs.values()), [], {})
     return tuple([part[:-2] if type(part) is tuple else part for part in key])
 
 
@@ -89,19 +93,48 @@ def coarse(key: Key) -> Key:
     return tuple(map(merged, key))
 
 
-def specialisation(value: Any) -> Any:
-    """For a number, all that Triton can specialise on. Anything else is returned as it is."""
-    kind = type(value)
-    if kind is float:
-        return "float"
-    if kind is int and value != 1 and -(2**63) <= value < 2**63:
-        if -(2**31) <= value < 2**31:
-            return "int32" if value % 16 else "int32, a multiple of 16"
-        return "int64" if value % 16 else "int64, a multiple of 16"
-    return value
+@cache
+def with_numbers(op: Op) -> tuple[str, ...]:
+    """The arguments that may hold `numbers`. To C++, a dtype is an integer too."""
+    return tuple(argument.name for argument in op.arguments if argument.type in _WITH_NUMBERS)
+
+
+def numbers(op: Op, args: Args, kwargs: Kwargs) -> list[Number]:
+    """A call's sizes, strides, offsets and integers, and then its floats, in the schema's order."""
+    ints: list[Any] = []
+    floats: list[Number] = []
+
+    def collect(values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                ints.extend((*value.shape, *value.stride(), value.storage_offset()))
+            elif isinstance(value, list | tuple):
+                collect(value)
+            elif type(value) in (int, float):
+                (ints if type(value) is int else floats).append(value)
+
+    values = op.with_defaults(op.bind(args, kwargs))
+    collect(values[name] for name in with_numbers(op))
+    return ints + floats
+
+
+def family(parts: Sequence[Any]) -> Iterator[Any]:
+    """What `extend` gave, without its `numbers`, but for which integers are 0 or 1."""
+    for before, part in pairwise((None, *parts)):
+        if type(part) is tuple:
+            shape, strides, dtype, device, alignment, lazy, offset, first = part
+            small = tuple([n if n < 2 else 2 for n in (*shape, *strides)])
+            of_storage = (
+                alignment if alignment is None else (alignment - offset * dtype.itemsize) % 16
+            )
+            yield small, dtype, device, of_storage, lazy, first
+        elif before is int:
+            yield part if part in (0, 1) else 2
+        else:
+            yield float if type(part) is bytes else part
 
 
 def shared_storages(tensors: list[Tensor]) -> list[int]:
     """For each tensor, the first with the same storage. A kernel that writes may look at that."""
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return [storages.index(storage) for storage in storages]
+    first: dict[torch.UntypedStorage, int] = {}
+    return [first.setdefault(tensor.untyped_storage(), at) for at, tensor in enumerate(tensors)]

@@ -18,8 +18,6 @@ from flagreg.manifest.models import Provider as ProviderSpec
 from flagreg.providers.digests.graph import SourceGraph
 
 Function = Callable[..., Any]
-PointwiseWrapper = Callable[[Function, Callable[[Any], int]], Function]
-"""Takes what calls a generated kernel, and what gives the most programs that one launches."""
 
 
 def name_of(function: Function) -> str:
@@ -147,7 +145,5 @@ class Provider(ABC):
     def use_pointwise_tile(self, changes: Changes, tile: int) -> None:  # noqa: B027
         """Gives each program of the library's generated pointwise kernels so many elements."""
 
-    def prepare_replay(  # noqa: B027
-        self, changes: Changes, capacity: int, wrap: PointwiseWrapper
-    ) -> None:
-        """Sizes the library's launch caches, and wraps the calls of its generated kernels."""
+    def prepare_replay(self, changes: Changes, capacity: int) -> None:  # noqa: B027
+        """Sizes the library's launch caches."""

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "signature.h"
+#include "program.h"
 
 namespace flagreg {
 
@@ -30,36 +30,53 @@ struct Driver {
   }
 };
 
-// A kernel's parameters as bytes, and the places in them that take an address.
+// A kernel's parameters as bytes, and the places in them that take an address or a number.
 struct PackedLaunch {
   static constexpr size_t kMostBytes = 4096;
-  // The place, the tensor's number, an offset in bytes, and whether the place is a tensor map.
-  using Address = std::tuple<size_t, size_t, int64_t, bool>;
+  struct Address {
+    size_t place, tensor;
+    Slot offset;  // in bytes
+    bool is_tensor_map;
+  };
+  struct Number {
+    size_t place, size;
+    Slot slot;
+    bool is_float;
+  };
 
   uintptr_t function;
-  std::array<unsigned, 3> grid;
+  std::vector<Slot> grid;
   unsigned threads, shared_bytes;
   std::string bytes;
   std::vector<size_t> places;
   std::vector<Address> addresses;
+  std::vector<Number> numbers;
 
   // Returns false if nothing was launched.
-  bool run(const Driver& driver, const Tensors& tensors, c10::DeviceIndex device) const {
+  bool run(const Driver& driver, const Tensors& tensors, Words registers,
+           c10::DeviceIndex device) const {
     alignas(128) char own[kMostBytes];
-    if (bytes.size() > sizeof own) return false;
+    uint64_t x = registers[grid[0]], y = registers[grid[1]], z = registers[grid[2]];
+    if (bytes.size() > sizeof own || (x | y | z) >> 31) return false;
     std::memcpy(own, bytes.data(), bytes.size());
-    for (const auto& [place, number, offset, is_map] : addresses) {
-      void* address = static_cast<char*>(tensors[number].data_ptr()) + offset;
-      if (!is_map) {
+    for (const auto& [place, tensor, offset, is_tensor_map] : addresses) {
+      void* address = static_cast<char*>(tensors[tensor].data_ptr()) + registers[offset];
+      if (!is_tensor_map) {
         std::memcpy(own + place, &address, sizeof address);
       } else if (driver.replace_address(own + place, address)) {
         return false;
       }
     }
+    static_assert(std::endian::native == std::endian::little);
+    for (const auto& [place, size, slot, is_float] : numbers) {
+      int64_t word = registers[slot];
+      if (is_float && size == 4) word = std::bit_cast<int32_t>(float(std::bit_cast<double>(word)));
+      std::memcpy(own + place, &word, size);
+    }
     c10::SmallVector<void*, 32> parameters;
     for (auto place : places) parameters.push_back(own + place);
-    return !driver.launch(reinterpret_cast<void*>(function), grid[0], grid[1], grid[2], threads, 1,
-                          1, shared_bytes, driver.stream(device), parameters.data(), nullptr);
+    return !driver.launch(reinterpret_cast<void*>(function), x, y, z, threads, 1, 1, shared_bytes,
+                          driver.stream(device), parameters.data(), nullptr);
   }
 };
 

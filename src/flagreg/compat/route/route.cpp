@@ -4,17 +4,28 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/csrc/Exceptions.h>
 
 #include "flags.h"
 #include "table.h"
 #include "trace.h"
+
+namespace torch {
+void translate_exception_to_python(const std::exception_ptr&);  // its header is slow to compile
+}  // namespace torch
 
 namespace flagreg {
 namespace {
 
 using namespace py::literals;
 using SharedTrace = std::shared_ptr<const Trace>;
+
+// The traces that serve many signatures of one family, the newest first. See replay/families.py.
+struct Family {
+  static constexpr size_t kMostTraces = 32;
+
+  std::vector<SharedTrace> traces;
+  mutable std::atomic<int64_t> hits = 0;
+};
 
 // What the routes of one activation share. Like them, it is never freed: a call may be in flight.
 struct Decisions {
@@ -25,15 +36,16 @@ struct Decisions {
 
   // They are apart so that signatures which never repeat cannot push the traces out.
   Table<SharedTrace> traces;  // null for a call that only Python can make
-  Table<bool> diverted;
-  Table<int> losses;
+  Table<bool> diverted, seen;
+  Table<std::shared_ptr<const Family>> families;
   std::atomic<int64_t> pauses = 0, generation = 0, replays = 0, questions = 0;
 
   void clear() {
     ++generation;
     traces.clear();
     diverted.clear();
-    losses.clear();
+    seen.clear();
+    families.clear();
   }
 
   std::pair<c10::DeviceIndex, int64_t> device_and_stream(bool asks_stream) const {
@@ -51,6 +63,7 @@ struct Decisions {
 struct Question {
   Decisions& decisions;
   const c10::OperatorHandle& op;
+  c10::DispatchKey key;
   int64_t tag, generation;
   const Signature& signature;
   c10::DeviceIndex device;
@@ -59,10 +72,21 @@ struct Question {
   bool is_taken = false;
 
   template <class Value>
-  void answer(Table<Value> Decisions::* table, Value value, bool for_any_float = false) {
-    auto key = for_any_float ? signature.without_floats() : signature.whole();
+  void answer(Table<Value> Decisions::* table, Words words, Value value) {
     if (generation != decisions.generation) return;
-    (decisions.*table).put(key, std::move(value), decisions.capacity);
+    (decisions.*table).put(words, std::move(value), decisions.capacity);
+  }
+
+  void add_to_family(SharedTrace trace) {
+    if (!trace) return;
+    auto grown = std::make_shared<Family>();
+    if (auto old = decisions.families.find(signature.family())) {
+      grown->traces = (*old)->traces;
+      grown->hits = (*old)->hits.load();
+    }
+    grown->traces.insert(grown->traces.begin(), std::move(trace));
+    if (grown->traces.size() > Family::kMostTraces) grown->traces.pop_back();
+    answer<std::shared_ptr<const Family>>(&Decisions::families, signature.family(), grown);
   }
 };
 
@@ -77,13 +101,13 @@ class Route {
  public:
   // Takes the op's present kernel as the previous one.
   Route(Decisions& decisions, c10::OperatorHandle op, c10::DispatchKey key, int64_t tag,
-        bool asks_stream)
+        bool asks_stream, std::vector<bool> has_numbers)
       : decisions_(decisions),
         op_(op),
         key_(key),
         tag_(tag),
         asks_stream_(asks_stream),
-        arguments_(op.schema().arguments().size()),
+        has_numbers_(std::move(has_numbers)),
         previous_(kernel_of(op, key)) {}
 
   // Goes in front of the op's present kernel, which is Python's.
@@ -119,38 +143,51 @@ class Route {
     call.add(device);
     call.add(stream);
     for (auto word : flags(at::globalContext())) call.add(word);
-    if (!call.describe(torch::jit::last(*stack, arguments_))) return ask(nullptr, keys, stack);
+    auto arguments = torch::jit::last(*stack, has_numbers_.size());
+    if (!call.describe(arguments, has_numbers_)) return ask(nullptr, keys, stack);
 
     if (auto trace = decisions_.traces.find(call.whole())) {
       if (!*trace) return ask(nullptr, keys, stack);
-      decisions_.replays.fetch_add(1, std::memory_order_relaxed);
-      return replay(**trace, call, keys, stack);
+      return replay(**trace, (*trace)->program.constants(), call, keys, stack);
+    }
+    if (auto family = decisions_.families.find(call.family())) {
+      Registers registers;
+      for (const auto& trace : (*family)->traces) {
+        if (!trace->program.run(call.numbers(), registers)) continue;
+        (*family)->hits.fetch_add(1, std::memory_order_relaxed);
+        return trace->device ? replay(*trace, registers, call, keys, stack) : divert(keys, stack);
+      }
     }
     if (decisions_.diverted.find(call.without_floats()) || decisions_.diverted.find(call.whole())) {
-      // See `Op.previous` for what a mode does to a kernel that is written in Python.
-      if (c10::impl::TorchDispatchModeTLS::stack_len()) return ask(nullptr, keys, stack);
-      return previous_.callBoxed(op_, keys, stack);
+      return divert(keys, stack);
     }
     ++decisions_.questions;
-    Question asked{decisions_, op_, tag_, decisions_.generation, call, device};
+    Question asked{decisions_, op_, key_, tag_, decisions_.generation, call, device};
     ask(&asked, keys, stack);
+  }
+
+  void divert(c10::DispatchKeySet keys, c10::Stack* stack) const {
+    // See `Op.previous` for what a mode does to a kernel that is written in Python.
+    if (c10::impl::TorchDispatchModeTLS::stack_len()) return ask(nullptr, keys, stack);
+    previous_.callBoxed(op_, keys, stack);
   }
 
   // After an error, Python makes the call afresh. If an operand may have changed, it gets the error
   // in place of running the kernel, and decides whether to fall back.
-  void replay(const Trace& trace, const Signature& call, c10::DispatchKeySet keys,
+  void replay(const Trace& trace, Words registers, const Signature& call, c10::DispatchKeySet keys,
               c10::Stack* stack) const {
+    decisions_.replays.fetch_add(1, std::memory_order_relaxed);
     size_t done = 0;
     std::optional<py::error_already_set> error;
     try {
-      return trace.replay(decisions_.backend, call, arguments_, *stack, done);
+      return trace.replay(decisions_.backend, call, registers, has_numbers_.size(), *stack, done);
     } catch (const std::exception&) {
       if (done == trace.steps.size()) throw;
       py::gil_scoped_acquire gil;
       torch::translate_exception_to_python(std::current_exception());
       if (error.emplace().matches(PyExc_Exception) && done < trace.harmless) error.reset();
     }
-    Question failed{decisions_, op_, tag_, decisions_.generation, call, trace.device.index(), error};
+    Question failed{decisions_, op_, key_, tag_, decisions_.generation, call, -1, error};
     ask(error ? &failed : nullptr, keys, stack);
   }
 
@@ -167,7 +204,7 @@ class Route {
   c10::DispatchKey key_;
   int64_t tag_;
   bool asks_stream_;
-  size_t arguments_;
+  std::vector<bool> has_numbers_;  // for each argument
   c10::KernelFunction previous_, python_;
   std::optional<c10::RegistrationHandleRAII> registration_;
 };
@@ -176,44 +213,52 @@ c10::OperatorHandle find_op(const std::pair<std::string, std::string>& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.first.c_str(), name.second.c_str());
 }
 
-std::vector<Value> values(py::sequence objects, const std::vector<c10::Argument>& declared) {
+std::vector<Value> values(py::sequence objects, Program& program,
+                          const std::vector<c10::Argument>& declared) {
   TORCH_CHECK(objects.size() == declared.size(), "a trace does not match its op's schema");
   std::vector<Value> found;
   for (const auto& each : declared)
-    found.emplace_back(objects[found.size()], each.real_type(), each.N());
+    found.emplace_back(objects[found.size()], program, each.real_type(), each.N());
   return found;
 }
 
-Allocation allocation(py::handle step) {
+Allocation allocation(py::handle step, Program& program) {
   auto dtype = torch::jit::toIValue(step.attr("dtype"), c10::ScalarTypeType::get(), {});
-  return {step.attr("layout").cast<Layout>(), dtype.toScalarType()};
+  return {Layout(step.attr("layout"), program), dtype.toScalarType()};
 }
 
-Held held(py::handle step) { return {step.attr("tensor").cast<at::Tensor>()}; }
-
-Call call(py::handle step) {
+Call call(py::handle step, Program& program) {
   auto op = find_op(step.attr("op").attr("name").cast<std::pair<std::string, std::string>>());
-  Call made{op, values(step.attr("arguments"), op.schema().arguments()), {}};
+  Call made{op, values(step.attr("arguments"), program, op.schema().arguments()), {}};
   for (auto result : step.attr("results")) {
-    made.results.push_back(result.is_none() ? std::nullopt : std::optional(allocation(result)));
+    made.results.emplace_back();
+    if (!result.is_none()) made.results.back() = allocation(result, program);
   }
   return made;
 }
 
-Launch launch(py::handle step) {
+Launch launch(py::handle step, Program& program) {
   Launch made{step.attr("run"), {}};
-  if (py::object packed = step.attr("packed"); !packed.is_none()) {
-    auto field = [&](const char* name, auto& to) {
-      to = packed.attr(name).cast<std::decay_t<decltype(to)>>();
-    };
-    auto& to = made.packed.emplace();
-    field("function", to.function);
-    field("grid", to.grid);
-    field("threads", to.threads);
-    field("shared_bytes", to.shared_bytes);
-    field("data", to.bytes);
-    field("places", to.places);
-    field("addresses", to.addresses);
+  py::object packed = step.attr("packed");
+  if (packed.is_none()) return made;
+  auto field = [&](const char* name, auto& to) {
+    to = packed.attr(name).cast<std::decay_t<decltype(to)>>();
+  };
+  auto& to = made.packed.emplace();
+  field("function", to.function);
+  field("threads", to.threads);
+  field("shared_bytes", to.shared_bytes);
+  field("data", to.bytes);
+  field("places", to.places);
+  to.grid = program.slots(packed.attr("grid"));
+  for (auto each : packed.attr("addresses")) {
+    auto [place, tensor, offset, is_map] = each.cast<std::tuple<size_t, size_t, py::object, bool>>();
+    to.addresses.push_back({place, tensor, program.slot(offset), is_map});
+  }
+  for (auto each : packed.attr("numbers")) {
+    auto [place, size, number] = each.cast<std::tuple<size_t, size_t, py::object>>();
+    auto slot = program.slot(number);
+    to.numbers.push_back({place, size, slot, program.is_float(slot)});
   }
   return made;
 }
@@ -221,20 +266,21 @@ Launch launch(py::handle step) {
 // Returns null for a trace that does not fit the call as this side sees it.
 SharedTrace converted(py::handle source, const Question& asked) try {
   if (source.is_none()) return nullptr;
-  Trace trace{source.attr("device").cast<c10::Device>(), source.attr("operands").cast<size_t>()};
-  if (trace.device.index() != asked.device) return nullptr;
-  if (trace.operands != asked.signature.operands.size()) return nullptr;
+  Trace trace{Program(source.attr("program")), source.attr("device").cast<c10::Device>()};
+  if (trace.device->index() != asked.device) return nullptr;
+  if (source.attr("operands").cast<size_t>() != asked.signature.operands.size()) return nullptr;
+  auto& program = trace.program;
   trace.harmless = source.attr("harmless").cast<size_t>();
-  trace.results = values(source.attr("results"), asked.op.schema().returns());
+  trace.results = values(source.attr("results"), program, asked.op.schema().returns());
   for (auto step : source.attr("steps")) {
     if (py::hasattr(step, "layout"))
-      trace.steps.emplace_back(allocation(step));
+      trace.steps.emplace_back(allocation(step, program));
     else if (py::hasattr(step, "tensor"))
-      trace.steps.emplace_back(held(step));
+      trace.steps.emplace_back(Held{step.attr("tensor").cast<at::Tensor>()});
     else if (py::hasattr(step, "op"))
-      trace.steps.emplace_back(call(step));
+      trace.steps.emplace_back(call(step, program));
     else
-      trace.steps.emplace_back(launch(step));
+      trace.steps.emplace_back(launch(step, program));
   }
   return {new Trace(std::move(trace)), [](const Trace* old) {
             py::gil_scoped_acquire gil;
@@ -264,8 +310,9 @@ PYBIND11_MODULE(flagreg_route, module) {
       }))
       .def("route",
            [](Decisions& self, std::pair<std::string, std::string> name, int key, int64_t tag,
-              bool asks_stream) {
-             return new Route(self, find_op(name), c10::DispatchKey(key), tag, asks_stream);
+              bool asks_stream, std::vector<bool> has_numbers) {
+             return new Route(self, find_op(name), c10::DispatchKey(key), tag, asks_stream,
+                              has_numbers);
            })
       .def("clear", &Decisions::clear)
       .def("pause", [](Decisions& self, int change) { self.pauses += change; })
@@ -274,22 +321,40 @@ PYBIND11_MODULE(flagreg_route, module) {
       .def("counts", [](const Decisions& self) {
         return py::dict("replays"_a = self.replays.load(), "questions"_a = self.questions.load(),
                         "traces"_a = self.traces.size(), "diverted"_a = self.diverted.size(),
-                        "losses"_a = self.losses.size());
+                        "seen"_a = self.seen.size(), "families"_a = self.families.size());
       });
 
-  // Python's side of a question. Only the caller to which `take` gave a number may answer.
-  module.def("take", [](int64_t tag) -> std::optional<int> {
+  // Python's side of a question. Only the caller to which `take` gave a bool may go on.
+  module.def("take", [](int64_t tag) -> std::optional<bool> {
     if (!question || question->tag != tag || std::exchange(question->is_taken, true)) return {};
     if (question->error) throw *question->error;
-    return question->decisions.losses.find(question->signature.whole()).value_or(0);
+    if (question->decisions.seen.find(question->signature.whole())) return true;
+    question->answer(&Decisions::seen, question->signature.whole(), true);
+    return false;
   });
-  module.def("lose", [](int total) { question->answer(&Decisions::losses, total); });
+  module.def("family", [] {
+    const auto& call = question->signature;
+    auto known = question->decisions.families.find(call.family());
+    py::list numbers;
+    for (auto word : call.numbers()) {
+      bool is_int = numbers.size() < call.ints();
+      numbers.append(is_int ? py::cast(word) : py::cast(std::bit_cast<double>(word)));
+    }
+    int64_t hits = known ? (*known)->hits.load() : 0;
+    return py::make_tuple(int(question->key), hash(call.family()), hits, numbers);
+  });
   module.def("divert", [](bool for_any_float) {
-    question->answer(&Decisions::diverted, true, for_any_float);
+    const auto& call = question->signature;
+    question->answer(&Decisions::diverted, for_any_float ? call.without_floats() : call.whole(), true);
   });
-  module.def("replay", [](py::handle trace) {
-    question->answer(&Decisions::traces, converted(trace, *question));
+  module.def("keep", [](py::handle trace) {
+    question->answer(&Decisions::traces, question->signature.whole(), converted(trace, *question));
   });
+  module.def("divert_family", [](py::handle guards) {
+    question->add_to_family(std::make_shared<const Trace>(Trace{Program(guards)}));
+  });
+  module.def("keep_for_family",
+             [](py::handle trace) { question->add_to_family(converted(trace, *question)); });
 }
 
 }  // namespace flagreg

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <cstring>
@@ -11,26 +12,50 @@ namespace flagreg {
 using Words = c10::ArrayRef<int64_t>;
 using Tensors = c10::SmallVector<at::Tensor, 8>;
 
+// Gives equal keys the same number. It searches a few, and hashes the hundreds of a `_foreach_` op.
+class Numbering {
+ public:
+  int64_t of(const void* key) {
+    if (auto found = std::find(few_.begin(), few_.end(), key); found != few_.end()) {
+      return found - few_.begin();
+    }
+    if (few_.size() < kFew) {
+      few_.push_back(key);
+      return few_.size() - 1;
+    }
+    if (!many_) many_.emplace(1024);
+    return many_->emplace(key, kFew + many_->size()).first->second;
+  }
+
+ private:
+  static constexpr size_t kFew = 16;
+  c10::SmallVector<const void*, kFew> few_;
+  std::optional<ska::flat_hash_map<const void*, int64_t>> many_;
+};
+
+// Its words are those of its family, and then the `numbers` of dispatch/signature.py.
 class Signature {
  public:
-  // Each is compared with those before it, so a longer list is left to Python.
-  static constexpr size_t kMostOperands = 64;
-
   c10::SmallVector<const at::Tensor*, 8> operands;
 
   void add(int64_t word) { words_.push_back(word); }
 
   // Returns false if the words may not identify the call.
-  bool describe(c10::ArrayRef<c10::IValue> arguments) {
-    for (const auto& argument : arguments) {
-      if (!describe(argument)) return false;
+  bool describe(c10::ArrayRef<c10::IValue> arguments, const std::vector<bool>& has_numbers) {
+    for (size_t at = 0; at < arguments.size(); ++at) {
+      has_numbers_ = has_numbers[at];
+      if (!describe(arguments[at])) return false;
     }
+    words_.append(ints_.begin(), ints_.end());
     words_.append(floats_.begin(), floats_.end());
     return true;
   }
 
   Words whole() const { return words_; }
   Words without_floats() const { return whole().slice(0, words_.size() - floats_.size()); }
+  Words family() const { return whole().slice(0, words_.size() - floats_.size() - ints_.size()); }
+  Words numbers() const { return whole().slice(family().size()); }
+  size_t ints() const { return ints_.size(); }
 
  private:
   enum Kind : int64_t { kNone, kBool, kInt, kFloat, kText, kDevice, kList, kNumber, kTensor };
@@ -40,7 +65,8 @@ class Signature {
     if (value.isNone()) {
       add(kNone);
     } else if (value.isInt()) {
-      words_.append({kInt, value.toInt()});
+      add(kInt);
+      has_numbers_ ? add_int(value.toInt()) : add(value.toInt());
     } else if (value.isBool()) {
       words_.append({kBool, value.toBool()});
     } else if (value.isDouble()) {
@@ -64,21 +90,19 @@ class Signature {
   bool describe(const at::Tensor& tensor) {
     if (!tensor.defined()) return describe(c10::IValue());
     const auto* self = tensor.unsafeGetTensorImpl();
-    if (!is_plain(tensor) || operands.size() == kMostOperands) return false;
+    if (!is_plain(tensor)) return false;
     if (self->is_wrapped_number()) return describe_number(*self);
-    auto address = address_of(*self);
+    const auto& storage = self->unsafe_storage();
+    const void* address = self->data();
     words_.append({kTensor, int64_t(self->key_set().raw_repr()), int64_t(tensor.scalar_type()),
                    self->device().index(), self->requires_grad(), self->dim(),
-                   self->storage_offset(), address ? int64_t(address % 16) : -1,
+                   address ? int64_t(reinterpret_cast<uintptr_t>(storage.data()) % 16) : -1,
                    // AMD's backend uses 32-bit offsets into a storage that is smaller than this.
-                   self->unsafe_storage().nbytes() >= size_t(1) << 31});
-    words_.append(self->sizes().begin(), self->sizes().end());
-    words_.append(self->strides().begin(), self->strides().end());
-    for (const auto* earlier : operands) {
-      const auto* other = earlier->unsafeGetTensorImpl();
-      add((other == self) | (address_of(*other) == address) << 1 |
-          other->unsafe_storage().is_alias_of(self->unsafe_storage()) << 2);
-    }
+                   storage.nbytes() >= size_t(1) << 31, tensors_.of(self), addresses_.of(address),
+                   storages_.of(storage.unsafeGetStorageImpl())});
+    for (auto size : self->sizes()) add_int(size);
+    for (auto stride : self->strides()) add_int(stride);
+    ints_.push_back(self->storage_offset());
     operands.push_back(&tensor);
     return true;
   }
@@ -95,14 +119,16 @@ class Signature {
     }
   }
 
+  // Kernels treat 0 and 1 apart, so each makes another family.
+  void add_int(int64_t value) {
+    add(std::min<uint64_t>(value, 2));
+    ints_.push_back(value);
+  }
+
   // By its bits. As a number, 0.0 equals -0.0, and NaN equals nothing.
   void add_float(double value) {
     add(kFloat);
     std::memcpy(&floats_.emplace_back(), &value, sizeof value);
-  }
-
-  static uintptr_t address_of(const c10::TensorImpl& tensor) {
-    return reinterpret_cast<uintptr_t>(tensor.data());
   }
 
   // Whether it is strided memory and no more: no subclass, transform's wrapper or dual number.
@@ -118,8 +144,11 @@ class Signature {
            !(self->autograd_meta() && tensor._fw_grad(0).defined());
   }
 
-  c10::SmallVector<int64_t, 96> words_;
+  c10::SmallVector<int64_t, 160> words_;
+  c10::SmallVector<int64_t, 48> ints_;
   c10::SmallVector<int64_t, 4> floats_;
+  Numbering tensors_, addresses_, storages_;
+  bool has_numbers_;
 };
 
 }  // namespace flagreg

@@ -8,6 +8,12 @@
 
 namespace flagreg {
 
+inline uint64_t hash(Words key) {
+  uint64_t digest = 0;
+  for (uint64_t word : key) digest = ((digest << 23 | digest >> 41) ^ word) * 0x9e3779b97f4a7c15;
+  return digest;
+}
+
 template <class Value>
 class Table {
  public:
@@ -46,12 +52,6 @@ class Table {
     Value value;
   };
   using Rows = std::unordered_map<uint64_t, Row>;
-
-  static uint64_t hash(Words key) {
-    uint64_t digest = 0;
-    for (uint64_t word : key) digest = ((digest << 23 | digest >> 41) ^ word) * 0x9e3779b97f4a7c15;
-    return digest;
-  }
 
   mutable std::mutex mutex_;
   Rows rows_;

@@ -35,6 +35,7 @@ class FallBack(Action):
                 return kernel(keyset, args, kwargs)
             except Exception as caught:
                 error = caught
+            tracing.refuse()
             # Outside the handler, so that an error from `previous` reads as it would without us.
             try:
                 again, device = partial(kernel, keyset, args, kwargs), self.accelerator.device
@@ -70,8 +71,8 @@ class FallBack(Action):
     def _fall_back(
         self, target: Target, cause: str, keyset: Any, args: Args, kwargs: Kwargs
     ) -> Any:
-        self.context.usage.calls.kernel_failed()
         tracing.refuse()
+        self.context.usage.calls.kernel_failed()
         # If this raises too, the call was at fault rather than the kernel.
         result, key = target.previous(keyset, args, kwargs), target.op.key
         if self.context.usage.fell_back(key, cause):

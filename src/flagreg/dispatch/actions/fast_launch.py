@@ -20,7 +20,7 @@ class FastLaunch(Action):
         capacity = self.entry.spec.capacity
         device, capturing = self.accelerator.device.name, self.accelerator.is_capturing
         self.cache = ReplayCache(device, capacity, capturing, compiles=self.entry.spec.compiled)
-        self.accelerator.provider.prepare_replay(changes, capacity, self.cache.wrap_pointwise)
+        self.accelerator.provider.prepare_replay(changes, capacity)
         changes.on_undo(self.cache.clear)
         tuners.on_new_epoch.append(self.cache.clear)
         changes.on_undo(partial(tuners.on_new_epoch.remove, self.cache.clear))

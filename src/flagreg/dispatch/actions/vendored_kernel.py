@@ -18,10 +18,10 @@ class VendoredKernel(Action):
         convert = interface.converters[target.op.key]
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Tensor:
-            if tracing.launches() is not None:
+            if tracing.is_tracing():
                 tracing.hold(buffer for each in workspaces for buffer in each._of_this_stream())
             converted, restore = convert(*args, **kwargs)
             result: Tensor = restore(kernel.launch(converted))
             return result
 
-        return launch
+        return tracing.launching(launch)

@@ -31,7 +31,7 @@ def sanitised(key: str, tensor: Tensor, allowed: Allowed, record: Tensor, progra
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     code = _code(key, allowed.complaint, tensor.dtype, is_index=allowed.kind == "index")
     limits, width = _limits(allowed, tensor.dtype), _width(tensor)
-    for part, offset, start in _parts(dims, int(tensor.storage_offset()), 0):
+    for part, offset, start in _parts(dims, torch.sym_int(tensor.storage_offset()), 0):
         sizes, steps = zip(*[(1, 1)] * (_RANK - len(part)), *part, strict=True)
         length = math.prod(sizes)
         checks_kernel.check_range[(min(-(-length // _BLOCK), programs),)](

@@ -27,7 +27,7 @@ CARRIERS = {
 
 def encode(number: float, dtype: torch.dtype) -> int:
     if dtype not in _FLOATS:
-        return int(max(-(2**63), min(number, 2**63 - 1)))
+        return torch.sym_int(max(-(2**63), min(number, 2**63 - 1)))  # type: ignore[no-any-return]
     real, whole, dropped = _FLOATS[dtype]
     return int(struct.unpack(whole, struct.pack(real, number))[0] >> dropped)
 

@@ -15,6 +15,7 @@ from flagreg.dispatch import capture, evaluator, synchronising, vendored
 from flagreg.dispatch.repairs import results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import Declined, predict
+from flagreg.dispatch.replay import tracing
 from flagreg.errors import NotSimulated
 from flagreg.manifest.models import Declaration
 from flagreg.manifest.repairs import AtenKernel
@@ -28,6 +29,7 @@ class VendoredOp:
 
     def __init__(self, declared: Declaration[AtenKernel], op: Op, accelerator: Accelerator) -> None:
         self._declared, self.op, self._accelerator = declared, op, accelerator
+        self._launching = tracing.launching(lambda _, args, kwargs: self._function(*args, **kwargs))
         envelope = Condition.of(declared.spec.envelope)
         self._takes: evaluator.Test = lambda args, kwargs: False
         if not obstacle(envelope, op.arguments):
@@ -91,7 +93,7 @@ class VendoredOp:
             host = self._accelerator.host
             is_current = device.index in (None, host.current_device())
             with nullcontext() if is_current else host.device(device.index):
-                return self._function(*args, **kwargs)
+                return self._launching(None, args, kwargs)
         except NotSimulated:
             raise
         except NotImplementedError as error:

@@ -1,22 +1,30 @@
 """Works out a call's results without computing them, and whether PyTorch would refuse it."""
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from flagreg.aten.names import family
+from flagreg.aten.schema import Argument
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Kwargs, Op
 from flagreg.dispatch import refusals, signature
 from flagreg.dispatch.operands import is_expanded
+from flagreg.dispatch.replay import tracing
 
 _MOST_REMEMBERED = 8192
 _ABOUT_DTYPES = re.compile(r"not implemented for '(?!Half|BFloat16)|type|bool", re.IGNORECASE)
 # A GPU has these for more dtypes than the CPU does, and models rely on that.
 _WIDER_ON_DEVICES = frozenset({"histc"})
 _SAVED = frozenset({"mean", "rstd", "save_mean", "save_invstd"})
+# Between two of these, a dtype holds either every number or none.
+_LIMITS = (
+    *(127, 128, 255, 2**15 - 1, 2**15, 65504, 2**31 - 1, 2**31, 2**62),
+    *(torch.finfo(dtype).max for dtype in (torch.bfloat16, torch.float32)),
+)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _KEEPS_CHANNELS_LAST = re.compile(
     "conv|pool|upsample|pad|batch_norm|group_norm|shuffle|floor_divide"
@@ -56,18 +64,21 @@ def predict(op: Op, values: Kwargs) -> Layouts:
 
     It declines a call that PyTorch refuses. The previous kernel then raises PyTorch's own error.
     """
-    key = op.key, torch.get_default_dtype(), signature.of((), values)
-    if key not in _known:
-        if len(_known) >= _MOST_REMEMBERED:
-            _known.clear()
-        _known[key] = _ask(op, values | {"generator": None} if "generator" in values else values)
-    found = _known.get(key, Declined())
+    if tracing.is_dry():
+        found = _ask(op, values)
+    else:
+        if (key := (op.key, torch.get_default_dtype(), signature.of((), values))) not in _known:
+            if len(_known) >= _MOST_REMEMBERED:
+                _known.clear()
+            _known[key] = _ask(op, values)
+        found = _known.get(key, Declined())
     if isinstance(found, Declined):
         raise Declined(*found.args)
     return found
 
 
 def _ask(op: Op, values: Kwargs) -> Layouts | Declined:
+    values = values | {"generator": None} if "generator" in values else values
     if why := _refused_dtypes(op, values):
         return Declined(why)
     try:
@@ -127,18 +138,57 @@ def _refused_dtypes(op: Op, values: Kwargs) -> str | None:
     if has_sizes or op.is_random or family(op.key) in _WIDER_ON_DEVICES:
         return None
 
-    def small(value: Any, *, is_index: bool) -> Any:
-        if isinstance(value, list | tuple):
-            return [small(item, is_index=is_index) for item in value]
-        if not isinstance(value, Tensor):
-            return torch.device("cpu") if isinstance(value, torch.device) else value
-        shape = [min(size, 2) for size in value.shape]
-        return torch.full(shape, not is_index, dtype=value.dtype, device="cpu")
+    given = (argument for argument in op.arguments if argument.name in values)
+    shrunk = tuple((a, _shrunk(op, a, values[a.name])) for a in given)
+    return _probe(op, shrunk, torch.get_default_dtype())
+
+
+class _Small(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class _Number(NamedTuple):
+    """As keys, 1, 1.0 and True would be the same."""
+
+    kind: type
+    value: Any
+
+
+def _shrunk(op: Op, argument: Argument, value: Any) -> Any:
+    """Describes an argument of a small call, which is the same for most sizes and numbers."""
+    if isinstance(value, list | tuple):
+        return tuple(_shrunk(op, argument, item) for item in value)
+    if isinstance(value, Tensor):
+        return _Small(tuple(2 if size > 1 else int(size) for size in value.shape), value.dtype)
+    if type(value) not in (bool, int, float, complex):
+        return torch.device("cpu") if isinstance(value, torch.device) else value
+    kind = next(each for each in (bool, int, float, complex) if isinstance(value, each))
+    if family(op.key) == "arange":
+        value = 1
+    elif (
+        argument.type in ("Scalar", "Tensor") and kind in (int, float) and abs(value) not in (0, 1)
+    ):
+        like = 0.5 if abs(value) < 1 else next((n for n in _LIMITS if abs(value) <= n), None)
+        if like is not None and isinstance(like, (int, kind)):
+            value = like if value > 0 else -like
+    return _Number(kind, kind(value))
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _probe(op: Op, arguments: tuple[tuple[Argument, Any], ...], default: torch.dtype) -> str | None:
+    def made(value: Any, *, is_index: bool) -> Any:
+        if isinstance(value, _Small):
+            return torch.full(value.shape, not is_index, dtype=value.dtype, device="cpu")
+        if isinstance(value, _Number):
+            return value.value
+        if isinstance(value, tuple):
+            return [made(item, is_index=is_index) for item in value]
+        return value
 
     try:
         with torch_runtime.outside_modes():
-            given = (argument for argument in op.arguments if argument.name in values)
-            shrunk = {a.name: small(values[a.name], is_index=a.is_index) for a in given}
+            shrunk = {a.name: made(value, is_index=a.is_index) for a, value in arguments}
             shrunk |= _statistics_as_on_cpu(shrunk)
             shrunk |= {a.name: shrunk[a.name].new_empty(0) for a in op.arguments if a.is_out}
             args, kwargs = op.unbind(shrunk)

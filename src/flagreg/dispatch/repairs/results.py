@@ -113,7 +113,9 @@ def targets(op: Op, values: Kwargs, functional: Op | None) -> list[Tensor]:
             raise Declined("an input would have to be resized")
     for target, layout in pairs:
         if layout and layout.shape != target.shape:
-            target.resize_(layout.shape).as_strided_(layout.shape, layout.strides)
+            target.resize_(layout.shape)
+            if target.stride() != layout.strides:
+                target.as_strided_(layout.shape, layout.strides)
     return found
 
 

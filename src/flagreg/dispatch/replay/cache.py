@@ -1,9 +1,10 @@
 """The traces of one activation, and the wrappers that look a call up among them."""
 
+import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, wraps
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,18 @@ from torch import Tensor
 
 from flagreg.compat import cuda_launch, deferred_launchers, flags, torch_runtime
 from flagreg.compat.changes import Changes
-from flagreg.compat.ops import Args, Kernel, Kwargs, Op, Step
+from flagreg.compat.ops import Args, Kwargs, Op, Step
+from flagreg.compat.symbolic.numbers import Unsupported
+from flagreg.compat.symbolic.program import Number
 from flagreg.dispatch import signature
-from flagreg.dispatch.operands import finder
-from flagreg.dispatch.replay import compiled, flat, tracing
+from flagreg.dispatch.replay import compiled, tracing
 from flagreg.dispatch.replay.compiled import CompiledRoute
-from flagreg.dispatch.replay.flat import FlatTrace
+from flagreg.dispatch.replay.dry_run import Diverted, DryRun
+from flagreg.dispatch.replay.families import Families, Family
 from flagreg.dispatch.replay.trace import FAILED, Trace
-from flagreg.dispatch.replay.trace_table import TRACE_COST, TraceTable, run_or_record
-from flagreg.dispatch.signature import specialisation
+from flagreg.dispatch.replay.trace_table import TraceTable
+
+_log, _one_at_a_time = logging.getLogger("flagreg.replay"), threading.Lock()
 
 
 class _Thread(threading.local):
@@ -29,12 +33,9 @@ class _Thread(threading.local):
 
 
 class ReplayCache:
-    """Holds traces of whole ops, and of generated pointwise kernels.
+    """Traces a signature the second time that it comes, when its kernels are compiled and tuned.
 
-    An op's Python may branch on a number, so its trace is for one value of each.
-
-    A call that has none may still reach one of FlagGems' generated pointwise kernels. Those only
-    pass their numbers on, so a trace of theirs serves every learning rate, and often every size.
+    Once a family has had a few new signatures, a dry run looks for a trace that serves many.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class ReplayCache:
         self._device, self._capturing, self._thread = device, capturing, _Thread()
         self._capacity, self.compiles = capacity, compiles
         self._current_device = torch_runtime.device_getter(getattr(torch, device))
-        self.ops, self.kernels = TraceTable(capacity), TraceTable(capacity)
+        self.ops, self.families = TraceTable(capacity), Families(capacity)
         self.compiled: CompiledRoute | None = None
         """If there is one, it takes the place of `ops`."""
 
@@ -62,131 +63,166 @@ class ReplayCache:
 
     def clear(self) -> None:
         (self.compiled or self.ops).clear()
-        self.kernels.clear()
+        self.families.known.clear()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> AbstractContextManager[None]:
         """Takes the stock path for a block, in every thread."""
-        with (self.compiled or self.ops).paused(), self.kernels.paused():
-            yield
+        return (self.compiled or self.ops).paused()
 
     def diverted(self, op: Op, previous: Step, *, for_any_float: bool) -> Step:
         """Wraps an op's previous kernel, so that the compiled route calls it directly."""
-        route = self.compiled
-        return route.answering(op, previous, route.divert, for_any_float) if route else previous
+        if (route := self.compiled) is None:
+            return previous
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            if tracing.is_dry():
+                raise Diverted
+            if route.take(id(op)) is None:
+                return previous(keyset, args, kwargs)
+            family, numbers, entry = route.family(op, self.families)
+            with self._dry_run(op, family, numbers, args, kwargs) as dry_run:
+                if dry_run:
+                    route.divert_family(dry_run.guards(entry, keyset))
+            result = previous(keyset, args, kwargs)
+            route.divert(for_any_float)
+            return result
+
+        return run
 
     def left_to_python(self, op: Op, step: Step) -> Step:
         """Wraps what cannot be replayed, so that the compiled route does not ask again."""
-        route = self.compiled
-        return route.answering(op, step, route.keep, None) if route else step
+        if (route := self.compiled) is None:
+            return step
+
+        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            if tracing.is_dry():
+                tracing.refuse()
+            is_asked, result = route.take(id(op)) is not None, step(keyset, args, kwargs)
+            if is_asked:
+                route.keep(None)
+            return result
+
+        return run
 
     def wrap(self, op: Op, kernel: Step) -> Step:
         """Wraps the provider's kernel or a repair, so that its calls are traced and replayed."""
-        has_out = any(argument.is_out for argument in op.arguments)
         if self.compiled:
-            return self._wrap_compiled(op, kernel, self.compiled, has_out)
+            return self._wrap_compiled(op, kernel, self.compiled)
         name, writes, table = (op.key, kernel), op.mutates, self.ops
-        extend, current_device, written = signature.extend, self._current_device, finder(op.written)
+        extend, current_device = signature.extend, self._current_device
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            if tracing.launches() is not None:  # a repair is being traced, and has to see this
+            if table.is_paused or tracing.is_tracing():  # a tracer has to see every launch
                 return kernel(keyset, args, kwargs)
             tensors: list[Tensor] = []
-            addresses: list[int] = []
-            parts = [*name, current_device(), *flags.current()]
-            extend(parts, args, tensors, addresses)
-            if kwargs:
-                parts += kwargs
-                extend(parts, kwargs.values(), tensors, addresses)
+            parts: list[Any] = list(kwargs)
+            extend(parts, (*args, *kwargs.values()), tensors, {})
             if writes and len(tensors) > 1:
                 parts += signature.shared_storages(tensors)
-            if (trace := table.traces.get(key := tuple(parts))) is None:
-                call = partial(kernel, keyset, args, kwargs)
-                if self._capturing():  # it may guess a configuration, or use another kernel
-                    return call()
-                record = partial(self._trace, call, tensors, written(args, kwargs), has_out)
-                return table.miss(key, partial(self._run_op, call), record)
+            setting = *name, current_device(), *flags.current()
+            registers: Sequence[Number] = ()
+            if (trace := table.traces.get(key := (*setting, *parts))) is None:
+                if key in table.traces or signature.OPAQUE in parts:
+                    return kernel(keyset, args, kwargs)
+                numbers = signature.numbers(op, args, kwargs)
+                family = self.families.of((*setting, *signature.family(parts)), numbers)
+                if (found := family.find(numbers)) is None:
+                    if table.was_seen(key):
+                        return self._exact(
+                            op, kernel, keyset, args, kwargs, partial(table.keep, key)
+                        )
+                    how = family, numbers, kernel, family.keep
+                    return self._general(op, kernel, keyset, args, kwargs, *how)
+                trace, registers = found
             table.replays += 1
-            result = trace.replay(tensors)
+            result = trace.replay(tensors, registers)
             return kernel(keyset, args, kwargs) if result is FAILED else result
 
         return launch
 
-    def _wrap_compiled(self, op: Op, kernel: Step, route: CompiledRoute, has_out: bool) -> Step:
-        take, tag, operands = route.take, id(op), finder(op.arguments)
-        written = finder(op.written)
+    def _wrap_compiled(self, op: Op, kernel: Step, route: CompiledRoute) -> Step:
+        take, tag, thread = route.take, id(op), self._thread
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            # Only a signature that was seen before pays for more than this.
-            if not (lost := take(tag)) or self._capturing() or tracing.launches() is not None:
-                result, loss = self._run_op(kernel, keyset, args, kwargs)
-                if lost == 0:
-                    route.lose(loss)
-                return result
-            call = partial(kernel, keyset, args, kwargs)
-            record = partial(
-                self._trace, call, operands(args, kwargs), written(args, kwargs), has_out
-            )
-            return run_or_record(lost, partial(self._run_op, call), record, route.lose, route.keep)
+            before, thread.in_op = thread.in_op, True
+            try:
+                if (was_seen := take(tag)) is None or tracing.is_tracing():
+                    return kernel(keyset, args, kwargs)
+                if was_seen:
+                    return self._exact(op, kernel, keyset, args, kwargs, route.keep)
+                how = *route.family(op, self.families), route.keep_for_family
+                return self._general(op, kernel, keyset, args, kwargs, *how)
+            finally:
+                thread.in_op = before
 
         return launch
 
-    def wrap_pointwise(self, stock: Kernel, most_programs: Callable[[Any], int]) -> Kernel:
-        """Wraps what takes a generated kernel, its inputs by position and its outputs by name.
+    def _start_tracing(self) -> bool:
+        """Takes the lock, if a trace can be made now.
 
-        `most_programs` gives the largest grid in which each program of a kernel takes one tile.
+        Under capture a kernel may guess a configuration. A kernel that is being traced may call
+        another op, and another thread may be tracing.
         """
-        thread, table = self._thread, self.kernels
-        extend, default_dtype = signature.extend, torch.get_default_dtype
-        current_device = self._current_device
+        is_blind = self._capturing() or torch_runtime.modes_are_off()
+        return not is_blind and _one_at_a_time.acquire(blocking=False)
 
-        @wraps(stock)
-        def launch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not thread.in_op or tracing.launches() is not None:  # a tracer sees no replay
-                return stock(function, *args, **kwargs)
-            tensors: list[Tensor] = []
-            parts = [function, current_device(), default_dtype(), *kwargs]
-            extend(parts, (*map(specialisation, args), *kwargs.values()), tensors, [])
-            key = tuple(parts)
-            # Where no trace can serve every size, each size has its own.
-            if (shared := flat.key(key, tensors)) and table.traces.get(shared, True):
-                key = shared
-            if (trace := table.traces.get(key)) is None:
-                call = partial(stock, function, *args, **kwargs)
-                if self._capturing():
-                    return call()
-
-                def record() -> tuple[Any, Trace | FlatTrace | None]:
-                    result, made = self._trace(call, tensors, tensors, True, args)
-                    if key is not shared:
-                        return result, made
-                    return result, flat.generalised(made, tensors[0], most_programs(function))
-
-                return table.miss(key, lambda: (call(), TRACE_COST), record)
-            table.replays += 1
-            result = trace.replay(tensors, args)
-            return stock(function, *args, **kwargs) if result is FAILED else result
-
-        return launch
-
-    def _run_op(self, call: Kernel, *args: Any) -> tuple[Any, int]:
-        thread, replays = self._thread, self.kernels.replays
-        before, thread.in_op = thread.in_op, True
-        try:
-            return call(*args), TRACE_COST if self.kernels.replays == replays else 1
-        finally:
-            thread.in_op = before
-
-    def _trace(
+    def _exact(
         self,
-        call: Kernel,
-        tensors: list[Tensor],
-        written: list[Tensor],
-        has_out: bool,
-        inputs: Args = (),
-    ) -> tuple[Any, Trace | None]:
-        device = torch.device(self._device, self._current_device())
-        numbers = {
-            at: value for at, value in enumerate(inputs) if specialisation(value) is not value
-        }
-        return tracing.trace(call, tensors, written, numbers, device, has_out=has_out)
+        op: Op,
+        kernel: Step,
+        keyset: Any,
+        args: Args,
+        kwargs: Kwargs,
+        keep: Callable[[Trace | None], None],
+    ) -> Any:
+        """Makes a call whose signature has come before, and keeps its trace."""
+        if not self._start_tracing():
+            return kernel(keyset, args, kwargs)
+        try:
+            tracer = tracing.Tracer(op, args, kwargs, self._here())
+            result, trace = tracer.trace(partial(kernel, keyset, args, kwargs))
+        finally:
+            _one_at_a_time.release()
+        keep(trace)
+        return result
+
+    def _general(
+        self,
+        op: Op,
+        kernel: Step,
+        keyset: Any,
+        args: Args,
+        kwargs: Kwargs,
+        family: Family,
+        numbers: Sequence[Number],
+        entry: Step,
+        keep: Callable[[Trace], None],
+    ) -> Any:
+        """Makes a call whose signature is new. A dry run may follow, which starts at `entry`."""
+        with self._dry_run(op, family, numbers, args, kwargs) as dry_run:
+            if dry_run is None:
+                return kernel(keyset, args, kwargs)
+            tracer = tracing.Tracer(op, args, kwargs, self._here(), may_tune=False)
+            result, trace = tracer.trace(partial(kernel, keyset, args, kwargs))
+            keep(dry_run.generalised(trace, entry, keyset))
+        return result
+
+    @contextmanager
+    def _dry_run(
+        self, op: Op, family: Family, numbers: Sequence[Number], args: Args, kwargs: Kwargs
+    ) -> Iterator[DryRun | None]:
+        """Gives a dry run if one is due. A block that it fails in is left, with no error."""
+        if not (family.is_due(numbers) and not torch_runtime.modes() and self._start_tracing()):
+            yield None
+            return
+        family.attempted()
+        try:
+            yield DryRun(op, args, kwargs, numbers, family.varying, self._here())
+            family.succeeded()
+        except Unsupported as why:
+            _log.debug("no trace of %s serves other sizes: %s", op.key, why, exc_info=True)
+        finally:
+            _one_at_a_time.release()
+
+    def _here(self) -> torch.device:
+        return torch.device(self._device, self._current_device())

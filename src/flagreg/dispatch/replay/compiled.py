@@ -16,6 +16,9 @@ import torch
 from flagreg.compat import cuda_launch, ops, route, triton_hooks
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kwargs, Op, Step
+from flagreg.compat.symbolic.program import Number, Program
+from flagreg.dispatch import signature
+from flagreg.dispatch.replay.families import Families, Family
 from flagreg.dispatch.replay.trace import Trace
 from flagreg.errors import FlagregWarning
 from flagreg.text import one_line
@@ -59,11 +62,16 @@ class CompiledRoute:
         self._decisions = own
         self.clear: Callable[[], None] = own.clear
         self.pause: Callable[[int], None] = own.pause
-        self.take: Callable[[int], int | None] = module.take
-        """Takes the question about an op, by its `id`. Gives what the signature has lost so far."""
-        self.lose: Callable[[int], None] = module.lose
+        self.take: Callable[[int], bool | None] = module.take
+        """Takes the open question, if it is about the op with this `id`. Gives whether the
+        signature has come before."""
         self.divert: Callable[[bool], None] = module.divert
-        self.keep: Callable[[Trace | None], None] = module.replay
+        self.keep: Callable[[Trace | None], None] = module.keep
+        self.divert_family: Callable[[Program], None] = module.divert_family
+        self.keep_for_family: Callable[[Trace], None] = module.keep_for_family
+        self._family: Callable[[], tuple[int, int, int, list[Number]]] = module.family
+        self._entries: dict[tuple[int, int], Step] = {}
+        changes.on_undo(self._entries.clear)
         if driver:
             triton_hooks.follow_launch_hooks(changes, own.set_launch_hooks)
         changes.on_undo(own.clear)
@@ -86,21 +94,23 @@ class CompiledRoute:
         finally:
             self.pause(-pauses)
 
-    def route(self, op: Op, dispatch_key: str, asks_stream: bool) -> Any:
+    def route(self, op: Op, dispatch_key: str, entry: Step, asks_stream: bool) -> Any:
         """What `Registrations.add` takes. It captures the op's present kernel.
 
-        With `asks_stream`, a signature has the stream, or that a graph is being captured.
+        `entry` does what the Python kernel does. With `asks_stream`, a signature has the stream,
+        or that a graph is being captured.
         """
-        return self._decisions.route(op.name, ops.key_number(dispatch_key), id(op), asks_stream)
+        key, names = ops.key_number(dispatch_key), signature.with_numbers(op)
+        self._entries[id(op), key] = entry
+        has_numbers = [argument.name in names for argument in op.arguments]
+        return self._decisions.route(op.name, key, id(op), asks_stream, has_numbers)
 
-    def answering(self, op: Op, step: Step, answer: Callable[[Any], None], value: Any) -> Step:
-        """Wraps a step, to give an answer once it has served a call."""
-        take, tag = self.take, id(op)
+    def family(self, op: Op, families: Families) -> tuple[Family, list[Number], Step]:
+        """The family and the numbers of the call in question, and the kernel that it entered."""
+        key, digest, hits, numbers = self._family()
+        (family := families.of(digest, numbers)).hits = hits
+        return family, numbers, self._entries.get((id(op), key), _closed)
 
-        def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            is_asked, result = take(tag) is not None, step(keyset, args, kwargs)
-            if is_asked:
-                answer(value)
-            return result
 
-        return run
+def _closed(keyset: Any, args: Args, kwargs: Kwargs) -> None:
+    """Stands for the kernel of a call that is still in flight when its activation is closed."""

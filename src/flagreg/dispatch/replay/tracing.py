@@ -4,16 +4,18 @@ Anything else, such as a look at a tensor's values, means that there is no trace
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagreg.compat import cuda_launch, torch_runtime, triton_hooks, triton_launch
+from flagreg.compat import cuda_launch, torch_runtime, triton_hooks, triton_launch, tuners
 from flagreg.compat.ops import Args, Kwargs, Op, Step, op_of
-from flagreg.compat.torch_runtime import DispatchMode, tree_leaves
+from flagreg.compat.symbolic.numbers import is_symbolic
+from flagreg.compat.symbolic.tensors import Standin
+from flagreg.compat.torch_runtime import DispatchMode
 from flagreg.compat.triton_launch import Launch
 from flagreg.dispatch import synchronising
 from flagreg.dispatch.operands import finder
@@ -33,6 +35,7 @@ from flagreg.dispatch.replay.trace import (
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _QUESTIONS = {"is_non_overlapping_and_dense", "is_same_size", "result_type", "promote_types"}
+_RESIZES = {"resize_", "as_strided_"}
 _MOST_BYTES = 2**26
 """A replay keeps its scratch to the end. Beyond this much, a launch is cheap anyway."""
 
@@ -42,7 +45,7 @@ class _NotReplayable(Exception):
 
 
 class _Thread(threading.local):
-    tracer: "_Tracer | None" = None
+    tracer: "Tracer | None" = None
 
 
 _thread = _Thread()
@@ -51,7 +54,17 @@ _thread = _Thread()
 def refuse(*, at_any_depth: bool = False) -> None:
     """Marks the call that is being traced as not replayable, unless this is in a call of its."""
     if (tracer := _thread.tracer) and (at_any_depth or not tracer.in_call):
-        tracer.is_replayable = False
+        tracer.refuse()
+
+
+def is_tracing() -> bool:
+    """Whether this thread is in a call that is being traced, and not in a call of its."""
+    return (tracer := _thread.tracer) is not None and not tracer.in_call
+
+
+def is_dry() -> bool:
+    """Whether this thread is in a dry run. A cache would then hide a decision from its guards."""
+    return (tracer := _thread.tracer) is not None and tracer.is_dry
 
 
 def hold(tensors: Iterable[Tensor]) -> None:
@@ -62,53 +75,76 @@ def hold(tensors: Iterable[Tensor]) -> None:
             tracer.steps.append(Held(tensor))
 
 
-def launches() -> int | None:
-    """How many launches the call that is being traced has made. None in a call of its, too."""
-    tracer = _thread.tracer
-    if tracer is None or tracer.in_call:
-        return None
-    return sum(isinstance(step, TracedLaunch) for step in tracer.steps)
+def _launches() -> int | None:
+    return _thread.tracer.launches if _thread.tracer and is_tracing() else None
 
 
 def launching(kernel: Step) -> Step:
-    """Refuses a trace in which a kernel launched nothing. It may have called PyTorch's, unseen."""
+    """Refuses a trace in which a kernel was not seen to launch anything.
+
+    It may have called PyTorch's own kernel, or a vendor's Triton may launch in another way.
+    """
 
     def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-        before, result = launches(), kernel(keyset, args, kwargs)
-        if before is not None and before == launches():
+        before, result = _launches(), kernel(keyset, args, kwargs)
+        if before is not None and before == _launches():
             refuse()
         return result
 
     return run
 
 
-class _Tracer(DispatchMode):
+class Tracer(DispatchMode):
+    """Traces one call. Unless it `may_tune`, it gives up at an autotuner, to leave timings be."""
+
+    is_dry = False
+
     def __init__(
-        self,
-        operands: list[Tensor],
-        written: list[Tensor],
-        passed: Mapping[int, Any],
-        device: torch.device,
-        has_out: bool,
+        self, op: Op, args: Args, kwargs: Kwargs, device: torch.device, *, may_tune: bool = True
     ) -> None:
         super().__init__()
-        self._written = {tensor.untyped_storage() for tensor in written}
+        operands = finder(op.arguments)(args, kwargs)
+        self._written = {t.untyped_storage() for t in finder(op.written)(args, kwargs)}
         self._harmless: int | None = None
         self._device, self._operands, self._tensors = device, len(operands), list(operands)
         self._layouts = list(map(layout_of, operands))
         self._stream = triton_hooks.stream_getter()(device.index)
         self._backend = torch_runtime.dispatch_key(device)
-        self._passed, self._constants = passed, dict[int, Any]()
+        self._tuned, self._constants = None if may_tune else tuners.thread.runs, dict[int, Any]()
         self.steps: list[TracedStep] = []
         self.is_replayable, self.in_call = all(map(self._is_plain, operands)), False
+        self.launches = 0
         # By `id`, with the tensor, so that its `id` is not reused. A tensor that is given twice
         # takes the number under which it is returned: its last for `out=`, and else its first.
-        numbered = list(enumerate(operands))
+        numbered, has_out = list(enumerate(operands)), any(a.is_out for a in op.arguments)
         self._numbers = {id(t): (n, t) for n, t in (numbered if has_out else reversed(numbered))}
+        self._storages = {t.untyped_storage(): n for n, t in numbered} if self.is_replayable else {}
+
+    def trace(self, call: Callable[[], Any]) -> tuple[Any, Trace | None]:
+        """Makes the call on the stock path. Returns its result, and a trace if it has one."""
+        _thread.tracer = self
+        try:
+            with triton_launch.watching(self.launched), self:
+                result = call()
+        finally:
+            _thread.tracer = None
+        with suppress(_NotReplayable):
+            return result, self._finish(result)
+        return result, None
+
+    def refuse(self) -> None:
+        self.is_replayable = False
+
+    def _run(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return op.dispatch(*args, **kwargs)
 
     def _is_plain(self, tensor: Tensor) -> bool:
-        is_own = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.device == self._device
-        return is_own and not (tensor.is_complex() or tensor.is_neg())
+        is_own = type(tensor) in (Tensor, torch.nn.Parameter, Standin)
+        return (
+            is_own
+            and tensor.device == self._device
+            and not (tensor.is_complex() or tensor.is_neg())
+        )
 
     @contextmanager
     def _noting(self) -> Iterator[None]:
@@ -116,7 +152,7 @@ class _Tracer(DispatchMode):
         try:
             yield
         except _NotReplayable:
-            self.is_replayable = False
+            self.refuse()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -130,7 +166,7 @@ class _Tracer(DispatchMode):
         layouts = [(layout_of(each), each.dtype) for each in inputs]
         self.in_call = True
         try:
-            result = op.dispatch(*args, **kwargs)
+            result = self._run(op, args, kwargs)
         except BaseException:
             self.is_replayable = False
             raise
@@ -138,10 +174,22 @@ class _Tracer(DispatchMode):
             self.in_call = False
         if self.is_replayable:
             with self._noting():
-                if layouts != [(layout_of(each), each.dtype) for each in inputs]:
+                if op.key.partition(".")[0] in _RESIZES and not result.is_meta:
+                    self._resized(op, args, kwargs)
+                elif layouts != [(layout_of(each), each.dtype) for each in inputs]:
                     raise _NotReplayable
-                self._ran(op, args, kwargs, inputs, result)
+                else:
+                    self._ran(op, args, kwargs, inputs, result)
         return result
+
+    def _resized(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """Notes a new layout of an operand or an allocation, as `out=` may get."""
+        if (tensor := args[0]) is not self._tensors[number := self._number(tensor)]:
+            raise _NotReplayable
+        self._layouts[number], self._storages[tensor.untyped_storage()] = layout_of(tensor), number
+        if number < self._operands:  # it may have another storage now
+            self._written.add(tensor.untyped_storage())
+        self._called(op, args, kwargs, (None,))
 
     def _ran(self, op: Op, args: Args, kwargs: Kwargs, inputs: list[Tensor], result: Any) -> None:
         name, results = op.key.partition(".")[0], flattened(result)
@@ -166,13 +214,18 @@ class _Tracer(DispatchMode):
         is_opaque = op.has_kernel("CompositeImplicitAutograd") or op.overload.namespace != "aten"
         if is_opaque or op.is_view or op.is_random or synchronising.reads_values(op, args, kwargs):
             raise _NotReplayable
-        if self._passed or (op.returns and result is None):  # an open number may have gone into it
+        if op.returns and result is None:
             raise _NotReplayable
+        fresh = [None if self._is_old(each, inputs) else self._new(each) for each in results]
+        self._called(op, args, kwargs, tuple(fresh))
+
+    def _called(
+        self, op: Op, args: Args, kwargs: Kwargs, results: tuple[Allocation | None, ...]
+    ) -> None:
         values = op.with_defaults(op.bind(args, kwargs))
         arguments = [self._used(value) for value in values.values()]
-        fresh = [None if self._is_old(each, inputs) else self._new(each) for each in results]
         self._may_write(finder(op.written)(args, kwargs))
-        self.steps.append(TracedCall(op, arguments, tuple(fresh)))
+        self.steps.append(TracedCall(op, arguments, results))
 
     def _may_write(self, tensors: Iterable[Tensor]) -> None:
         """Notes that the next step may change these."""
@@ -184,13 +237,13 @@ class _Tracer(DispatchMode):
         is_known = op.key == "lift_fresh.default" or all(id(t) in self._constants for t in inputs)
         on_cpu = all(each.is_cpu for each in (*inputs, *made) if isinstance(each, Tensor))
         is_defined = not (op.is_random or op.key.partition(".")[0] in _ALLOCATIONS)
-        return is_known and on_cpu and is_defined and not self._passed
+        return is_known and on_cpu and is_defined
 
     def _is_old(self, result: Tensor | None, inputs: list[Tensor]) -> bool:
         return result is None or any(result is each for each in inputs)
 
     def _new(self, tensor: Tensor) -> Allocation:
-        is_shared = any(torch_runtime.shares_storage(tensor, each) for each in self._tensors)
+        is_shared = tensor.untyped_storage() in self._storages
         if is_shared or tensor.storage_offset() or not self._is_plain(tensor):
             raise _NotReplayable
         self.add(tensor)
@@ -198,6 +251,7 @@ class _Tracer(DispatchMode):
 
     def add(self, tensor: Tensor) -> None:
         self._numbers[id(tensor)] = len(self._tensors), tensor
+        self._storages[tensor.untyped_storage()] = len(self._tensors)
         self._tensors.append(tensor)
         self._layouts.append(layout_of(tensor))
 
@@ -207,10 +261,9 @@ class _Tracer(DispatchMode):
         if id(tensor) in self._numbers:
             return self._numbers[id(tensor)][0]
         # A factory may hand on a new object for what it has allocated.
-        for number in range(self._operands, len(self._tensors)):
-            if self._tensors[number].untyped_storage() is tensor.untyped_storage():
-                return number
-        raise _NotReplayable
+        if (number := self._storages.get(tensor.untyped_storage(), -1)) < self._operands:
+            raise _NotReplayable
+        return number
 
     def _used(self, value: Any) -> Any:
         """An argument of a call or a result, with a `Use` for each tensor."""
@@ -228,21 +281,21 @@ class _Tracer(DispatchMode):
         return Use(number, None if layout == self._layouts[number] else layout)
 
     def launched(self, launch: Launch) -> None:
+        if self._tuned not in (None, tuners.thread.runs):
+            self.refuse()
         if self.is_replayable and not self.in_call:
             with self._noting():
                 self.steps.append(self._traced(launch))
+                self.launches += 1
 
     def _traced(self, launch: Launch) -> TracedLaunch:
-        given, passed = launch.arguments, self._passed
         if launch.stream != self._stream or launch.needs_scratch:
             raise _NotReplayable
-        if any(at >= len(given) or given[at] is not number for at, number in passed.items()):
-            raise _NotReplayable
-        arguments = [None if at in passed else self._pointed(a) for at, a in enumerate(given)]
-        pointers = [at for at, a in enumerate(given) if any(map(_is_pointer, tree_leaves(a)))]
-        packed = None if passed else cuda_launch.pack(launch, lambda a: self._address(a)[:2])
+        arguments = list(map(self._pointed, launch.arguments))
+        places = tuple(at for at, each in enumerate(arguments) if _is_filled(each))
+        packed = cuda_launch.pack(launch, lambda a: self._address(a)[:2])
         relaunch = triton_launch.relauncher(launch, self._device.index)
-        return TracedLaunch(relaunch, launch.grid, arguments, tuple(pointers), (*passed,), packed)
+        return TracedLaunch(launch.kernel, relaunch, packed, launch.grid, arguments, places)
 
     def _pointed(self, argument: Any) -> Any:
         """An argument of a launch, with a place for each pointer."""
@@ -270,12 +323,13 @@ class _Tracer(DispatchMode):
             raise _NotReplayable
         for item in argument if isinstance(argument, list | tuple) else ():
             self._require_constant(item)
-        for tensor in self._tensors if type(argument) is int and argument >= 2**32 else ():
+        is_large = isinstance(argument, int) and not self.is_dry and argument >= 2**32
+        for tensor in self._tensors if is_large else ():
             storage = tensor.untyped_storage()
             if 0 <= argument - storage.data_ptr() <= storage.nbytes():  # an address, as a number
                 raise _NotReplayable
 
-    def finish(self, returned: Any) -> Trace:
+    def _finish(self, returned: Any) -> Trace:
         results = [each for each in flattened(returned) if each is not None]
         if not (self.is_replayable and all(isinstance(each, Tensor) for each in results)):
             raise _NotReplayable
@@ -288,7 +342,7 @@ class _Tracer(DispatchMode):
             if result is not self._tensors[number] if is_operand else result.requires_grad:
                 raise _NotReplayable
         made = enumerate(self._tensors[self._operands :], self._operands)
-        if sum(tensor.nbytes for number, tensor in made if number not in kept) > _MOST_BYTES:
+        if sum(t.numel() * t.itemsize for number, t in made if number not in kept) > _MOST_BYTES:
             raise _NotReplayable
         harmless = len(self.steps) if self._harmless is None else self._harmless
         steps = tuple(self.steps)
@@ -299,26 +353,6 @@ def _is_pointer(argument: Any) -> bool:
     return hasattr(argument, "data_ptr") or triton_launch.is_descriptor(argument)
 
 
-def trace(
-    call: Callable[[], Any],
-    operands: list[Tensor],
-    written: list[Tensor],
-    passed: Mapping[int, Any],
-    device: torch.device,
-    *,
-    has_out: bool,
-) -> tuple[Any, Trace | None]:
-    """Makes a call on the stock path. Returns its result, and a trace if it has one.
-
-    `passed` has the numbers that the trace leaves open. Each must reach the launch untouched, at
-    the position that it has in the call.
-    """
-    _thread.tracer = tracer = _Tracer(operands, written, passed, device, has_out)
-    try:
-        with triton_launch.watching(tracer.launched), tracer:
-            result = call()
-    finally:
-        _thread.tracer = None
-    with suppress(_NotReplayable):
-        return result, tracer.finish(result)
-    return result, None
+def _is_filled(argument: Any) -> bool:
+    """Whether a replay has to put something in a launch's argument."""
+    return isinstance(argument, tuple) or is_symbolic(argument)

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 
 from flagreg.compat import modules
 from flagreg.compat.changes import Changes
-from flagreg.providers.base import PointwiseWrapper
 
 _LIBENTRY = "flag_gems.utils.libentry"
 _POINTWISE = "flag_gems.utils.pointwise_dynamic"
@@ -147,12 +146,3 @@ def use_tile(changes: Changes, tile: int) -> None:
         return wrapper
 
     changes.set(function, "instantiate", instantiate, f"takes tiles of {tile} elements")
-
-
-def wrap_pointwise(changes: Changes, wrap: PointwiseWrapper) -> None:
-    """Wraps each call of a generated kernel. A vendor's own generator is left alone."""
-    function = _find(_POINTWISE, "PointwiseDynamicFunction")
-    how = "repeats a known launch with other numbers"
-    changes.set(
-        function, "__call__", wrap(function.__call__, lambda own: own.config.max_grid_size[0]), how
-    )

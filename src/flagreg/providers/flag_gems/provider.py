@@ -13,7 +13,7 @@ from pathlib import Path
 from flagreg.aten.names import to_key
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
-from flagreg.providers.base import Function, Implementation, PointwiseWrapper, Provider
+from flagreg.providers.base import Function, Implementation, Provider
 from flagreg.providers.digests.graph import SourceGraph
 from flagreg.providers.flag_gems import launching, naming, rebinding
 from flagreg.providers.flag_gems.callgraph import CallGraph
@@ -189,6 +189,5 @@ class FlagGems(Provider):
     def use_pointwise_tile(self, changes: Changes, tile: int) -> None:
         launching.use_tile(changes, tile)
 
-    def prepare_replay(self, changes: Changes, capacity: int, wrap: PointwiseWrapper) -> None:
+    def prepare_replay(self, changes: Changes, capacity: int) -> None:
         launching.bound_cache(changes, capacity)
-        launching.wrap_pointwise(changes, wrap)

@@ -69,17 +69,13 @@ def check(
     def repeats() -> Iterator[str | None]:
         return (_difference(call, attempt(), stock) for _ in range(_REPEATS))
 
-    outcomes, differing, lasting = [], [], []
-    whole = cache.compiled or cache.ops
+    differing, lasting = [], []
     if cache.compiled:
         cache.compiled.clear()  # or it would serve the ops that this trial leaves to the reference
-    for table, other in ((whole, cache.kernels), (cache.kernels, whole)):
-        with other.paused():
-            for outcome in _replayed(table, attempt):
-                outcomes.append(outcome)
-                if name := _difference(call, outcome, stock):
-                    differing.append(outcome)
-                    lasting += [name] if all(repeats()) else []
+    for outcome in (outcomes := _replayed(cache.compiled or cache.ops, attempt)):
+        if name := _difference(call, outcome, stock):
+            differing.append(outcome)
+            lasting += [name] if all(repeats()) else []
     with cache.paused():
         if lasting and not any(repeats()):
             name = lasting[0]
