@@ -149,6 +149,13 @@ def whisper_train(dtype: torch.dtype) -> Step:
     return _trained(model, lambda: F.cross_entropy(model(sound).logits.float(), classes))
 
 
+def wav2vec2_train(dtype: torch.dtype) -> Step:
+    """Ten seconds of sound go through seven convolutions, and then twelve layers."""
+    model = _model("Wav2Vec2ForSequenceClassification", "Wav2Vec2", dtype)
+    sound, classes = _signal(dtype, 16, 160_000), _integers(0, 2, 16)
+    return _trained(model, lambda: F.cross_entropy(model(sound).logits.float(), classes))
+
+
 def gpt2_train(dtype: torch.dtype) -> Step:
     """Its vocabulary of 50,257 is odd."""
     return _language(_model("GPT2LMHeadModel", "GPT2", dtype), 12, 1024)
@@ -161,4 +168,6 @@ def _by_name(*builders: Callable[[torch.dtype], Step]) -> dict[str, Callable[[to
 TRANSFORMERS = _by_name(
     llama_train, llama_prefill, llama_generate, moe_train, bert_train, vit_train
 )
-STEPS = TRANSFORMERS | _by_name(t5_train, mistral_train, whisper_train, gpt2_train, resnet_train)
+STEPS = TRANSFORMERS | _by_name(
+    t5_train, mistral_train, whisper_train, wav2vec2_train, gpt2_train, resnet_train
+)

@@ -271,3 +271,39 @@ def test_a_last_wave_of_few_tiles_becomes_a_product_of_its_own(
     both(torch.addmm, *operands, atol=2e-4, rtol=1e-4)
     rows = [each["rows"] for each in launched if each["name"] == "product"]
     assert rows == [64, 11]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_convolutions_of_any_geometry_and_their_gradients(repair, seed):
+    act, rng = repair(PORTABLE, defects=DEFECTS), random.Random(seed)
+    for groups, channels, filters in ((1, 3, 5), (2, 2, 3), (4, 1, 1)):
+        rank, transposed = rng.choice([1, 2, 3]), rng.random() < 0.4
+        dtype = rng.choice([torch.float32, torch.bfloat16])
+        taps, strides, gaps = (rng.choices([1, 2, 3][: 5 - rank], k=rank) for _ in range(3))
+        padding = [rng.randrange(min(n, 2)) for n in taps]
+        extra = [rng.randrange(n) * transposed for n in strides]
+        shape = (groups * channels, filters) if transposed else (groups * filters, channels)
+        shapes = (2, groups * channels, *[8, 7, 5][:rank]), (*shape, *taps), (groups * filters,)
+        operands = [strided(rng, *each, dtype=dtype) for each in shapes]
+        options = strides, padding, gaps, transposed, extra, groups
+        step = with_gradients(lambda *x, options=options: torch.convolution(*x, *options))
+        exact = [x.double() for x, _ in operands]
+        grad = torch.randn(torch.convolution(*exact, *options).shape).to(dtype)
+        torch.testing.assert_close(
+            step(grad.to(DEVICE), *(x for _, x in operands)),
+            step(grad.double(), *exact),
+            atol=1e-4,
+            rtol=torch.finfo(dtype).eps + 1e-5,
+            check_device=False,
+            check_dtype=False,
+        )
+    assert not left_the_device(act)
+
+
+def test_group_norm_in_either_format(repair):
+    act = repair(PORTABLE, defects=DEFECTS)
+    grad, x, weight, bias = *torch.randn(2, 2, 6, 3, 5), *torch.randn(2, 6)
+    step = with_gradients(lambda x, *affine: F.group_norm(x, 2, *affine))
+    for operands in ((x + 9, weight, bias), (x.to(memory_format=torch.channels_last),)):
+        both(step, *on_both(grad, *operands), atol=1e-4, rtol=1e-4)
+    assert not left_the_device(act)
