@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from flagreg.dispatch.activation import Activation, start
 from flagreg.errors import FlagregWarning
+from flagreg.kernels import attention, linear  # noqa: F401 (activation looks for their ops)
 from flagreg.rules.check import check
 from flagreg.sim import accelerator_for
 

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from attending import gluon, is_right, operands, reference, strided, vendored_module
+from replaying import repairing
 from support import ROOT, execute
 from targets import BOTH, HARDWARE, SIMULATED, decibels, on
 
@@ -542,3 +544,45 @@ def test_graph_capture_of_a_shape_that_has_not_been_tuned(target):
             place.copy_(tensor)
         graph.replay()
         assert is_right(result, *tensors, causal=True)
+
+
+@on(*BOTH)
+@pytest.mark.parametrize(
+    ("backend", "queries"),
+    [("portable", 20), ("gluon", 1), pytest.param("gluon", 20, marks=pytest.mark.long)],
+)
+def test_a_pinned_call_is_replayed_unless_it_needs_a_gradient(target, backend, queries):
+    def attend(tensors):
+        return flagreg.attention(*tensors, causal=True, backend=backend)
+
+    activation, cache = repairing(target, compiled=True)
+    with activation:
+        given = [operands(Sq=queries, Skv=300, Hq=1) for _ in range(3)]
+        placed = [target.put(*tensors) for tensors in given]
+        attend(placed[0]), attend(placed[1])
+        before = cache.compiled.replays
+        result = attend(placed[2])
+        assert cache.compiled.replays == before + 1
+        assert is_right(result, *given[2], causal=True)
+        if backend == "portable":
+            assert all(attend([x.requires_grad_() for x in each]).requires_grad for each in placed)
+
+
+@on(*BOTH)
+@pytest.mark.parametrize("backend", ["portable", "gluon", "aten"])
+def test_a_growing_cache_is_replayed(target, backend):
+    q, k, v = (x.transpose(1, 2) for x in operands(Sq=1, Skv=60))
+    seen = torch.arange(60) > 4 * (backend == "aten") - 1
+    activation, cache = repairing(target, compiled=True)
+    with activation:
+        for keys in range(35, 47):
+            cpu = [x.contiguous() for x in (q, k[:, :, :keys], v[:, :, :keys], seen[None, :keys])]
+            *tensors, mask = target.put(*cpu)
+            before = cache.compiled.counts()["questions"]
+            if backend == "aten":
+                result = F.scaled_dot_product_attention(*tensors, mask, enable_gqa=True)
+            else:
+                result = flagreg.attention(*tensors, layout="bhsd", backend=backend)
+            reached_python = cache.compiled.counts()["questions"] > before
+            assert is_right(result, q, *(x[:, :, seen[:keys]] for x in cpu[1:3]), layout="bhsd")
+    assert not reached_python

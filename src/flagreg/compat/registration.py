@@ -25,9 +25,9 @@ class _Forwarder:
 class Registrations:
     """Kernels that stay registered until `close`."""
 
-    def __init__(self) -> None:
-        self._library = torch.library.Library("aten", "IMPL")
-        self._library.m = torch._C._dispatch_library("IMPL", "aten", "", __file__, _LINE)
+    def __init__(self, namespace: str = "aten") -> None:
+        self._library = torch.library.Library(namespace, "IMPL")
+        self._library.m = torch._C._dispatch_library("IMPL", namespace, "", __file__, _LINE)
         self._forwarders: list[tuple[_Forwarder, Kernel]] = []
         self._routes: list[Any] = []
 

@@ -18,7 +18,7 @@ from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.checks import Checks, reporting
 from flagreg.dispatch.observer import Observer
 from flagreg.dispatch.replay.cache import ReplayCache
-from flagreg.dispatch.router import Router
+from flagreg.dispatch.router import Registration, Router
 from flagreg.dispatch.usage import Usage
 from flagreg.dispatch.vendored import Registry
 from flagreg.errors import ActivationError, UnreviewedError
@@ -215,11 +215,16 @@ class Installation:
                 wanted[op.key] = [router.without_rules(op)]
         wanted |= {op.key: [router.reporting(op, r) for r in wanted[op.key]] for op in reading}
         self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
-        registrations = registration.Registrations()
+        self._add("aten", [(ops.op(key), found) for key, found in wanted.items()])
+        own = self._vendored.replayable_ops()
+        self._add("flagreg", [(op, list(router.replaying(op))) for op in own])
+
+    def _add(self, namespace: str, wanted: list[tuple[ops.Op, list[Registration]]]) -> None:
+        registrations = registration.Registrations(namespace)
         self._unregister.callback(registrations.close)
-        for key, found in wanted.items():
+        for op, found in wanted:
             for at, kernel, with_keyset, route in found:
-                registrations.add(ops.op(key), at, kernel, with_keyset=with_keyset, route=route)
+                registrations.add(op, at, kernel, with_keyset=with_keyset, route=route)
 
     def _build_table(self, left_out: set[str], lent: frozenset[str]) -> RuleTable:
         backend, inventory = self.accelerator.device.dispatch_key, self._inventory

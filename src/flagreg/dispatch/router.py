@@ -122,6 +122,16 @@ class Router:
         kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
         return Registration(backend, kernel, route=front)
 
+    def replaying(self, op: Op) -> Iterator[Registration]:
+        """Puts the compiled route in front of one of flagreg's own ops, such as `attention`."""
+        if not (self.replay and self.replay.compiled):
+            return  # only it tells streams apart, as a workspace needs
+        backend = self.context.accelerator.device.dispatch_key
+        for key in (backend, f"Autograd{backend}"):
+            step = self._replayed_unless_watched(op, op.previous(key), self.replay)
+            kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
+            yield Registration(key, kernel, route=self.replay.compiled.route(op, key, step, True))
+
     def reporting(self, op: Op, found: Registration) -> Registration:
         """Makes a call that reads the device raise the bad value that a kernel has noted."""
         kernel = reporting.after_reads(op, found.kernel, self.replay, with_keyset=found.with_keyset)

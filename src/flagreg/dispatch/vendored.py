@@ -15,11 +15,12 @@ from torch import Tensor
 
 from flagreg.aten.interfaces import ATTENTION, INTERFACES
 from flagreg.compat import features, modules, torch_runtime
-from flagreg.compat.ops import Args
+from flagreg.compat.ops import Args, Op
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.workspaces import Workspace
 from flagreg.dispatch import training
 from flagreg.dispatch.evaluator import EnvelopeCheck
+from flagreg.dispatch.replay import tracing
 from flagreg.errors import ActivationError
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Device, Manifest
@@ -101,12 +102,20 @@ class LoadedKernel:
             return training.attention(args, self._declared.name)
         return self.run(args)
 
+    def _prepare_trace(self) -> None:
+        if not self.spec.replayable:
+            tracing.refuse()
+        for name in self.spec.workspaces:
+            tracing.hold(active.workspaces[name]._of_this_stream())
+
     def on_device(self, device: torch.device) -> AbstractContextManager[object]:
         is_current = device.index == self.host.current_device()
         return nullcontext() if is_current else self.host.device(device.index)
 
     def run(self, args: Args, **more: Tensor) -> Tensor:
         """Calls the entry point, and checks the form of its result."""
+        if tracing.is_tracing():
+            self._prepare_trace()
         count, first = len(self.interface.operands), args[0]
         options = dict(zip(self._options, args[count:], strict=True))
         device, shape = first.device, self.interface.result_shape(*args)
@@ -165,6 +174,12 @@ class Registry:
             device=manifest.device,
         )
 
+    def replayable_ops(self) -> list[Op]:
+        """The custom ops that have a kernel whose calls may be replayed."""
+        kernels = self.kernels.items()
+        names = [name for name, own in kernels if any(k.spec.replayable for k in own.values())]
+        return [operations[name] for name in names if name in operations]
+
     def enter(self) -> None:
         global active
         for workspace in self.workspaces.values():
@@ -180,3 +195,5 @@ class Registry:
 
 
 active = Registry()
+operations: dict[str, Op] = {}
+"""The custom op of each interface, once `flagreg.kernels` has defined it."""

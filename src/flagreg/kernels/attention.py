@@ -39,7 +39,7 @@ def attention(
     """
     if layout not in ("bshd", "bhsd"):
         raise ValueError(f'layout must be "bshd" or "bhsd", not {layout!r}')
-    if f"attention.{backend}" in vendored.active.trained:
+    if f"attention.{backend}" in vendored.active.trained and _is_autocasting(q.device.type):
         q, k, v = map(_autocast, (q, k, v))
     if kv_lengths is None:
         return _operation((q, k, v, causal, scale, layout), backend)
@@ -49,10 +49,14 @@ def attention(
     return _operation((q, k, v, causal, scale, layout), backend, kv_lengths)
 
 
+def _is_autocasting(kind: str) -> bool:
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
 def _autocast(tensor: Tensor) -> Tensor:
     """As PyTorch's own attention casts its operands."""
     kind, is_eligible = tensor.device.type, tensor.is_floating_point() and tensor.itemsize < 8
-    if is_eligible and kind != "meta" and torch.is_autocast_enabled(kind):
+    if is_eligible and _is_autocasting(kind):
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flagreg.aten.interfaces import Interface
 from flagreg.compat import torch_runtime
-from flagreg.compat.ops import Args
+from flagreg.compat.ops import Args, op_of
 from flagreg.dispatch import training, vendored
 from flagreg.dispatch.vendored import LoadedKernel
 from flagreg.errors import EnvelopeError
@@ -66,13 +66,14 @@ class Operation:
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"flagreg::{self.name}", self._fake, lib=_library)
         self._op = getattr(torch.ops.flagreg, self.name).default
+        vendored.operations[self.name] = op_of(self._op)
 
     def __call__(self, args: Args, backend: str | None, *more: Tensor) -> Tensor:
         if backend == BUILT_IN or (backend is None and self.name not in vendored.active.defaults):
             return self._built_in(*args, *more)
         label = f"{self.name}.{backend}"
         is_opaque = label not in vendored.active.trained or len(more) > 0
-        if torch.compiler.is_compiling() and _needs_gradient(args) and is_opaque:
+        if is_opaque and torch.compiler.is_compiling() and _needs_gradient(args):
             # The op has no derivative to trace.
             if backend is None:
                 return self._built_in(*args, *more)

@@ -14,12 +14,9 @@ class VendoredKernel(Action):
     def build(self, target: Target) -> Step:
         interface = self.entry.interface
         kernel = self.context.vendored.kernels[interface.key][self.entry.name]
-        workspaces = [self.context.vendored.workspaces[name] for name in kernel.spec.workspaces]
         convert = interface.converters[target.op.key]
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Tensor:
-            if tracing.is_tracing():
-                tracing.hold(buffer for each in workspaces for buffer in each._of_this_stream())
             converted, restore = convert(*args, **kwargs)
             result: Tensor = restore(kernel.launch(converted))
             return result
