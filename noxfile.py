@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,8 @@ OLDEST_SIMULATOR_TESTS = (
     *(f"tests/dispatch/test_{name}.py" for name in ("conditions", "fall_back", "modes")),
     "tests/repairs/test_remedies.py",
 )
+REPLAY = "tests/portable_replay.py"
+ASCEND = ("triton-ascend==3.6.0.post4", "numpy", "pybind11", "setuptools")
 NO_HARDWARE = 3  # the exit status of flagreg.verify.detect
 SIMULATED = "SIMULATOR: these tests run on the simulator, and prove nothing about hardware"
 
@@ -104,6 +107,44 @@ def oldest(session: nox.Session) -> None:
     session.run("python", "examples/train_block.py", silent=True)
     session.install("--no-compile", "triton==3.6.0")  # the oldest that Gluon attention takes
     session.run("pytest", "tests/kernels", "-k", "with_no_spills or compiles_to", *session.posargs)
+    session.notify("oldest-kernels", [])
+
+
+@nox.session(name="oldest-kernels", default=False)
+def oldest_kernels(session: nox.Session) -> None:
+    """Compile every portable kernel with Triton 3.1, and run it in that release's interpreter."""
+    launches = record_portable_launches(session)
+    folder = Path(session.virtualenv.location, "triton-3.1")
+    if not folder.exists():
+        session.install("--no-compile", "--no-deps", "--target", str(folder), "triton==3.1.0")
+    for target in ("interpreter", "sm90"):
+        replay = ["python", REPLAY, launches, target, *session.posargs]
+        session.run(*replay, env={"PYTHONPATH": str(folder)})
+
+
+@nox.session(default=False)
+def npu(session: nox.Session) -> None:
+    """Lower every portable kernel to LLVM IR with triton-ascend, which needs no NPU for that."""
+    launches = record_portable_launches(session)
+    venv = Path(session.virtualenv.location, "ascend")  # its package is called `triton` too
+    python = str(venv / "bin" / "python")
+    session.run("python", "-m", "venv", str(venv))
+    # What else it asks for is for its profiler.
+    session.run(python, "-m", "pip", "install", "--no-compile", "--no-deps", *ASCEND, silent=True)
+    # It reads the toolkit's version from this file, and needs no more of it until machine code.
+    version = venv / "toolkit" / f"{platform.machine()}-linux" / "ascend_toolkit_install.info"
+    version.parent.mkdir(parents=True, exist_ok=True)
+    version.touch()
+    replay = [python, REPLAY, launches, "Ascend910B4", "--skip=float64", *session.posargs]
+    session.run(*replay, env={"ASCEND_HOME_PATH": str(venv / "toolkit")})  # the chip has no float64
+
+
+def record_portable_launches(session: nox.Session) -> str:
+    """Makes calls that reach every portable kernel. Returns the file of their launches."""
+    install(session, "stack")
+    launches = str(Path(session.create_tmp(), "launches.pickle"))
+    session.run("python", "tests/portable_calls.py", launches)
+    return launches
 
 
 @nox.session

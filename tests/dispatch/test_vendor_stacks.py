@@ -9,7 +9,6 @@ import os
 import sys
 import tempfile
 import types
-import warnings
 from pathlib import Path
 
 import pytest
@@ -132,11 +131,8 @@ def tunes_without_timing(launched, x):
 
 def runs_vendored_kernels_or_names_the_release(launched, x):
     launched.clear()
-    result = x.lgamma()
-    if hasattr(triton, "knobs"):
-        assert launched == ["pointwise"]
-    else:
-        assert torch.equal(result.cpu(), x.cpu().lgamma())
+    x.lgamma()
+    assert launched == ["pointwise_unary"]
     half = on_device(1, 16, 2, 64).cpu().half().to("flagos")
     flagreg.linear(half[0, 0], half[0, 0], backend="split-k")
     assert launched[-1] == "dot_products"
@@ -157,11 +153,7 @@ def test_flaggems_is_routed_through_tritons_own_launcher(tmp_path):
 
     launched, path = install_driver(), Path(tmp_path, "vendor.toml")
     path.write_text(MANIFEST + exclude("mul.Tensor", when="rank = 1") + exclude("copy_"))
-    with warnings.catch_warnings(record=True) as caught:
-        flagreg.activate(path, strict=True).close()
-    said = [str(each.message) for each in caught if "vendor/portable" in str(each.message)]
-    assert len(said) == (not hasattr(triton, "knobs"))
-    assert all("needs triton 3.4 or newer" in text for text in said)
+    flagreg.activate(path, strict=True).close()
 
     flag_gems = sys.modules["flag_gems"]
     planted = {"neg_": broken, "sin_": half_done}

@@ -195,23 +195,6 @@ def test_norms_train_in_bfloat16(repair):
     assert left_the_device(act) == {"add_.Tensor"}  # batch norm counts its batches in int64
 
 
-@pytest.mark.parametrize("arch", ["sm90", "gfx950"])
-def test_every_template_compiles(repair, arch):
-    launches = {}
-    repair()
-    x = torch.randn(3, 4, 5).to(DEVICE)
-    with triton_hooks.before_each_launch(lambda m: launches.setdefault(m.get()["name"], m.get())):
-        x.fmod(0.3).cumsum(1).amax(0).sort()
-        torch.bucketize(x[:, ROWS.to(DEVICE)], x[0, 0, :1])
-        x.index_put((ROWS.to(DEVICE),), x[0], True)
-        F.conv1d(x, x)
-    assert launches.keys() == {
-        *("pointwise", "move", "reduce", "scan", "merge", "search", "accumulate", "matmul")
-    }
-    for launch in launches.values():
-        assert triton_ir.compile_for(arch, launch["function"], launch["arguments"], {}).kernel
-
-
 def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair, portable):
     """The compiler would store four low halves side by side. The interpreter cannot show that."""
     launches = []

@@ -45,7 +45,7 @@ def _store(values, at, lo, hi, mask, WORDS: tl.constexpr):
 
 @triton.jit
 def _is_less(a_lo, a_hi, b_lo, b_hi):
-    is_lower = a_lo.to(tl.uint32, bitcast=True) < b_lo.to(tl.uint32, bitcast=True)
+    is_lower = (a_lo < b_lo) ^ ((a_lo ^ b_lo) < 0)  # Ascend's compiler cannot compare uint32
     return (a_hi < b_hi) | ((a_hi == b_hi) & is_lower)
 
 

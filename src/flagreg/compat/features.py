@@ -21,10 +21,7 @@ _TORCH = Need("torch:accelerator.current_device_index", "2.7")
 
 ROUTING = (_TORCH, Need("triton.compiler:CompiledKernel.launch_metadata", "3.1"))
 SIMULATOR = (_TORCH, Need("triton.knobs:HookChain", "3.5"))
-_SHIPPED_KERNELS = {
-    "gluon_attention": (Need("triton.experimental.gluon:amd", "3.6"),),
-    "portable": (Need("triton.language.core:constexpr_type", "3.4"),),  # for tuples of constants
-}
+_SHIPPED_KERNELS = {"gluon_attention": (Need("triton.experimental.gluon:amd", "3.6"),)}
 
 
 def lacking(feature: str, needs: tuple[Need, ...]) -> str | None:

@@ -1,13 +1,11 @@
 """What a device can do with no help from flagreg."""
 
-import warnings
 from dataclasses import replace
 
-from flagreg.compat import features, ops
+from flagreg.compat import ops
 from flagreg.compat.composites import composite_key
 from flagreg.compat.ops import Op
 from flagreg.dispatch import accounting
-from flagreg.errors import FlagregWarning
 from flagreg.review.results.verify import Unaided
 from flagreg.rules.repairs import Repair
 from flagreg.rules.table import Route, RuleTable
@@ -65,12 +63,7 @@ def unaided(backend: str) -> dict[str, Unaided]:
 
 
 def without_needless_repairs(table: RuleTable, backend: str) -> RuleTable:
-    """Drops the repairs that cannot help.
-
-    Those are the kernels that need a newer Triton, and whatever would only turn a composite op
-    into other ops, as PyTorch does.
-    """
-    too_new = _kernels_too_new(table)
+    """Drops the repairs that would only turn a composite op into other ops, as PyTorch does."""
 
     def pruned(route: Route) -> Route:
         if not route.repairs:
@@ -79,7 +72,7 @@ def without_needless_repairs(table: RuleTable, backend: str) -> RuleTable:
 
         def helps(repair: Repair) -> bool:
             is_direct = repair.key == route.key and repair.remedy.name != "decompose"
-            return repair.remedy.kernel not in too_new and (is_direct or not decomposes)
+            return is_direct or not decomposes
 
         kept = {rule: tuple(filter(helps, found)) for rule, found in route.repairs.items()}
         return replace(route, repairs={rule: found for rule, found in kept.items() if found})
@@ -90,15 +83,3 @@ def without_needless_repairs(table: RuleTable, backend: str) -> RuleTable:
         routes={key: pruned(route) for key, route in table.routes.items()},
         other_routes={key: r for key, r in others.items() if r.repairs or r.vendored},
     )
-
-
-def _kernels_too_new(table: RuleTable) -> set[str]:
-    """The aten kernels that the installed Triton cannot compile. It warns of them."""
-    repairs = (found for route in table.all_routes.values() for found in route.repairs.values())
-    used = {repair.remedy.kernel for found in repairs for repair in found}
-    kernels = (kernel for kernel in table.manifest.aten_kernels if kernel.name in used)
-    reasons = {kernel.name: why for kernel in kernels if (why := features.lacking_for(kernel))}
-    for why in dict.fromkeys(reasons.values()):
-        message = f"{why}, so the calls that it would repair may leave the device"
-        warnings.warn(message, FlagregWarning, stacklevel=2)
-    return set(reasons)

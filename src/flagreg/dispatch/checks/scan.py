@@ -15,7 +15,7 @@ from flagreg.dispatch.operands import span
 MOST = 2**29
 """The most elements that one launch may span, so that its offsets fit in 32 bits."""
 
-_BLOCK, _ROW_BLOCK, _RANK = 1024, 4096, 3
+_BLOCK, _RANK = 1024, 3
 
 Dims = list[tuple[int, int]]
 """Sizes and strides, the outermost first."""
@@ -71,7 +71,7 @@ def _check_totals(
             *words.split(words.encode(total.mend, copy.dtype)),
             COUNTS=total.counts,
             WORDS=_width(copy),
-            BLOCK=_ROW_BLOCK,
+            BLOCK=_BLOCK,
         )
 
 

@@ -1,6 +1,6 @@
 """Models of defects reported on the GCU. Each acts on what a kernel does, whatever its op.
 
-They are written from the reports and from its compiler's source, and are not measurements of the hardware.
+They follow the reports and its compiler's source, and are not measurements of the hardware.
 """
 
 import os
