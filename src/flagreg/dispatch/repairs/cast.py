@@ -16,8 +16,12 @@ from flagreg.dispatch.repairs.prediction import Declined
 Casts = Mapping[torch.dtype, torch.dtype]
 
 _OPMATH: Casts = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
-# Their results depend on the dtype itself: on its spacing, its largest value or its epsilon.
-_BY_DTYPE = ("nextafter", "nan_to_num", "frexp", "rms_norm", "_fused_rms_norm")
+# Their results depend on the dtype itself: on its spacing, its largest value or its epsilon, or on
+# how it rounds a threshold.
+_BY_DTYPE = (
+    *("nextafter", "nan_to_num", "frexp", "rms_norm", "_fused_rms_norm"),
+    *("hardshrink", "hardshrink_backward", "softshrink_backward"),
+)
 
 
 def opmath(op: Op) -> Casts:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from flagreg.aten.names import family
 from flagreg.compat import ops, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Step
-from flagreg.dispatch import evaluator, recovery, signature
+from flagreg.dispatch import evaluator, recovery, scalars, signature
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.cast import cast
 from flagreg.dispatch.repairs.decompose import decompose
 from flagreg.dispatch.repairs.kernel import VendoredOp
 from flagreg.dispatch.repairs.normalise import normalise
-from flagreg.dispatch.repairs.prediction import Declined
+from flagreg.dispatch.repairs.prediction import Declined, predict
 from flagreg.dispatch.replay import tracing
 from flagreg.errors import FlagregWarning
 from flagreg.rules.repairs import Repair
@@ -73,6 +73,7 @@ class Repairer:
         self._context, self._op, self._route = context, target.op, target.route
         self._kernel, self._family = kernel, family(target.op.key)
         self._listeners = [partial(observer.repaired, target) for observer in observers]
+        self._has_wide_number = scalars.TESTS["wide-scalar"](target.op)
         self._uncompilable: dict[Repair, set[signature.Key]] = {}
         self._kernels: dict[Repair, VendoredOp] = {}
         self._tests: dict[Rule, evaluator.Test] = {}
@@ -112,6 +113,8 @@ class Repairer:
 
     def _apply(self, repair: Repair, rule: Rule, keyset: Any, call: Call) -> Any:
         remedy, op = repair.remedy, ops.op(repair.key)
+        if op is not call.op and self._has_wide_number(*call.op.unbind(call.values)):
+            predict(call.op, call.values)  # a Scalar form may refuse what its sibling would round
         if remedy.name in ("kernel", "decompose"):  # the others lead to a kernel that is checked
             call = replace(call, values=self._context.checks.sanitised(call.op, call.values))
         if remedy.name == "kernel":
