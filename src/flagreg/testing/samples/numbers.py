@@ -48,8 +48,8 @@ _AS_TENSORS = (
 # These say which function is computed, and meet no data.
 _PARAMETERS = ("p", "ord", "correction", "eps", "norm_type")
 _FLOAT_DATA = ("value", "nan", "posinf", "neginf")
-# A GPU rounds a divisor that is on the device, and the CPU does not.
-_QUOTIENTS = ("div", "divide", "floor_divide")
+# Unlike the CPU, a GPU rounds a divisor that is on the device, and checks a fill that is not.
+_DISPUTED = {("div", "device"), ("divide", "device"), ("floor_divide", "device"), ("fill", "cpu")}
 _PRODUCTS = ("kron", "vdot", "matmul", "inner", "linalg_cross")
 _SEARCHES = ("isin", "bucketize", "searchsorted")
 
@@ -87,7 +87,7 @@ def steps(call: Call) -> Iterator[tuple[str, ...]]:
             yield dtype, f"beyond-range:other={2**30}", "python-scalar:alpha=int"
     for place in operands if _is_elementwise(call) else [at for at in operands if at == "value"]:
         for kind, dtype, number in _AS_TENSORS if place == operands[-1] else _AS_TENSORS[:2]:
-            if not (number.endswith("device") and family(call.key) in _QUOTIENTS):
+            if (family(call.key), number.rpartition(",")[2]) not in _DISPUTED:
                 yield dtype, f"{kind}:{place}={number}"
 
 
