@@ -151,16 +151,17 @@ KINDS = {
 }
 
 
+def wrong(call, device):
+    try:
+        torch.testing.assert_close(call(device).cpu(), call("cpu"), atol=1e-2, rtol=1e-2)
+    except Exception as error:
+        return repr(error)
+    return None
+
+
 def check_every_kind(manifest, **options):
     """Each call gives the CPU's value under the manifest, and does not without its exclusions."""
     import flagreg
-
-    def wrong(call, device):
-        try:
-            torch.testing.assert_close(call(device).cpu(), call("cpu"), atol=1e-2, rtol=1e-2)
-        except Exception as error:
-            return repr(error)
-        return None
 
     calls = {(kind, n): call for kind, found in KINDS.items() for n, call in enumerate(found)}
     with flagreg.activate(manifest, strict=True, **options) as act:

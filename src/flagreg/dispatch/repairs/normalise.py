@@ -10,11 +10,13 @@ from torch import Tensor
 
 from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
+from flagreg.compat import ops
 from flagreg.compat.numbers import NUMBERS, WIDEST
 from flagreg.compat.ops import Kernel
 from flagreg.dispatch.operands import is_dense, is_expanded, span
 from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
+from flagreg.dispatch.repairs.prediction import predict
 from flagreg.rules.conditions import Condition
 from flagreg.rules.repairs import DIMENSIONS
 
@@ -27,6 +29,8 @@ _PROMOTING = frozenset(
     {"scalar", "mixed-devices", "mixed-dtypes", "dtypes", "all-dtypes"}
     | {"rank", "broadcasting", "mixed-shapes"}
 )
+# As comparisons do, these round a number to the common dtype. Other arithmetic does not.
+_ROUND_NUMBERS = ("fmod", "remainder", "pow")
 _SELECTORS = ("condition", "mask")
 
 
@@ -71,12 +75,12 @@ class _Plain:
         self._is_elementwise = bool(call.op.is_pointwise and self._result and data)
         self._has_dim = any(a.name in ("dim", "dims") for a in call.op.arguments)
         self._half = cast.opmath(call.op) if {"dtypes", "all-dtypes"} & {*needs} else {}
-        self._dtypes = self._promotion([value for value in data if value is not None])
+        self._dtypes = self._promotion(call, [value for value in data if value is not None])
 
     def _is_data(self, argument: Argument) -> bool:
         return not (argument.is_index or argument.name in _SELECTORS)
 
-    def _promotion(self, data: list[Any]) -> tuple[torch.dtype, ...]:
+    def _promotion(self, call: Call, data: list[Any]) -> tuple[torch.dtype, ...]:
         """The dtypes that each data operand is cast to in turn."""
         if self._result is None or _PROMOTING.isdisjoint(self._needs):
             return ()
@@ -89,13 +93,13 @@ class _Plain:
             return (result,) if accumulates and is_integer and not self._op.is_random else ()
         if family(self._op.key) in ("masked_fill", "fill"):
             data = data[:1]
-        common = _result_type(data)
-        if _is_inexact(result) and not _is_inexact(common) and not self._op.mutates:
+        common, result = _result_type(data), _unwritten_dtype(call) or result
+        if _is_inexact(result) and not _is_inexact(common):
             common = result
         has_number = any(not isinstance(value, Tensor) or value.is_cpu for value in data)
         wide = (cast.opmath(self._op) if has_number else self._half).get(common, common)
-        # A comparison rounds a number to the common dtype, and arithmetic does not.
-        return (common, wide) if result is torch.bool else (wide,)
+        is_rounded = result is torch.bool or family(self._op.key) in _ROUND_NUMBERS
+        return (common, wide) if is_rounded else (wide,)
 
     def __call__(self, argument: Argument, value: Any) -> Any:
         needs = self._needs
@@ -132,6 +136,14 @@ class _Plain:
         if any(faults.get(need) for need in self._needs):
             return tensor.clone(memory_format=torch.contiguous_format)
         return tensor
+
+
+def _unwritten_dtype(call: Call) -> torch.dtype | None:
+    """For an in-place or `out=` call, the dtype of its result before that is cast and written."""
+    for key in ops.siblings(call.op.key)[: call.op.mutates]:
+        for layout in predict(ops.op(key), results.inputs(call.op, call.values)) or ():
+            return layout.dtype if layout else None
+    return None
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
