@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import drop, write_overlay
+from support import write_overlay
 
 import flagreg
 
@@ -21,14 +21,14 @@ def patch(compiled, capacity=4096):
 
 def repairing(target, compiled, more=""):
     """The bundled manifest, with every call repaired that can be."""
-    body = drop("fast-launch") * (target.manifest == "sm90") + patch(compiled) + more
+    body = patch(compiled) + more
     activation = target.activate(f'{body}[provider]\nrepairs = "always"\n')
     return activation, cache_of(activation)
 
 
 def fast(target, capacity=4096, compiled=False, more=""):
     """With no exclusions in the way. Returns the activation, and what the patch remembers."""
-    body = drop("fast-launch") * (target.manifest == "sm90") + patch(compiled, capacity)
+    body = patch(compiled, capacity)
     path = write_overlay(target.folder, body + more, target.manifest)
     activation = flagreg.activate(path, simulate=target.simulated, strict=True)
     return activation, cache_of(activation)

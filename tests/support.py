@@ -130,11 +130,12 @@ def _parents():
 
 
 def _orphaned(path):
-    return re.sub(r'(?m)^(extends = "(?!shared/kernels)|instead = ).*', "", path.read_text())
+    text = re.sub(r'(?ms)^\[\[patch]]\nname = "fast-launch"$.*?^$', "", path.read_text())
+    return re.sub(r'(?m)^(extends = "(?!shared/kernels)|instead = ).*', "", text)
 
 
 def write_overlay(folder, body="", extends="gcu300", name="overlay.toml"):
-    """A bundled parent comes without inherited exclusions, so that an audit moves no test."""
+    """A bundled parent has no replay and no inherited exclusions, so an audit moves no test."""
     if (bundled := ROOT / "configs" / f"{extends}.toml").is_file():
         extends = str(_parents() / bundled.name)
         kernels = _parents() / "kernels.toml"

@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
-from replaying import EITHER_ROUTE, X, bits, cache_of, fast
+from replaying import EITHER_ROUTE, X, bits, cache_of, fast, patch
 from support import exclude, python
 from targets import BOTH, HARDWARE, on
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,7 +35,7 @@ from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import observe
 from flagreg.tools.verify.worker import replay_check
 
-PATCH = '[[patch]]\nname = "fast-launch"\nreason = "Speed."\n'
+PATCH = patch(compiled=True)
 
 
 def python_calls(work):
@@ -220,7 +220,7 @@ REPAIRED = {
 
 @EITHER_ROUTE
 def test_a_repair_is_replayed(simulator, tmp_path, compiled):
-    text = f'schema = 1\nextends = "gcu300"\n{PATCH}compiled = {str(compiled).lower()}\n'
+    text = f'schema = 1\nextends = "gcu300"\n{patch(compiled)}'
     (path := tmp_path / "fast.toml").write_text(text)
     with flagreg.activate(path, simulate=True, strict=True) as activation:
         cache = cache_of(activation)
@@ -246,7 +246,7 @@ def test_what_a_kernel_leaves_to_pytorch_unseen_is_not_replayed(activate, plant,
 
     hidden = ops.op("sin.default").previous("PrivateUse1")
     plant("sin", kernel)
-    activate(f"{PATCH}compiled = {str(compiled).lower()}\n", record=False)
+    activate(patch(compiled), record=False)
     with pytest.warns(flagreg.FlagregWarning, match="fell back"):  # noqa: PT031
         for values in (*torch.randn(4, 5), *torch.randn(4, 2, 5)):
             torch.testing.assert_close(values.to("flagos").sin().cpu(), values.sin())
@@ -261,7 +261,7 @@ def test_a_replay_keeps_a_kernels_assertions(activate, plant, compiled):
         return flag_gems.ops.neg(x)
 
     plant("sin", kernel)
-    body = f'{PATCH}compiled = {str(compiled).lower()}\n[provider]\non-error = "raise"\n'
+    body = f'{patch(compiled)}[provider]\non-error = "raise"\n'
     cache = cache_of(activate(body, record=False))
     good, bad, table = (
         torch.ones(3).to("flagos"),
@@ -286,7 +286,7 @@ def test_an_error_in_a_replay_falls_back_unless_an_operand_may_have_changed(
             stock(*args)
         raise error
 
-    cache = cache_of(activate(f"{PATCH}compiled = {str(compiled).lower()}\n", record=False))
+    cache = cache_of(activate(patch(compiled), record=False))
     x, table = X.to("flagos"), cache.compiled or cache.ops
     x.neg(), x.neg(), x.abs(), x.abs(), x.neg_(), x.neg_()
     stock, error, is_late = Interpreter.launch, ZeroDivisionError, False

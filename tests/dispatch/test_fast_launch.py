@@ -10,9 +10,10 @@ from functools import partial
 
 import pytest
 import torch
-from replaying import CALLS, EITHER_ROUTE, X, bits, cache_of, fast, replays_like_stock
+from replaying import CALLS, EITHER_ROUTE, X, bits, cache_of, fast, patch, replays_like_stock
 from targets import BOTH, SIMULATED, on
 
+import flagreg
 from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import Outcome, observe
@@ -35,9 +36,9 @@ def test_a_trace_gives_the_stock_paths_bits(target, compiled):
 def test_a_matrix_product_has_a_trace(target, compiled):
     from triton.runtime import Autotuner
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as changed:
         # Hopper's takes descriptors, and has 200 configurations. No program has this shape.
-        patch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[:1])
+        changed.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[:1])
         activation, cache = fast(target, compiled=compiled)
         with activation:
             assert replays_like_stock(cache, torch.mm, lambda: target.put(*torch.randn(2, 24, 24)))
@@ -304,3 +305,12 @@ def test_an_integer_does_not_get_the_kernel_that_was_compiled_for_a_bool(target,
     with activation:
         for number in (True, 10, 3, False, 1) * 3:
             assert bits(x * number) == bits(values * number)
+
+
+def test_an_overlays_patch_replaces_the_one_that_it_inherits(simulator, tmp_path):
+    (path := tmp_path / "own.toml").write_text(f'schema = 1\nextends = "gcu300"\n{patch(True)}')
+    for manifest, compiled in (("gcu300", False), (path, True)):
+        with flagreg.activate(manifest, simulate=True, strict=True) as activation:
+            actions = [name for name, _ in activation._installation.actions]
+            assert actions.count("fast-launch") == 1
+            assert bool(cache_of(activation).compiled) == compiled

@@ -307,7 +307,7 @@ def test_sm90_routes_a_captured_model(target):
 
 @on(*BOTH)
 def test_the_compiled_route_replays_a_routed_call_with_each_streams_workspace(target):
-    patch = '[[patch]]\nname = "fast-launch"\nreason = "Speed."\n' * (target.manifest != "sm90")
+    patch = '[[patch]]\nname = "fast-launch"\nreason = "Speed."\ncompiled = true\n'
     with target.activate(ROUTE + patch) as activation:
         route, workspace = (
             activation._installation.replay_cache.compiled,

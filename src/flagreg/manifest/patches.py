@@ -129,7 +129,10 @@ class FastLaunch(ActionPatch):
     name: Literal["fast-launch"]
     is_stock: ClassVar[bool] = False
     capacity: StrictInt = Field(4096, gt=0, description="The call signatures that it remembers.")
-    compiled: StrictBool = Field(True, description="Whether to route and replay in C++.")
+    compiled: StrictBool = Field(
+        True,
+        description="Whether to route and replay in C++. The simulator does only if it is set.",
+    )
 
     @property
     def effect(self) -> str:

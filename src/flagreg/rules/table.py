@@ -182,7 +182,14 @@ class RuleTable:
 
 def applicable_patches(manifest: Manifest, versions: dict[str, str]) -> tuple[Entry[Patch], ...]:
     found = installed.versions_for(manifest.patches, versions)
-    return tuple(entry for entry in manifest.patches if not entry.spec.versions.mismatch(found))
+    return _in_force(e for e in manifest.patches if not e.spec.versions.mismatch(found))
+
+
+def _in_force(patches: Iterable[Entry[Patch]]) -> tuple[Entry[Patch], ...]:
+    """There is one cache of traces, so an overlay's `fast-launch` replaces the one it inherits."""
+    given = list(patches)
+    replaced = [entry for entry in given if entry.spec.name == "fast-launch"][:-1]
+    return tuple(entry for entry in given if entry not in replaced)
 
 
 def build_table(
@@ -235,7 +242,7 @@ def _build(
     implied: tuple[ExclusionRule, ...] = (),
 ) -> RuleTable:
     lapsed = {e: why for e in manifest.entries if (why := e.spec.versions.mismatch(versions))}
-    patches = tuple(entry for entry in manifest.patches if entry not in lapsed)
+    patches = _in_force(entry for entry in manifest.patches if entry not in lapsed)
     rows = inventory.table(manifest.provider.backend)
 
     excluding: dict[str, list[ExclusionRule]] = {key: [] for key in rows}

@@ -17,9 +17,11 @@ class FastLaunch(Action):
 
     def install(self, changes: Changes) -> None:
         triton_launch.require_support()
-        capacity = self.entry.spec.capacity
+        capacity, compiles = self.entry.spec.capacity, self.entry.spec.compiled
+        if "compiled" not in self.entry.spec.model_fields_set:
+            compiles = not self.accelerator.is_simulated  # an interpreter would not repay the build
         device, capturing = self.accelerator.device.name, self.accelerator.is_capturing
-        self.cache = ReplayCache(device, capacity, capturing, compiles=self.entry.spec.compiled)
+        self.cache = ReplayCache(device, capacity, capturing, compiles=compiles)
         self.accelerator.provider.prepare_replay(changes, capacity)
         changes.on_undo(self.cache.clear)
         tuners.on_new_epoch.append(self.cache.clear)

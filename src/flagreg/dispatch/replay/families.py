@@ -14,6 +14,8 @@ MOST_TRACES = 32
 """For one family. `route/route.cpp` has the same limit."""
 
 _FIRST_WAIT = 4
+_HITS_PER_ATTEMPT = 256
+"""So many earn another dry run, once a family has had as many as it keeps traces."""
 
 
 @dataclass(slots=True)
@@ -58,7 +60,7 @@ class Family:
     def _has_paid(self) -> bool:
         """Whether the last dry run's trace has been used, so that the next need not wait."""
         is_used = self.hits_before is not None and self.hits > self.hits_before
-        return is_used and self.attempts < MOST_TRACES
+        return is_used and self.attempts < MOST_TRACES + self.hits // _HITS_PER_ATTEMPT
 
 
 class Families:

@@ -146,7 +146,8 @@ class TrialRunner:
             if observer.replay_cache and is_served and len(outcomes) == 1:
                 again = Observation(seen.key, seen.mode)
                 attempt = partial(self._outcomes, sample, call, native, again, replaying=True)
-                if not (sample.enlargement or "long" in sample.kinds):
+                is_slow = sample.enlargement or "long" in sample.kinds
+                if not (is_slow or (sample.kinds and observer.accelerator.is_simulated)):
                     replay = replay_check.check(
                         observer.replay_cache, call, lambda: attempt()[0], outcomes[0]
                     )
