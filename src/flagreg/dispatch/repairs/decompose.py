@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
 from flagreg.compat import decompositions
+from flagreg.dispatch import scalars
 from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import Declined
@@ -24,6 +26,8 @@ def decompose(call: Call) -> Any:
         raise Declined("Triton has no complex dtype, so each part would be diverted")
     if op.key.startswith("native_") and "input" in call.values and not call.values["input"].numel():
         raise Declined("a norm's kernel and its decomposition differ on an empty input")
+    if family(op.key) == "isin" and _has_to_round(call):
+        raise Declined("the decomposition does not round the two sides as the kernel does")
     device, widened = call.device, cast.casting(cast.opmath(op))
 
     def rewrite(argument: Argument, value: Any) -> Any:
@@ -36,6 +40,11 @@ def decompose(call: Call) -> Any:
         return result
 
     return _with_shaped_statistics(call).rewritten(rewrite, run)
+
+
+def _has_to_round(call: Call) -> bool:
+    is_mixed = len({tensor.dtype for tensor in results.operands(call.values)}) > 1
+    return is_mixed or scalars.TESTS["inexact-scalar"](call.op)(*call.op.unbind(call.values))
 
 
 def _with_shaped_statistics(call: Call) -> Call:
