@@ -6,10 +6,11 @@ import re
 import sys
 
 import pytest
+import sdpa
 import torch
 import torch.nn.functional as F
 from attending import gluon, is_right, operands, reference, strided, vendored_module
-from replaying import repairing
+from replaying import EITHER_ROUTE, repairing
 from support import ROOT, execute
 from targets import BOTH, HARDWARE, SIMULATED, decibels, on
 
@@ -574,7 +575,7 @@ def test_a_growing_cache_is_replayed(target, backend):
     q, k, v = (x.transpose(1, 2) for x in operands(Sq=1, Skv=60))
     seen = torch.arange(60) > 4 * (backend == "aten") - 1
     activation, cache = repairing(target, compiled=True)
-    with activation:
+    with activation, torch.inference_mode():
         for keys in range(35, 47):
             cpu = [x.contiguous() for x in (q, k[:, :, :keys], v[:, :, :keys], seen[None, :keys])]
             *tensors, mask = target.put(*cpu)
@@ -586,3 +587,15 @@ def test_a_growing_cache_is_replayed(target, backend):
             reached_python = cache.compiled.counts()["questions"] > before
             assert is_right(result, q, *(x[:, :, seen[:keys]] for x in cpu[1:3]), layout="bhsd")
     assert not reached_python
+
+
+@on(*BOTH)
+@EITHER_ROUTE
+def test_a_training_call_of_tiled_attention_is_replayed(target, compiled):
+    activation, cache = repairing(target, compiled)
+    with activation:
+        for _ in range(3):
+            before = (cache.compiled or cache.ops).replays
+            tensors = sdpa.operands(B=1, H=1, dtype=torch.float16)
+            sdpa.compare(target.device, *tensors, torch.randn(37, 50), learns=True)
+        assert (cache.compiled or cache.ops).replays == before + 3  # two forwards, a backward

@@ -12,7 +12,7 @@ from flagreg.compat.changes import Changes
 from flagreg.device import patches, warm_cache
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.patches import tuning
-from flagreg.dispatch import accounting, actions, borrowed, device_numbers, native
+from flagreg.dispatch import accounting, actions, borrowed, device_numbers, native, vendored
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.checks import Checks, reporting
@@ -215,16 +215,21 @@ class Installation:
                 wanted[op.key] = [router.without_rules(op)]
         wanted |= {op.key: [router.reporting(op, r) for r in wanted[op.key]] for op in reading}
         self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
-        self._add("aten", [(ops.op(key), found) for key, found in wanted.items()])
-        own = self._vendored.replayable_ops()
-        self._add("flagreg", [(op, list(router.replaying(op))) for op in own])
+        self._add([(ops.op(key), found) for key, found in wanted.items()])
+        if replay:
+            # Only the compiled route tells streams apart, as a workspace needs.
+            custom = self._vendored.replayable_ops() if replay.compiled else []
+            custom += vendored.custom_ops(self.table)
+            self._add([(op, list(router.replaying(op, run))) for op, run in custom])
 
-    def _add(self, namespace: str, wanted: list[tuple[ops.Op, list[Registration]]]) -> None:
-        registrations = registration.Registrations(namespace)
-        self._unregister.callback(registrations.close)
+    def _add(self, wanted: list[tuple[ops.Op, list[Registration]]]) -> None:
+        by_namespace: dict[str, registration.Registrations] = {}
         for op, found in wanted:
+            if (name := op.overload.namespace) not in by_namespace:
+                by_namespace[name] = registration.Registrations(name)
+                self._unregister.callback(by_namespace[name].close)
             for at, kernel, with_keyset, route in found:
-                registrations.add(op, at, kernel, with_keyset=with_keyset, route=route)
+                by_namespace[name].add(op, at, kernel, with_keyset=with_keyset, route=route)
 
     def _build_table(self, left_out: set[str], lent: frozenset[str]) -> RuleTable:
         backend, inventory = self.accelerator.device.dispatch_key, self._inventory

@@ -122,15 +122,18 @@ class Router:
         kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
         return Registration(backend, kernel, route=front)
 
-    def replaying(self, op: Op) -> Iterator[Registration]:
-        """Puts the compiled route in front of one of flagreg's own ops, such as `attention`."""
-        if not (self.replay and self.replay.compiled):
-            return  # only it tells streams apart, as a workspace needs
+    def replaying(self, op: Op, function: Kernel) -> Iterator[Registration]:
+        """Gives a custom op's calls straight to its function and replays them, unless watched."""
         backend = self.context.accelerator.device.dispatch_key
+        compiled = self.replay and self.replay.compiled
+
+        def plain(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+            return function(*args, **kwargs)
+
         for key in (backend, f"Autograd{backend}"):
-            step = self._replayed_unless_watched(op, op.previous(key), self.replay)
+            step = self._replayed_unless_watched(op, plain, op.previous(key))
             kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
-            yield Registration(key, kernel, route=self.replay.compiled.route(op, key, step, True))
+            yield Registration(key, kernel, route=compiled and compiled.route(op, key, step, True))
 
     def reporting(self, op: Op, found: Registration) -> Registration:
         """Makes a call that reads the device raise the bad value that a kernel has noted."""
@@ -209,7 +212,7 @@ class Router:
         is_replayable = kernel and kernel.spec.replayable and not kernel.interface.routes_gradients
         # Attention is tagged as random. Its kernel draws through an op, which a trace refuses.
         if rule in target.route.repairs and self._repairs_gradients(target.route):
-            return self._replayed_unless_watched(op, step, self.replay)
+            return self._replayed_unless_watched(op, step, step)
         if is_replayable or (rule in target.route.repairs and not op.is_random):
             return self.replay.wrap(op, step)
         is_stock = not (self._has_repaired_form(op) or device_numbers.is_affected(op))
@@ -228,10 +231,11 @@ class Router:
         kernels = self.context.aten_kernels
         return bool(found) and all(name and kernels[name].spec.differentiable for name in found)
 
-    def _replayed_unless_watched(self, op: Op, step: Step, replay: ReplayCache) -> Step:
+    def _replayed_unless_watched(self, op: Op, plain: Step, watched: Step) -> Step:
         """A replay would hide a call from autograd and from modes."""
+        assert self.replay is not None
         backend, operands = self.context.accelerator.device.dispatch_key, finder(op.arguments)
-        steps = replay.wrap(op, step), replay.left_to_python(op, step)
+        steps = self.replay.wrap(op, plain), self.replay.left_to_python(op, watched)
 
         def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             is_watched = torch_runtime.is_watched(backend, keyset, operands(args, kwargs))

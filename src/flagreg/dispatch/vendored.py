@@ -15,7 +15,7 @@ from torch import Tensor
 
 from flagreg.aten.interfaces import ATTENTION, INTERFACES
 from flagreg.compat import features, modules, torch_runtime
-from flagreg.compat.ops import Args, Op
+from flagreg.compat.ops import Args, Op, op_of
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.workspaces import Workspace
 from flagreg.dispatch import training
@@ -26,6 +26,10 @@ from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Device, Manifest
 from flagreg.provenance.location import Located, locate
 from flagreg.rules import envelope
+from flagreg.rules.table import RuleTable
+
+CustomOp = tuple[Op, Callable[..., Any]]
+"""An op outside aten, and the function that computes it."""
 
 
 def load(entry: str, located: Located | None) -> Any:
@@ -37,6 +41,16 @@ def load(entry: str, located: Located | None) -> Any:
     package.__path__ = [str(vendor)]
     sys.modules.setdefault(package.__name__, package)
     return getattr(importlib.import_module(f"{package.__name__}.{module}"), name)
+
+
+def custom_ops(table: RuleTable) -> list[CustomOp]:
+    """The ops that the differentiable kernels in use name as theirs, if they may be replayed."""
+    repairs = (found for route in table.all_routes.values() for found in route.repairs.values())
+    used = {repair.remedy.kernel for found in repairs for repair in found}
+    kernels = [k for k in table.manifest.aten_kernels if k.name in used and k.spec.differentiable]
+    entries = (load(k.spec.entry, locate(k)) for k in kernels if k.spec.replayable)
+    named = (pair for entry in entries for pair in getattr(entry, "custom_ops", {}).items())
+    return [(op_of(overload), function) for overload, function in named]
 
 
 class LoadedKernel:
@@ -174,7 +188,7 @@ class Registry:
             device=manifest.device,
         )
 
-    def replayable_ops(self) -> list[Op]:
+    def replayable_ops(self) -> list[CustomOp]:
         """The custom ops that have a kernel whose calls may be replayed."""
         kernels = self.kernels.items()
         names = [name for name, own in kernels if any(k.spec.replayable for k in own.values())]
@@ -195,5 +209,5 @@ class Registry:
 
 
 active = Registry()
-operations: dict[str, Op] = {}
+operations: dict[str, CustomOp] = {}
 """The custom op of each interface, once `flagreg.kernels` has defined it."""

@@ -66,7 +66,7 @@ class Operation:
         _library.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"flagreg::{self.name}", self._fake, lib=_library)
         self._op = getattr(torch.ops.flagreg, self.name).default
-        vendored.operations[self.name] = op_of(self._op)
+        vendored.operations[self.name] = op_of(self._op), self._run
 
     def __call__(self, args: Args, backend: str | None, *more: Tensor) -> Tensor:
         if backend == BUILT_IN or (backend is None and self.name not in vendored.active.defaults):

@@ -48,7 +48,7 @@ class VendoredOp:
         op, device, values = self.op, call.device, call.values
         if op is not call.op:
             values = results.inputs(call.op, values)
-        if not self._takes(*op.unbind(values)):
+        if self._declared.spec.envelope and not self._takes(*op.unbind(values)):
             raise Declined("it is outside the kernel's envelope")
         if self._declared.spec.differentiable:
             return self._run_differentiable(call)
@@ -85,8 +85,7 @@ class VendoredOp:
         is_watched = torch_runtime.is_watched(backend, call.keyset, operands)
         if is_watched and torch_runtime.knows_only_aten(operands):
             raise Declined("a transform or a subclass has no rule for the kernel's ops")
-        args, kwargs = self.op.unbind(self.op.with_defaults(call.values))
-        return self._call(call.device, args, kwargs | {"is_watched": is_watched})
+        return self._call(call.device, (), call.values | {"is_watched": is_watched})
 
     def _call(self, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
         try:
