@@ -15,10 +15,11 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from common import device_times, machine, spread, triton_kernels
+from common import device_times, machine, spread
 from full_size_steps import STEPS, TRANSFORMERS, Step
 from torch import Tensor
 
@@ -75,8 +76,7 @@ def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) ->
             seconds, peak = time_and_memory(step)
             # Launches stay slower once the profiler has run, so all timing comes before it.
             kernels = device_times(step)
-            with triton_kernels() as on_triton:
-                results = [each.clone() for each in step()]
+            results = [each.clone() for each in step()]
         native_kernels = device_times(step)
         del step
         exact = STEPS[name](torch.float32)()
@@ -86,6 +86,7 @@ def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) ->
 
         # Copies between the host and the device are no kernels, on any chip.
         kernels = {k: t for k, t in kernels.items() if "HtoD" not in k and "DtoH" not in k}
+        on_triton = {path.stem for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")}
         others = {k: t for k, t in kernels.items() if k not in on_triton}
         share, ratio = 1 - sum(others.values()) / sum(kernels.values()), seconds / native_seconds
         times = f"{native_seconds * 1e3:.1f}", f"{seconds * 1e3:.1f}", f"{ratio:.2f}x"

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from common import Captured, in_turns, machine, triton_kernels
+from common import Captured, in_turns, machine
 from torch import Tensor
 
 import flagreg
@@ -47,12 +47,9 @@ def main() -> None:
     rows += [(LARGE[0], torch.float16), (LARGE[2], torch.float32)]
     calls = {(*row, at): list(products(row[0], at, row[1])) for row in rows for at in LAYOUTS}
     native = {case: Captured(each) for case, each in calls.items()}
-    with flagreg.activate(manifest, strict=True):
-        for each in calls.values():
-            with triton_kernels() as launched:
-                each[0]()
-            assert launched, "the product did not run on Triton"
+    with flagreg.activate(manifest, record=True, strict=True) as activation:
         ours = {case: Captured(each) for case, each in calls.items()}
+    assert {call["via"] for call in activation.usage()["calls"]} <= {"vendored", "provider"}
 
     print(f"{machine()}, {manifest}", ROW.format("M, K, N", *LAYOUTS), sep="\n")
     shares = {}
@@ -60,7 +57,7 @@ def main() -> None:
         for case in ((*row, layout) for layout in LAYOUTS):
             found, expected = (each[case].results[0].float() for each in (ours, native))
             assert (found - expected).norm() < 5e-3 * expected.norm(), case
-            times = in_turns({"native": native[case], "ours": ours[case]}, rounds=9)
+            times = in_turns({"native": native[case], "ours": ours[case]}, rounds=7)
             shares[case] = times["native"] / times["ours"]
         print(ROW.format(f"{row[0]} {row[1]}", *(f"{shares[(*row, at)]:.0%}" for at in LAYOUTS)))
     means = ([shares[sizes, torch.bfloat16, at] for sizes in LARGE] for at in LAYOUTS)

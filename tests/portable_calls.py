@@ -124,6 +124,7 @@ TEMPLATES = {
         *(x[0].T.contiguous(), x),
     ),
     "group norm": lambda x: with_gradients(lambda x, w: F.group_norm(x, 2, w, w), x, x[0, 0, :4]),
+    "weight norm": lambda x: with_gradients(torch._weight_norm, x, x[:, :1, :1].contiguous()),
     "convolution": lambda x: with_gradients(partial(F.conv1d, padding=1), x, x[..., :3]),
     "depthwise": lambda x: with_gradients(partial(F.conv1d, groups=4), x, x[0, :, None, :3]),
     "lists": lambda x: [

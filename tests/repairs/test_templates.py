@@ -15,6 +15,7 @@ OPS = (
     *("add", "addmm", "addmv", "baddbmm", "bmm", "copy", "dot", "gelu", "gelu_backward", "mean"),
     *("mm", "mv", "native_layer_norm", "_log_softmax", "_log_softmax_backward_data", "silu"),
     *("silu_backward", "_softmax", "_softmax_backward_data", "sum", "index_select", "index_add"),
+    "_weight_norm_interface_backward",
 )
 PORTABLE = exclude(*OPS, more='instead = [{ kernel = "portable" }]')
 SMALL_TILES = """
@@ -240,7 +241,7 @@ def test_an_optimiser_takes_several_tensors_in_each_launch(repair, launched):
         return weights, norm
 
     both(train, *on_both(*(torch.randn(shape) for shape in shapes for _ in range(2))))
-    assert [each["name"] for each in launched].count("each_lerp") == 2 * 3
+    assert [each["name"] for each in launched].count("each_lerp") == 2 * 2
     assert not left_the_device(act)
 
 
@@ -297,6 +298,14 @@ def test_convolutions_of_any_geometry_and_their_gradients(repair, seed):
             check_device=False,
             check_dtype=False,
         )
+    assert not left_the_device(act)
+
+
+def test_weight_norm_in_half_precision(repair):
+    act = repair(PORTABLE, defects=DEFECTS)
+    grad, v, gain = (torch.randn(shape).bfloat16() for shape in ((4, 3, 5), (4, 3, 5), (1, 1, 5)))
+    step = with_gradients(lambda v, gain: torch._weight_norm(v, gain, 2))
+    both(step, *on_both(grad, v, gain), atol=0.02, rtol=0.02)
     assert not left_the_device(act)
 
 

@@ -103,6 +103,8 @@ def _corrected(op: Op, values: Kwargs, layouts: list[Layout | None]) -> list[Lay
         layouts[0] = layouts[0]._replace(dtype=promoted)
     if op.key == "native_group_norm.default" and values["weight"] is not None:
         layouts[1:] = [x and x._replace(dtype=values["weight"].dtype) for x in layouts[1:]]
+    if op.key == "_weight_norm_interface.default" and layouts[1]:
+        layouts[1] = layouts[1]._replace(dtype=torch.promote_types(layouts[1].dtype, torch.float32))
     if op.key == "log_sigmoid_forward.default" and layouts[1] and values["self"].is_cuda:
         layouts[1] = Layout(torch.Size([0]), (1,), layouts[1].dtype)
     operands = (values.get(name) for name in ("self", "input", "weight"))

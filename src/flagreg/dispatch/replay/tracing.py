@@ -80,14 +80,15 @@ def _launches() -> int | None:
 
 
 def launching(kernel: Step) -> Step:
-    """Refuses a trace in which a kernel was not seen to launch anything.
+    """Refuses a trace in which a kernel was not seen to launch anything, and had something to do.
 
     It may have called PyTorch's own kernel, or a vendor's Triton may launch in another way.
     """
 
     def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         before, result = _launches(), kernel(keyset, args, kwargs)
-        if before is not None and before == _launches():
+        is_empty = isinstance(result, Tensor) and result.numel() == 0
+        if before is not None and before == _launches() and not is_empty:
             refuse()
         return result
 
