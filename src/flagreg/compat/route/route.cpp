@@ -35,8 +35,10 @@ struct Decisions {
   py::object current_device, eager_stream;
 
   // They are apart so that signatures which never repeat cannot push the traces out.
-  Table<SharedTrace> traces;  // null for a call that only Python can make
-  Table<bool> diverted, seen;
+  Table<SharedTrace> traces;
+  Table<bool> diverted;
+  // By the signature's hash alone. A collision costs only time, and a list's signature is long.
+  Table<bool> seen, left_to_python;
   Table<std::shared_ptr<const Family>> families;
   std::atomic<int64_t> pauses = 0, generation = 0, replays = 0, questions = 0;
 
@@ -45,6 +47,7 @@ struct Decisions {
     traces.clear();
     diverted.clear();
     seen.clear();
+    left_to_python.clear();
     families.clear();
   }
 
@@ -147,7 +150,6 @@ class Route {
     if (!call.describe(arguments, has_numbers_)) return ask(nullptr, keys, stack);
 
     if (auto trace = decisions_.traces.find(call.whole())) {
-      if (!*trace) return ask(nullptr, keys, stack);
       return replay(**trace, (*trace)->program.constants(), call, keys, stack);
     }
     if (auto family = decisions_.families.find(call.family())) {
@@ -161,6 +163,7 @@ class Route {
     if (decisions_.diverted.find(call.without_floats()) || decisions_.diverted.find(call.whole())) {
       return divert(keys, stack);
     }
+    if (decisions_.left_to_python.find(hash(call.whole()))) return ask(nullptr, keys, stack);
     ++decisions_.questions;
     Question asked{decisions_, op_, key_, tag_, decisions_.generation, call, device};
     ask(&asked, keys, stack);
@@ -252,7 +255,8 @@ Launch launch(py::handle step, Program& program) {
   field("places", to.places);
   to.grid = program.slots(packed.attr("grid"));
   for (auto each : packed.attr("addresses")) {
-    auto [place, tensor, offset, is_map] = each.cast<std::tuple<size_t, size_t, py::object, bool>>();
+    auto [place, tensor, offset, is_map] =
+        each.cast<std::tuple<size_t, size_t, py::object, bool>>();
     to.addresses.push_back({place, tensor, program.slot(offset), is_map});
   }
   for (auto each : packed.attr("numbers")) {
@@ -328,8 +332,9 @@ PYBIND11_MODULE(flagreg_route, module) {
   module.def("take", [](int64_t tag) -> std::optional<bool> {
     if (!question || question->tag != tag || std::exchange(question->is_taken, true)) return {};
     if (question->error) throw *question->error;
-    if (question->decisions.seen.find(question->signature.whole())) return true;
-    question->answer(&Decisions::seen, question->signature.whole(), true);
+    auto digest = hash(question->signature.whole());
+    if (question->decisions.seen.find(digest)) return true;
+    question->answer(&Decisions::seen, digest, true);
     return false;
   });
   module.def("family", [] {
@@ -345,10 +350,15 @@ PYBIND11_MODULE(flagreg_route, module) {
   });
   module.def("divert", [](bool for_any_float) {
     const auto& call = question->signature;
-    question->answer(&Decisions::diverted, for_any_float ? call.without_floats() : call.whole(), true);
+    auto words = for_any_float ? call.without_floats() : call.whole();
+    question->answer(&Decisions::diverted, words, true);
   });
-  module.def("keep", [](py::handle trace) {
-    question->answer(&Decisions::traces, question->signature.whole(), converted(trace, *question));
+  module.def("keep", [](py::handle source) {
+    auto words = question->signature.whole();
+    if (auto trace = converted(source, *question)) {
+      return question->answer(&Decisions::traces, words, trace);
+    }
+    question->answer(&Decisions::left_to_python, hash(words), true);
   });
   module.def("divert_family", [](py::handle guards) {
     question->add_to_family(std::make_shared<const Trace>(Trace{Program(guards)}));

@@ -8,7 +8,7 @@
 
 namespace flagreg {
 
-inline uint64_t hash(Words key) {
+inline int64_t hash(Words key) {
   uint64_t digest = 0;
   for (uint64_t word : key) digest = ((digest << 23 | digest >> 41) ^ word) * 0x9e3779b97f4a7c15;
   return digest;

@@ -201,7 +201,8 @@ struct Trace {
   size_t harmless;
   std::vector<Value> results;
 
-  // Replaces a call's arguments, which are on top of the stack, with its results. `done` counts steps.
+  // Replaces a call's arguments, which are on top of the stack, with its results.
+  // `done` counts the steps that have run.
   void replay(const Backend& backend, const Signature& call, Words registers, size_t arguments,
               c10::Stack& stack, size_t& done) const {
     // These had all run by the time that the tracer saw a call.
