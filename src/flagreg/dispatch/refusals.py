@@ -92,9 +92,9 @@ def run_on_meta(op: Op, args: Args, kwargs: Kwargs) -> Any:
             )
         return torch.device("meta") if isinstance(value, torch.device) else value
 
-    with torch_runtime.outside_modes():
+    with on_meta(op) if tracing.is_dry() else torch_runtime.outside_modes():
         args, kwargs = torch_runtime.tree_map(without_data, (args, kwargs))
-        return on_meta(op, args, kwargs) if tracing.is_dry() else op.dispatch(*args, **kwargs)
+        return op.dispatch(*args, **kwargs)
 
 
 def needs_values(error: Exception) -> bool:

@@ -111,7 +111,7 @@ class Signature {
   bool describe_number(const c10::TensorImpl& number) {
     add(kNumber);
     auto read = [&](auto zero) { return *static_cast<const decltype(zero)*>(number.data()); };
-    switch (number.dtype().toScalarType()) {
+    switch (c10::typeMetaToScalarType(number.dtype())) {
       case c10::kDouble: return describe(c10::IValue(read(0.0)));
       case c10::kLong: return describe(c10::IValue(read(int64_t(0))));
       case c10::kBool: return describe(c10::IValue(read(false)));
@@ -134,7 +134,7 @@ class Signature {
   // Whether it is strided memory and no more: no subclass, transform's wrapper or dual number.
   static bool is_plain(const at::Tensor& tensor) {
     using Key = c10::DispatchKey;
-    static const auto usual =
+    static auto usual =  // torch 2.7 cannot read a const one
         c10::DispatchKeySet({Key::Dense, Key::AutogradFunctionality, Key::ADInplaceOrView,
                              Key::Conjugate, Key::Negative}) |
         c10::autocast_dispatch_keyset;

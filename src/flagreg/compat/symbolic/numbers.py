@@ -240,6 +240,9 @@ class _Node:
     def maybe_as_int(self) -> Any:
         return value_of(self.term) if self.is_constant() else None
 
+    def expect_size(self, *where: object) -> bool:
+        return bool(wrap(self.term) >= 0)
+
     def has_hint(self) -> bool:
         return True
 
@@ -254,7 +257,7 @@ class _Node:
 
     wrap_int = wrap_float = wrap_bool = of
     is_int, is_float, is_bool = map(partial(partialmethod, _has_type), (int, float, bool))
-    int_ = bool_ = guard_int = guard_float = guard_bool = expect_true = expect_size = _pinned
+    int_ = bool_ = guard_int = guard_float = guard_bool = expect_true = _pinned
     guard_size_oblivious = guard_or_false = guard_or_true = statically_known_true = _pinned
     _graph_repr = str
 

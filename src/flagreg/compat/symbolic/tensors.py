@@ -1,6 +1,7 @@
 """Tensors with symbolic sizes and no memory, which claim to be on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,11 +42,15 @@ def is_device_query(overload: Any) -> bool:
     return overload is torch.ops.prim.device.default
 
 
-def on_meta(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Runs an op on `meta` tensors. Many of torch's C++ kernels refuse or pin symbolic sizes."""
+@contextmanager
+def on_meta(op: Op) -> Iterator[None]:
+    """For a block that runs an op on `meta` tensors.
+
+    Many of torch's C++ kernels refuse or pin symbolic sizes, so it prefers those in Python.
+    """
     try:
         with outside_modes(), enable_python_dispatcher():
-            return op.dispatch(*args, **kwargs)
+            yield
     except Exception as error:
         raise Unsupported(f"{op.key} has no symbolic meta kernel: {error}") from error
 
@@ -106,7 +111,8 @@ class Standins:
                 raise Unsupported(f"{op.key} reads a tensor on the host")
             args, options = _mapped(pinned, (args, (*kwargs.values(),)))
             return op.dispatch(*args, **dict(zip(kwargs, options, strict=True)))
-        result = on_meta(op, twins, dict(zip(kwargs, options, strict=True)))
+        with on_meta(op):
+            result = op.dispatch(*twins, **dict(zip(kwargs, options, strict=True)))
         if device.type == "meta":
             return result
         device = current if device == torch.device(current.type) else device
