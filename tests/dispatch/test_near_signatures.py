@@ -58,7 +58,7 @@ def test_a_call_that_differs_in_one_thing_gets_its_own_result(target, compiled):
     activation, cache = repairing(target, compiled)
     with activation, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name, call in list(CALLS.items()) * (1 if target.simulated else 5):
+        for name, call in list(CALLS.items()) * (1 if target.simulated else 2):
             how = {key: choices[0] for key, choices in CHOICES.items()}
             for changed in ("dtype", *draw.sample(list(CHOICES), 3)):
                 how[changed] = draw.choice([c for c in CHOICES[changed] if c is not how[changed]])

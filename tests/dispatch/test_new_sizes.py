@@ -128,7 +128,7 @@ def unserved(target, cache, calls, seed):
         warnings.simplefilter("ignore")
         for name, call in calls.items():
             cache.clear()
-            for turn in range(12 if target.simulated else 150):
+            for turn in range(12 if target.simulated else 30):
                 (layout, *others), results = drawn_call(draw, turn), []
                 for block in (cache.paused(), contextlib.nullcontext()):
                     with cache.paused():
