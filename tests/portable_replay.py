@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 MOST_SECONDS = 300
 NOT_INTERPRETED = "^large|^gcu300"
 """The launches that were never run, and those that call libdevice, which the interpreter lacks."""
-NO_TOOLKIT = "Cannot find bisheng under $PATH"
+NO_TOOLKIT = "path of the BiSheng compiler.*Failed to compile BiShengLIR to binary"
 """How triton-ascend ends when all is lowered to LLVM IR. Only CANN makes machine code of that."""
 
 
@@ -88,6 +88,7 @@ def complete_interpreter():
         return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
     def patch_language(function):
+        function.__globals__.setdefault("tl", tl)
         patch(function)
         function.__globals__["range"] = lambda *ends: (scalar(n, tl.int32) for n in range(*ends))
 
@@ -131,7 +132,7 @@ def passes(target, launch):
     try:
         interpret(launch) if target == "interpreter" else compile_for(target, launch)
     except Exception as error:
-        if NO_TOOLKIT in str(error):
+        if re.search(NO_TOOLKIT, str(error), re.DOTALL):
             os._exit(0)
         while error:  # Triton gives a line of source for each level of calls
             print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)

@@ -302,3 +302,15 @@ def test_hw_tests_can_require_hardware(tmp_path):
     result = hw_tests(tmp_path, "gcu300", "--require-hardware")
     assert result.returncode == 1
     assert "there is no accelerator: gcu300: the Triton plugin is not" in result.stderr
+
+
+@pytest.mark.long
+def test_the_scan_names_what_the_compiler_lacks(overlay, bare, tmp_path):
+    device = '[device]\nlibdevice = ["erf"]\ncompiler-cannot = ["64-bit-arguments"]'
+    manifest = overlay(device, extends=str(bare))
+    done, results = verify(manifest, tmp_path, "--ops", "tanh.default,erf.default,argmax.default")
+    asks_for = {key: result["asks_for"] for key, result in results["ops"].items()}
+    assert "libdevice.tanh" in asks_for["tanh.default"]
+    assert "libdevice.erf" not in asks_for["erf.default"]
+    assert "64-bit-arguments" in asks_for["argmax.default"]
+    assert "advisory: the compiler cannot do libdevice.tanh" in done.stdout
