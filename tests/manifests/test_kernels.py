@@ -130,3 +130,11 @@ def test_an_envelope_may_leave_no_size_that_trains(tmp_path):
     text = 'schema = 1\nextends = "sm90"\n[kernel.attention.gluon.envelope]\ndims.D = 256\n'
     (tmp_path / "wide.toml").write_text(text)
     assert check(tmp_path / "wide.toml").problems == ()
+
+
+def test_a_drop_removes_an_inherited_kernel_and_its_route():
+    own, bare = (
+        {k.label: k for k in check(name).manifest.kernels} for name in ("sm90", "sm90-bare")
+    )
+    assert own["linear.split-k"].spec.route
+    assert own.keys() - bare.keys() == {"attention.gluon", "linear.split-k"}

@@ -327,3 +327,12 @@ def test_mistakes(cli, args, status, message):
     result = cli("diff", *args.split())
     assert (result.status, result.out) == (status, "")
     assert message in result.err
+
+
+def test_a_tile_and_an_empty_libdevice_are_changes(changes):
+    tiles = "[device.tiles]\nproduct = [{ when = { rows = { max = 16 } }, block = [16, 64, %d] }]"
+    (change,) = changes(tiles % 32, "[device]\nlibdevice = []\n" + tiles % 64)
+    assert texts(change["after"]) == [
+        "libdevice = []",
+        "tiles.product.1 = [16, 64, 64], 4 warps, 2 stages, for rows at most 16",
+    ]

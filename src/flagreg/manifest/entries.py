@@ -103,7 +103,7 @@ class Supply(Justified):
 
 
 class Drop(Owned):
-    """Removes an inherited exclusion, supply or patch, or some of its ops."""
+    """Removes an inherited exclusion, supply, patch or kernel, or some of an entry's ops."""
 
     id: Id
     ops: tuple[StrictStr, ...] = Field(

@@ -251,6 +251,13 @@ def is_bundled(source: Source) -> bool:
     return source.path.resolve().is_relative_to(shipped("configs"))
 
 
+def _inherited_kernel(drop: Entry[Drop], result: Draft) -> Declaration[Kernel] | None:
+    """The kernel that a drop names by its operation and name, if only earlier files declare it."""
+    earlier = result.sources[: result.sources.index(drop.source)]
+    named = (k for k in result.kernels if k.label == drop.spec.id and not drop.spec.ops)
+    return next((k for k in named if all(source in earlier for source in k.sources)), None)
+
+
 def _apply_drops(result: Draft) -> None:
     by_handle: dict[str, Entry[Justified]] = {}
     gone: dict[str, Entry[Drop]] = {}
@@ -264,6 +271,10 @@ def _apply_drops(result: Draft) -> None:
                     result.problems.append(entry.problem(("ops",), message, "delete `ops`"))
                 else:
                     target.drops.append(entry)
+                continue
+            if kernel := _inherited_kernel(entry, result):
+                result.kernels.remove(kernel)
+                gone[entry.spec.id] = entry
                 continue
             message = f"no inherited exclusion or patch has the id `{entry.spec.id}`"
             suggestion = "delete this entry"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 from flagreg.manifest.base import Model
+from flagreg.manifest.conditions import Range
 from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry, Manifest
 from flagreg.manifest.patches import PatchEntry
@@ -55,9 +56,14 @@ def values(model: Model, *, without: Collection[str] = ()) -> Values:
             for choice in value:
                 name = f"{choice['kernel']} {choice['dtype']} {list(choice['sizes'])}"
                 yield (*path, name), json.dumps(choice["config"], sort_keys=True)
+        elif path[0] == "tiles":
+            for number, tile in enumerate(value, 1):  # the first that holds wins, so order counts
+                bounds = (f"{name} {Range(**allowed)}" for name, allowed in tile["when"].items())
+                launch = f"{list(tile['block'])}, {tile['warps']} warps, {tile['stages']} stages"
+                yield (*path, str(number)), f"{launch}, for {' and '.join(bounds) or 'any call'}"
         elif path == ("reason",) and value:
             yield path, f'"{" ".join(value.split())}"'
-        elif value not in (None, ()):
+        elif value not in (None, ()) or (path, value) == (("libdevice",), ()):
             is_set = isinstance(value, tuple) and path != ("grid-limits",)
             value = sorted(set(value)) if is_set else value
             yield path, json.dumps(value, ensure_ascii=False)
@@ -70,7 +76,9 @@ def facts(these: Values, those: Values, manifest: Manifest, table: Location | No
     lines = {path: f"{'.'.join(path)} = {v}" for path, v in these.items() if those.get(path) != v}
     if table is None:
         return [Fact(text=line) for line in lines.values()]
-    return [Fact.at(line, manifest, (*table, *path)) for path, line in lines.items()]
+    # A tile's place is that of its template.
+    places = {path: path[:2] if path[0] == "tiles" else path for path in lines}
+    return [Fact.at(line, manifest, (*table, *places[path])) for path, line in lines.items()]
 
 
 def _workspaces(old: Manifest, new: Manifest) -> Iterator[Change]:
