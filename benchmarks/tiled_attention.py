@@ -35,6 +35,7 @@ class Call(NamedTuple):
 CALLS = {
     "llama-train": Call(4, 16, 4, 2048, 2048, 128, "causal"),
     "llama-prefill": Call(1, 32, 8, 6144, 6144, 128, "causal"),
+    "llama-float32": Call(2, 16, 16, 1024, 1024, 128, "causal", dtype=torch.float32),
     "padded-prompt": Call(16, 32, 32, 1024, 1024, 128, "left padding"),
     "padded-token": Call(16, 32, 32, 1, 1037, 128, "left padding"),
     "long-token": Call(1, 32, 8, 1, 32768, 128),
@@ -44,7 +45,8 @@ CALLS = {
     "vit": Call(96, 12, 12, 197, 197, 64),
     "whisper": Call(8, 16, 16, 1500, 1500, 64),
     "gpt2": Call(16, 12, 12, 1024, 1024, 64, "causal"),
-    "t5": Call(16, 12, 12, 512, 512, 64, "learned bias"),
+    "bias": Call(16, 12, 12, 512, 512, 64, "learned bias"),
+    "t5": Call(16, 12, 12, 512, 512, 64, "permuted bias"),
     "window": Call(2, 16, 16, 4096, 4096, 128, "window"),
     "phi": Call(4, 32, 32, 2048, 2048, 96, "causal"),
     "gemma": Call(2, 16, 4, 2048, 2048, 256, "causal"),
@@ -65,7 +67,8 @@ def operands(call: Call) -> list[Tensor]:
         "left padding": lambda: (key <= query) & ((key >= 8 * batch) | (key == query)),
         "right padding": lambda: (key < call.keys - 7 * batch) & (query >= 0),
         "window": lambda: (key <= query) & (key > query - 1024) & (batch >= 0),
-        "learned bias": lambda: normal(1, call.queries, call.keys, call.heads).permute(0, 3, 1, 2),
+        "learned bias": lambda: normal(1, call.heads, call.queries, call.keys),
+        "permuted bias": lambda: normal(1, call.queries, call.keys, call.heads).permute(0, 3, 1, 2),
     }
     return [*found, masks[call.mask]().cuda()] if call.mask in masks else found
 
