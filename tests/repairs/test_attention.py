@@ -190,6 +190,12 @@ def test_hidden_tiles_are_skipped(repair, monkeypatch, hidden):
     assert len(products) == 7 * (2 + 2 + 3 + 4)  # 7 tiles of 16, in two forwards and a backward
 
 
+def test_a_tile_that_is_too_small_is_an_error(repair):
+    repair("[device.tiles]\nattention = [{ block = [8, 16] }]")
+    with pytest.raises(ValueError, match=r"`device\.tiles\.attention`, each size is at least 16"):
+        attend(*leaves())
+
+
 def test_more_tiles_than_the_grid_holds_take_several_launches(repair):
     repair(f"[device]\ngrid-limits = [4, 1, 1]\n{SMALL_TILES}")
     with launches() as names:
