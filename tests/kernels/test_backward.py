@@ -295,3 +295,16 @@ def test_explain_says_which_calls_the_route_leaves(overlay):
     assert all(
         text in done.stdout for text in ("attn_mask is None", "dropout_p is 0", "attention.gluon")
     )
+
+
+@pytest.mark.long
+@on(*BOTH)
+def test_the_tiled_kernels_get_the_calls_that_the_route_leaves(target):
+    (mask,) = target.put(seen := torch.rand(33, 40) < 0.8)
+    with target.activate(f'[provider]\nrepairs = "always"\n{ROUTE}'):
+        for ours, right in ((None, None), (mask, seen)):
+            attend, expected = partial(sdpa, attn_mask=ours), partial(sdpa, attn_mask=right)
+            with target.launches() as launched:
+                assert worst(target, attend, operands(), expected) > 55
+            assert ("attention_key_gradient" in launched) == (ours is not None)
+            assert ("attention_deltas" in launched) == (ours is None)

@@ -130,7 +130,7 @@ def knows_only_aten(tensors: Iterable[torch.Tensor]) -> bool:
     """
     if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return True
-    others = (t for t in tensors if not isinstance(t, FakeTensor | FunctionalTensor))
+    others = [t for t in tensors if type(t) not in (torch.Tensor, FakeTensor, FunctionalTensor)]
     return any(torch._C._dispatch_keys(t).has(torch._C.DispatchKey.Python) for t in others)
 
 
