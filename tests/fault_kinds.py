@@ -135,6 +135,8 @@ KINDS = {
         lambda d: half(d, 0.05, 0.1, 0.2).bfloat16() > 0.1,
         lambda d: half(d, 0.05, 0.1, 0.2) == torch.tensor(0.1),
         lambda d: half(d, 0.05, 0.1, 0.2) < torch.tensor(0.1).to(d),
+        lambda d: half(d, 0, 2) ** 1e-8,
+        lambda d: half(d, 0).bfloat16().isclose(torch.tensor([1e-8]).bfloat16().to(d)),
         with_changing_numbers,
     ],
     "number of another kind": [

@@ -70,7 +70,8 @@ def _unwidened(call: Call) -> dict[str, Any] | None:
 
     In `half == 0.1`, the number is rounded to float16 first, and nothing is rounded after that.
     """
-    if family(call.key) in _ROUND_THEIR_OPERANDS:
+    is_half_power = family(call.key) == "pow" and call.dtype in ("float16", "bfloat16")
+    if is_half_power or family(call.key) in _ROUND_THEIR_OPERANDS:
         with suppress(NotImplementedError):
             return _values(call)
     return None

@@ -389,6 +389,7 @@ class SampleGenerator:
                 yield spec("float16", long, f"returning:{dim}")
         else:
             grown = self.grown(ordinary)
+            yield from (spec("float16", step) for step in ("near-limit", "returning:-1"))
             for name in narrow:
                 yield from (spec(name, s, "near-limit") for s in self.grown(SampleSpec(name)))
             for step, dim in zip(grown, (-1, 0), strict=False):

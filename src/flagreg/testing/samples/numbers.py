@@ -48,8 +48,14 @@ _AS_TENSORS = (
 # These say which function is computed, and meet no data.
 _PARAMETERS = ("p", "ord", "correction", "eps", "norm_type")
 _FLOAT_DATA = ("value", "nan", "posinf", "neginf")
-# Unlike the CPU, a GPU rounds a divisor that is on the device, and checks a fill that is not.
-_DISPUTED = {("div", "device"), ("divide", "device"), ("floor_divide", "device"), ("fill", "cpu")}
+# By family, the ends of the steps on which PyTorch's kernels differ. Unlike the CPU, a GPU rounds a
+# divisor that is on the device, inverts one that is not in float64, checks a fill that is not, and
+# keeps the exponent of a list in float32.
+_DISPUTED: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("div", "divide", "true_divide", "floor_divide"), ("device", "1e+39")),
+    "fill": ("cpu",),
+    "_foreach_pow": ("",),
+}
 _PRODUCTS = ("kron", "vdot", "matmul", "inner", "linalg_cross")
 _SEARCHES = ("isin", "bucketize", "searchsorted")
 
@@ -65,6 +71,11 @@ def _is_elementwise(call: Call) -> bool:
 
 def steps(call: Call) -> Iterator[tuple[str, ...]]:
     """A dtype and its steps, for each place in which a call can take a number."""
+    disputed = _DISPUTED.get(family(call.key), ())
+    return (each for each in _all_steps(call) if not each[1].endswith(disputed))
+
+
+def _all_steps(call: Call) -> Iterator[tuple[str, ...]]:
     single = [argument for argument in call.op.arguments if not argument.is_list]
     named = [
         a.name
@@ -87,8 +98,7 @@ def steps(call: Call) -> Iterator[tuple[str, ...]]:
             yield dtype, f"beyond-range:other={2**30}", "python-scalar:alpha=int"
     for place in operands if _is_elementwise(call) else [at for at in operands if at == "value"]:
         for kind, dtype, number in _AS_TENSORS if place == operands[-1] else _AS_TENSORS[:2]:
-            if (family(call.key), number.rpartition(",")[2]) not in _DISPUTED:
-                yield dtype, f"{kind}:{place}={number}"
+            yield dtype, f"{kind}:{place}={number}"
 
 
 def _near(number: float, dtype: torch.dtype) -> Tensor:
@@ -103,7 +113,7 @@ def _near(number: float, dtype: torch.dtype) -> Tensor:
     large = torch.finfo(torch.float16).max
     held = torch.tensor([number], dtype=torch.float64).to(dtype)
     if abs(number) > 1e38:  # the order of a formula's terms would decide what overflows
-        return torch.cat([held, torch.tensor([0, 1, -0.5], dtype=dtype)])
+        return torch.cat([held, torch.tensor([0, 1, 0.5], dtype=dtype)])
     sides = [held.nextafter(torch.full_like(held, side)) for side in (math.inf, -math.inf)]
     others = [0, 1, 0.001, -0.5 / max(abs(number), 1), 0.6 * large, -0.9 * large]
     return torch.cat([held, -held, 2 * held, *sides, torch.tensor(others, dtype=dtype)])
