@@ -153,10 +153,11 @@ def test_only_a_simulated_defect_is_retired_on_the_simulator(bare, tmp_path):
 
 
 def test_untested_is_not_passed(bare, tmp_path):
-    result, results = verify(bare, tmp_path, "--ops", "_grouped_mm,fmod")
+    result, results = verify(bare, tmp_path, "--ops", "max_pool2d_backward,fmod")
     assert "`fmod` gets no FlagGems kernel here" in result.stderr
-    assert (result.returncode, results["ops"]["_grouped_mm.default"]["status"]) == (1, "untested")
-    assert "UNTESTED _grouped_mm.default: RuntimeError: Expected mat_a" in result.stdout
+    status = results["ops"]["max_pool2d_backward.default"]["status"]
+    assert (result.returncode, status) == (1, "untested")
+    assert "UNTESTED max_pool2d_backward.default: " in result.stdout
 
 
 @pytest.mark.long
