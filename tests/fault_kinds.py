@@ -145,6 +145,7 @@ KINDS = {
     ],
     "total beyond its input": [
         lambda d: torch.full((4, 8), 2**30, dtype=torch.int32).to(d).cumsum(0),
+        lambda d: torch.full((4, 8), 2**30, dtype=torch.int32).to(d).mean(1, dtype=torch.float32),
         lambda d: half(d, -60000).lerp(half(d, 60000), 0.25),
     ],
     "more than one block": [

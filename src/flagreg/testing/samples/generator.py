@@ -46,7 +46,7 @@ _USUAL_GRID_LIMIT = 2**16 - 1
 _SMALL_BLOCK = 32
 _PAST_A_BYTE = 512
 """A count that is 0 in 8 bits, and at which bfloat16 has stopped adding ones."""
-_WIDER = {"float16": "float32", "int8": "int32"}
+_WIDER = (("float16", "float32"), ("int8", "int32"), ("int32", "float32"), ("bool", "float32"))
 _LONGEST = 2**21 + 2**16 + 5
 
 
@@ -396,8 +396,10 @@ class SampleGenerator:
                 yield spec("float16", step, f"returning:{dim}")
             for step, place in itertools.product(grown, indices.places(call)[:1]):
                 yield spec("bfloat16", step, "many-terms", f"repeated-index:{place}")
-        for step, (own, wider) in itertools.product(grown[::2] * takes_dtype, _WIDER.items()):
-            yield SampleSpec(own).then(step, f"mixed-dtypes:dtype={wider}", "near-limit")
+        # An op such as `mean` takes integers only with `dtype=`, and so has no call to cast.
+        for step, (own, wider) in itertools.product(grown[::2] * takes_dtype, _WIDER):
+            casts = f"mixed-dtypes:{next(iter(call.data))}={own}", f"mixed-dtypes:dtype={wider}"
+            yield ordinary.then(step, *casts, "near-limit")
 
     def _rarities(self, ordinary: SampleSpec) -> Iterator[SampleSpec]:
         if forms.is_random(call := self._base(ordinary)):
