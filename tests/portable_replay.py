@@ -66,8 +66,10 @@ def compile_for(arch, launch):
         )
     )
 
-    arguments = arguments_of(launch, Pointer)
-    kernel_of(launch["kernel"]).run(*arguments, grid=(1,), warmup=True, **launch["options"])
+    arguments, options = arguments_of(launch, Pointer), launch["options"]
+    if not hasattr(triton.language, "add"):  # as the templates' own `launch` decides
+        options.pop("sanitize_overflow", None)
+    kernel_of(launch["kernel"]).run(*arguments, grid=(1,), warmup=True, **options)
 
 
 class Pointer:
@@ -88,7 +90,8 @@ def complete_interpreter():
         return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
     def patch_language(function):
-        function.__globals__.setdefault("tl", tl)
+        if not function.__module__.startswith("triton."):  # it looks for the language there
+            function.__globals__["tl"] = tl
         patch(function)
         function.__globals__["range"] = lambda *ends: (scalar(n, tl.int32) for n in range(*ends))
 
