@@ -1,0 +1,99 @@
+"""The portable templates at sizes that span many tiles, compiled for a real Hopper GPU.
+
+The interpreter runs programs one at a time and loads one element at a time, so it shows no race
+and no misaligned wide load.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import isolated
+
+import flagreg
+
+pytestmark = pytest.mark.hardware("sm90")
+
+
+def products(draw):
+    bias, left, right = draw(1003), draw(1100, 520), draw(1003, 520)
+    return F.linear(left, right, bias), draw(3, 4104) @ draw(4104, 777)
+
+
+def batches(draw):
+    return (torch.baddbmm(draw(5, 1, 70), draw(5, 130, 33), draw(5, 70, 33).mT, beta=0.5),)
+
+
+def last_wave(draw):
+    return (draw(17 * 128, 2048) @ draw(2048, 2048),)
+
+
+def pointwise(draw):
+    x = draw(7, 130, 65)
+    return F.silu(x.permute(2, 0, 1)[1:] * draw(130)), F.gelu(x[..., ::2]) + draw(7, 1, 1)
+
+
+def reductions(draw):
+    x = draw(300, 7, 1031)
+    return x.sum(0), x.mean((0, 2)), x.var(-1), x.cumsum(-1), x.mT.sum()
+
+
+def softmax(draw):
+    return draw(33, 50_257).log_softmax(-1), draw(9, 301, 17).softmax(1)
+
+
+def norms(draw):
+    grouped = F.group_norm(draw(3, 12, 1001), 4, draw(12), draw(12))
+    return F.layer_norm(draw(1031, 1000), (1000,), draw(1000), draw(1000)), grouped
+
+
+def convolution(draw):
+    return (F.conv2d(draw(3, 24, 37, 41), draw(40, 12, 3, 5), draw(40), 2, 1, 1, 2),)
+
+
+def depthwise(draw):
+    return (F.conv1d(draw(3, 70, 1001), draw(70, 1, 7), None, 1, 6, 2, 70),)
+
+
+def indices(draw):
+    table = draw(501, 200)
+    index = torch.randint(501, (9001,)).clamp(max=300).to(table.device)
+    return F.embedding(index, table), torch.cat([draw(9, 100, 7), draw(9, 1, 7)], 1)
+
+
+def attention(draw):
+    q, k, v = (draw(2, length, 6, 80).transpose(1, 2) for length in (333, 517, 517))
+    return (F.scaled_dot_product_attention(q, k, v, draw(6, 333, 517)),)
+
+
+def with_gradients(case, dtype, device="cuda"):
+    """A case's results and its operands' gradients, from numbers that bfloat16 holds."""
+    operands = []
+
+    def numbers(*shape):
+        return torch.randn(shape).bfloat16().to(dtype).to(device)
+
+    def draw(*shape):
+        operands.append(numbers(*shape).requires_grad_())
+        return operands[-1]
+
+    torch.manual_seed(0)
+    results = case(draw)
+    gradients = torch.autograd.grad(results, operands, [numbers(*x.shape) for x in results])
+    return [each.detach().cpu().double() for each in (*results, *gradients)]
+
+
+CASES = products, batches, last_wave, pointwise, reductions, softmax, norms, convolution
+CASES += depthwise, indices, attention
+
+
+@pytest.mark.parametrize("name", [case.__name__ for case in CASES])
+@isolated
+def test_results_and_gradients_are_as_exact_as_natives(name):
+    case = globals()[name]
+    exact, native = (with_gradients(case, dtype) for dtype in (torch.float64, torch.bfloat16))
+    with flagreg.activate("sm90-bare", record=True, strict=True) as act:
+        ours = with_gradients(case, torch.bfloat16)
+    for at, (right, theirs, found) in enumerate(zip(exact, native, ours, strict=True)):
+        assert (found - right).norm() <= 2 * (theirs - right).norm() + 4e-3 * right.norm(), at
+    calls = act.usage()["calls"]
+    assert not [call for call in calls if call["via"] not in {"provider", "vendored"}]
