@@ -217,6 +217,34 @@ def test_nothing_is_traced_where_a_trace_would_be_blind(target):
 
 
 @EITHER_ROUTE
+def test_a_replay_frees_large_scratch_after_its_last_use(activate, plant, monkeypatch, compiled):
+    import flag_gems
+
+    from flagreg.dispatch.replay import tracing
+    from flagreg.sim.interpreter.launch import Interpreter
+
+    def kernel(x):
+        first = flag_gems.ops.neg(x)
+        second = flag_gems.ops.abs(first)
+        return flag_gems.ops.sub(flag_gems.ops.neg(flag_gems.ops.neg(second)), first)
+
+    def launch(self, function, grid, arguments, options):
+        stock(self, function, grid, arguments, options)
+        tensors = (each for each in arguments.values() if isinstance(each, torch.Tensor))
+        seen.update(each.untyped_storage() for each in tensors)
+        alive.append(len(seen))
+
+    plant("sin", kernel)
+    monkeypatch.setattr(tracing, "_MOST_BYTES", 0)
+    cache, x = cache_of(activate(patch(compiled), record=False)), X.to("flagos")
+    x.sin(), x.sin()
+    stock, seen, alive = Interpreter.launch, weakref.WeakSet(), []
+    monkeypatch.setattr(Interpreter, "launch", launch)
+    assert torch.equal(x.sin().cpu(), X.abs() + X)
+    assert ((cache.compiled or cache.ops).replays, alive) == (1, [2, 3, 4, 4, 4])
+
+
+@EITHER_ROUTE
 @on(*BOTH)
 def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target, compiled):
     activation, cache = fast(target, compiled=compiled)

@@ -281,6 +281,8 @@ SharedTrace converted(py::handle source, const Question& asked) try {
       trace.steps.emplace_back(allocation(step, program));
     else if (py::hasattr(step, "tensor"))
       trace.steps.emplace_back(Held{step.attr("tensor").cast<at::Tensor>()});
+    else if (py::hasattr(step, "released"))
+      trace.steps.emplace_back(Release{step.attr("released").cast<size_t>()});
     else if (py::hasattr(step, "op"))
       trace.steps.emplace_back(call(step, program));
     else

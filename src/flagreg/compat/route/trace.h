@@ -149,6 +149,12 @@ struct Held {
   void run(Frame& frame) const { frame.tensors.push_back(tensor); }
 };
 
+struct Release {
+  size_t number;
+
+  void run(Frame& frame) const { frame.tensors[number].reset(); }
+};
+
 // A call to another op.
 struct Call {
   c10::OperatorHandle op;
@@ -197,7 +203,7 @@ struct Trace {
   Program program;
   // With none, it stands for a call of the previous kernel.
   std::optional<c10::Device> device;
-  std::vector<std::variant<Allocation, Held, Call, Launch>> steps;
+  std::vector<std::variant<Allocation, Held, Release, Call, Launch>> steps;
   size_t harmless;
   std::vector<Value> results;
 

@@ -101,6 +101,16 @@ class Held:
 
 
 @dataclass(frozen=True, slots=True)
+class Release:
+    """Frees scratch that no later step uses."""
+
+    released: int
+
+    def run(self, tensors: list[Any], registers: Registers) -> None:
+        tensors[self.released] = None
+
+
+@dataclass(frozen=True, slots=True)
 class TracedCall:
     """A call to another op, which is routed afresh."""
 
@@ -152,7 +162,7 @@ class TracedLaunch:
         self.relaunch(filled(self.grid, tensors, registers) if registers else self.grid, arguments)
 
 
-TracedStep = Allocation | Held | TracedCall | TracedLaunch
+TracedStep = Allocation | Held | Release | TracedCall | TracedLaunch
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ from flagreg.dispatch.replay.trace import (
     Allocation,
     Descriptor,
     Held,
+    Release,
     Trace,
     TracedCall,
     TracedLaunch,
@@ -37,7 +38,7 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 _QUESTIONS = {"is_non_overlapping_and_dense", "is_same_size", "result_type", "promote_types"}
 _RESIZES = {"resize_", "as_strided_"}
 _MOST_BYTES = 2**26
-"""A replay keeps its scratch to the end. Beyond this much, a launch is cheap anyway."""
+"""A replay keeps this much scratch to its end. With more, it frees each after its last use."""
 
 
 class _NotReplayable(Exception):
@@ -113,6 +114,8 @@ class Tracer(DispatchMode):
         self._backend = torch_runtime.dispatch_key(device)
         self._tuned, self._constants = None if may_tune else tuners.thread.runs, dict[int, Any]()
         self.steps: list[TracedStep] = []
+        self._last_step: dict[int, int] = {}
+        """For each tensor's number, where in `steps` it is last used."""
         self.is_replayable, self.in_call = all(map(self._is_plain, operands)), False
         self.launches = 0
         # By `id`, with the tensor, so that its `id` is not reused. A tensor that is given twice
@@ -253,6 +256,7 @@ class Tracer(DispatchMode):
     def add(self, tensor: Tensor) -> None:
         self._numbers[id(tensor)] = len(self._tensors), tensor
         self._storages[tensor.untyped_storage()] = len(self._tensors)
+        self._last_step[len(self._tensors)] = len(self.steps)
         self._tensors.append(tensor)
         self._layouts.append(layout_of(tensor))
 
@@ -260,10 +264,11 @@ class Tracer(DispatchMode):
         if tensor is None:
             raise _NotReplayable
         if id(tensor) in self._numbers:
-            return self._numbers[id(tensor)][0]
+            number = self._numbers[id(tensor)][0]
         # A factory may hand on a new object for what it has allocated.
-        if (number := self._storages.get(tensor.untyped_storage(), -1)) < self._operands:
+        elif (number := self._storages.get(tensor.untyped_storage(), -1)) < self._operands:
             raise _NotReplayable
+        self._last_step[number] = len(self.steps)
         return number
 
     def _used(self, value: Any) -> Any:
@@ -342,12 +347,16 @@ class Tracer(DispatchMode):
             is_operand = number < self._operands
             if result is not self._tensors[number] if is_operand else result.requires_grad:
                 raise _NotReplayable
-        made = enumerate(self._tensors[self._operands :], self._operands)
-        if sum(t.numel() * t.itemsize for number, t in made if number not in kept) > _MOST_BYTES:
-            raise _NotReplayable
         harmless = len(self.steps) if self._harmless is None else self._harmless
-        steps = tuple(self.steps)
-        return Trace(self._device, self._operands, steps, self._used(returned), harmless)
+        steps = self.steps.copy()
+        scratch = {
+            n: t for n, t in enumerate(self._tensors) if n >= self._operands and n not in kept
+        }
+        if sum(t.numel() * t.itemsize for t in scratch.values()) > _MOST_BYTES:
+            for last, number in sorted(((self._last_step[n], n) for n in scratch), reverse=True):
+                steps.insert(last + 1, Release(number))
+                harmless += last < harmless
+        return Trace(self._device, self._operands, tuple(steps), self._used(returned), harmless)
 
 
 def _is_pointer(argument: Any) -> bool:
