@@ -22,6 +22,7 @@ def silence(changes: Changes, is_librarys: Callable[[str], bool | None]) -> None
 
     `is_librarys` is asked about the files on the stack, innermost first, until it gives a bool.
     """
+    import triton.compiler.code_generator  # noqa: F401 (Triton may wait for its first kernel)
     from triton.runtime import Autotuner
 
     def is_for_the_library() -> bool:
