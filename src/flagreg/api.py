@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from flagreg.dispatch.activation import Activation, start
 from flagreg.errors import FlagregWarning
-from flagreg.kernels import attention, linear  # noqa: F401 (activation looks for their ops)
 from flagreg.rules.check import check
 from flagreg.sim import accelerator_for
 
@@ -48,4 +47,9 @@ def activate(
             shown = replace(problem, severity="warning") if is_ineffective else problem
             warnings.warn(str(shown), FlagregWarning, stacklevel=2)
     policy = checked.manifest if exclusions else checked.manifest.without_exclusions()
-    return start(policy, accelerator_for(policy, simulate, defects), record=record, strict=strict)
+    accelerator = accelerator_for(policy, simulate, defects)
+    return start(policy, accelerator, _define_ops, record=record, strict=strict)
+
+
+def _define_ops() -> None:
+    from flagreg.kernels import attention, linear  # noqa: F401 (activation looks for their ops)

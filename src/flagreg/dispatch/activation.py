@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flagreg.device.accelerator import Accelerator
@@ -148,9 +149,12 @@ def _switch(wanted: "Installation | None") -> None:
         _installed = wanted
 
 
-def _start(manifest: Manifest, accelerator: Accelerator, *, record: bool) -> Activation:
+def _start(
+    manifest: Manifest, accelerator: Accelerator, if_present: Callable[[], None], *, record: bool
+) -> Activation:
     if absent := accelerator.start():
         return Activation(manifest.name, None, absent)
+    if_present()
     from flagreg.dispatch.installation import Installation
 
     installation, before = Installation(manifest, accelerator, record=record), _installed
@@ -169,11 +173,17 @@ def _start(manifest: Manifest, accelerator: Accelerator, *, record: bool) -> Act
 
 
 def start(
-    manifest: Manifest, accelerator: Accelerator, *, record: bool, strict: bool
+    manifest: Manifest,
+    accelerator: Accelerator,
+    if_present: Callable[[], None],
+    *,
+    record: bool,
+    strict: bool,
 ) -> Activation:
+    """Applies a manifest. `if_present` runs first, once the device has been found."""
     with _lock:
         try:
-            activation = _start(manifest, accelerator, record=record)
+            activation = _start(manifest, accelerator, if_present, record=record)
         except Exception as error:
             reason = one_line(cause_of(error))
             message = inert(f"cannot activate {manifest.name}: {reason}")
