@@ -118,6 +118,7 @@ class TestUnderTheGcusLimits:
         launched, looked, errors = threading.Event(), threading.Event(), []
 
         def work():
+            lookup(0, device="flagos:1").cpu()
             result = lookup(3, device="flagos:1")
             launched.set()
             looked.wait(60)

@@ -78,6 +78,11 @@ class Record:
             if not self._is_capturing():  # a graph would clear it at each replay
                 self._clear()
 
+    def note_user(self) -> None:
+        if not torch_runtime.running_backward():  # autograd's own threads never look
+            with _lock:
+                self.users.add(threading.current_thread())
+
     def _is_anothers(self) -> bool:
         """Whether only other threads have been seen to use it, and one of them may still look."""
         with _lock:
@@ -86,6 +91,8 @@ class Record:
 
     def take(self, waited_for: int | None, *, wait: bool) -> BadValueError | None:
         """The pending fault, which is then cleared."""
+        if waited_for == self.device.index:
+            self.note_user()  # a replayed check does not say which thread ran it
         if (self._mapped is not None and not (wait or self._mapped[0])) or self._is_capturing():
             return None
         index = self._host.current_device() if waited_for is None else waited_for
@@ -144,8 +151,7 @@ def record_of(accelerator: Accelerator, device: torch.device) -> Record:
             atexit.register(_at_exit, os.getpid())
         if device not in _records:
             _records = _records | {device: Record(accelerator, device)}  # readers take no lock
-        if not torch_runtime.running_backward():  # autograd's own threads never look
-            _records[device].users.add(threading.current_thread())
+        _records[device].note_user()
         return _records[device]
 
 
