@@ -39,8 +39,10 @@ def load_as_sglang():
 def with_a_vendors_stack(folder):
     """Leaves the simulator's device and driver in this process, to pose as a vendor's."""
     from flagreg.device.accelerator import Accelerator
+    from flagreg.providers.flag_gems import launching
     from flagreg.sim import machine
 
+    launching.relaunch_problem = lambda: None  # this driver's launcher takes any arguments
     for tool in ("gcu-compiler-opt", "gcu-compiler-compile"):
         (path := Path(folder, "bin", tool)).parent.mkdir(exist_ok=True)
         path.touch()

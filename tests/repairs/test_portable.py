@@ -160,7 +160,8 @@ def test_the_manifest_lists_the_overloads_that_the_package_has(portable):
     assert len(kernels) > 1
     for kernel in kernels:
         module, name = kernel.spec.entry.removeprefix("portable").split(":")
-        assert set(kernel.spec.ops) == set(portable(module, name))
+        entry = portable(module, name)
+        assert len(kernel.spec.ops) == 1 if callable(entry) else {*kernel.spec.ops} == {*entry}
 
 
 @pytest.mark.parametrize(

@@ -90,8 +90,8 @@ def test_another_way_to_say_the_same_is_no_change(changes, old, new):
 
 def shuffled(value, rng):
     if isinstance(value, dict):
-        keys = rng.sample(list(value), len(value))  # the order of remedies does matter
-        return {key: value[key] if key == "instead" else shuffled(value[key], rng) for key in keys}
+        keys, ordered = rng.sample(list(value), len(value)), ("instead", "tiles")
+        return {key: value[key] if key in ordered else shuffled(value[key], rng) for key in keys}
     if isinstance(value, list) and not all(isinstance(item, int) for item in value):
         return [shuffled(item, rng) for item in rng.sample(value, len(value))]
     return value

@@ -5,7 +5,7 @@ from support import exclude
 
 from flagreg.rules.check import check
 
-ADVICE = 'add instead = ["decompose"]'
+ADVICE = 'add instead = [{ kernel = "portable" }, "decompose"]'
 
 
 @pytest.fixture

@@ -133,8 +133,10 @@ def test_torch_gcu_keeps_packed_tensors_from_triton(tmp_path):
 
     data, index = torch.randn(4, 4), torch.tensor([2, 0])
     with overlay(drop("int64-storage") + drop("float64-storage")):
+        import flag_gems
+
         with pytest.raises(DeviceFault, match=r"on torch\.int64, which this host packs"):
-            agrees(torch.Tensor.__getitem__, data, index, device="gcu")
+            flag_gems.ops.neg(index.to("gcu"))
         with pytest.raises(DeviceFault, match=r"on torch\.float64"):
             agrees(torch.abs, data.double(), device="gcu")
     with overlay("") as act:

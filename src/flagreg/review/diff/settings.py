@@ -58,7 +58,7 @@ def values(model: Model, *, without: Collection[str] = ()) -> Values:
                 yield (*path, name), json.dumps(choice["config"], sort_keys=True)
         elif path[0] == "tiles":
             for number, tile in enumerate(value, 1):  # the first that holds wins, so order counts
-                bounds = (f"{name} {Range(**allowed)}" for name, allowed in tile["when"].items())
+                bounds = sorted(f"{name} {Range(**ends)}" for name, ends in tile["when"].items())
                 launch = f"{list(tile['block'])}, {tile['warps']} warps, {tile['stages']} stages"
                 yield (*path, str(number)), f"{launch}, for {' and '.join(bounds) or 'any call'}"
         elif path == ("reason",) and value:
