@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=200)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the cases' names")
     options = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for 70 ms at each new length
     lengths = range(FIRST, FIRST + WARMING + options.calls)
     chosen = cases("cuda", lengths.stop).items()
     chosen = [(name, case) for name, case in chosen if any(part in name for part in options.only)]
