@@ -123,6 +123,10 @@ TEMPLATES = {
         lambda a, b: torch._grouped_mm(a, b, on(x, [5, 5, 16], torch.int32)),
         *(x[0].T.contiguous(), x),
     ),
+    "batch norm": lambda x: with_gradients(
+        lambda x, w: F.batch_norm(x, *x.detach()[:2, 0, :4].clone(), w, w, True), x, x[0, 0, :4]
+    ),
+    "max pooling": lambda x: with_gradients(lambda x: F.max_pool2d(x, 3, 2, 1), x),
     "group norm": lambda x: with_gradients(lambda x, w: F.group_norm(x, 2, w, w), x, x[0, 0, :4]),
     "weight norm": lambda x: with_gradients(torch._weight_norm, x, x[:, :1, :1].contiguous()),
     "convolution": lambda x: with_gradients(partial(F.conv1d, padding=1), x, x[..., :3]),

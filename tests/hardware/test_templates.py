@@ -46,6 +46,20 @@ def norms(draw):
     return F.layer_norm(draw(1031, 1000), (1000,), draw(1000), draw(1000)), grouped
 
 
+def batch_norm(draw):
+    x = draw(9, 33, 35, 72).permute(0, 3, 1, 2)
+    statistics = x.new_zeros(72), x.new_ones(72)
+    found = F.batch_norm(x, *statistics, draw(72), draw(72), True)
+    # With float32 parameters, PyTorch would choose cuDNN.
+    wide = F.batch_norm(draw(9, 5, 301).float(), None, None, draw(5).float(), draw(5).float(), True)
+    return (found + sum(statistics)[:, None, None], wide.to(x.dtype))
+
+
+def pooling(draw):
+    last = draw(3, 57, 61, 72).permute(0, 3, 1, 2)
+    return F.max_pool2d(last, 3, 2, 1), F.max_pool3d(draw(2, 5, 9, 30, 31), 2, 1, 1, 2)
+
+
 def convolution(draw):
     return (F.conv2d(draw(3, 24, 37, 41), draw(40, 12, 3, 5), draw(40), 2, 1, 1, 2),)
 
@@ -83,7 +97,7 @@ def with_gradients(case, dtype, device="cuda"):
 
 
 CASES = products, batches, last_wave, pointwise, reductions, softmax, norms, convolution
-CASES += depthwise, indices, attention
+CASES += depthwise, batch_norm, pooling, indices, attention
 
 
 @pytest.mark.parametrize("name", [case.__name__ for case in CASES])

@@ -15,7 +15,7 @@ OPS = (
     *("add", "addmm", "addmv", "baddbmm", "bmm", "copy", "dot", "gelu", "gelu_backward", "mean"),
     *("mm", "mv", "native_layer_norm", "_log_softmax", "_log_softmax_backward_data", "silu"),
     *("silu_backward", "_softmax", "_softmax_backward_data", "sum", "index_select", "index_add"),
-    "_weight_norm_interface_backward",
+    *("_weight_norm_interface_backward", "native_batch_norm", "native_batch_norm_backward"),
 )
 PORTABLE = exclude(*OPS, more='instead = [{ kernel = "portable" }]')
 SMALL_TILES = """
@@ -315,4 +315,34 @@ def test_group_norm_in_either_format(repair):
     step = with_gradients(lambda x, *affine: F.group_norm(x, 2, *affine))
     for operands in ((x + 9, weight, bias), (x.to(memory_format=torch.channels_last),)):
         both(step, *on_both(grad, *operands), atol=1e-4, rtol=1e-4)
+    assert not left_the_device(act)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_batch_norm_in_any_layout_updates_its_statistics(repair, seed):
+    act, rng = repair(PORTABLE, defects=DEFECTS), random.Random(seed)
+
+    def step(grad, x, weight, bias, *running):
+        running, affine = [each.clone() for each in running], (weight, bias)[: 2 * seed]
+        norm = with_gradients(lambda x, *own: F.batch_norm(x, *running, *own, training=True))
+        return norm(grad, x + 20, *affine), running
+
+    for shape in ((6, 3), (2, 3, 5), (2, 3, 4, 2), (2, 3, 2, 3, 2)):
+        operands = strided(rng, *shape), strided(rng, *shape), *on_both(*torch.rand(4, 3))
+        both(step, *operands, atol=1e-3, rtol=1e-3)
+    assert not left_the_device(act)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_max_pooling_of_any_geometry_and_its_gradient(repair, seed):
+    act, rng = repair(defects=DEFECTS), random.Random(seed)
+    for pool, rank in ((F.max_pool1d, 1), (F.max_pool2d, 2), (F.max_pool2d, 2), (F.max_pool3d, 3)):
+        taps, strides, gaps = (rng.choices([1, 2, 3][: 5 - rank], k=rank) for _ in range(3))
+        options = taps, strides, [rng.randrange(n // 2 + 1) for n in taps], gaps, rng.random() < 0.5
+        x = torch.randn(2, *[9, 8, 5][:rank], 3).round().movedim(-1, 1)  # with ties
+        x[x == 2], x[x < 0] = torch.nan, -torch.inf
+        x = rng.choice([x, x.contiguous(), x[0]])
+        step = with_gradients(lambda x, pool=pool, options=options: pool(x, *options))
+        # In three dimensions, the CPU's channels-last kernel misplaces a maximum of -inf.
+        both(step, *on_both(torch.randn(pool(x, *options).shape)), (x.contiguous(), x.to(DEVICE)))
     assert not left_the_device(act)
