@@ -1,4 +1,4 @@
-"""The portable kernels' speed beside PyTorch's own, on an H100.
+"""The portable kernels' speed beside PyTorch's own, on an H100 or H200.
 
     python benchmarks/portable.py [--only copy sum]
 

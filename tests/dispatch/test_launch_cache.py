@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from support import python
 from targets import SIMULATED, on
 
 from flagreg.compat import cuda_launch, specialisation, triton_ir, tuners
@@ -130,6 +131,17 @@ def test_only_the_deprecations_in_flaggems_kernels_are_silenced(target):
             kernel[(1,)](x)
             assert "make_block_ptr is deprecated" in str(caught[0].message)
     assert tl.core.warn is warnings.warn
+
+
+def test_a_deprecation_is_silenced_before_triton_has_compiled_anything():
+    source = """
+        from flagreg.compat import changes, deprecations
+        deprecations.silence(changes.Changes(), lambda file: True)
+        from triton.compiler.code_generator import warnings
+        for message in ("`and` is deprecated", "something else"):
+            warnings.warn_explicit(message, UserWarning, "kernel.py", 1)
+    """
+    assert python(source).stderr == "kernel.py:1: UserWarning: something else\n"
 
 
 def test_the_simulator_names_a_triton_without_block_pointers(activate, monkeypatch):
