@@ -70,9 +70,13 @@ def work(path, name):
         NEEDS[name][0]()
 
 
+# Every manifest gets the guard, and `fast-launch` only saves time.
+OPTIONAL = "device-guard", "fast-launch"
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [e.label for e in check("gcu300").manifest.patches if e.label != "device-guard"]
+    "name", [e.label for e in check("gcu300").manifest.patches if e.label not in OPTIONAL]
 )
 def test_each_patch_is_needed(overlay, name):
     without = error_in_fork(work, path=overlay(RAISE + drop(name)), name=name)
