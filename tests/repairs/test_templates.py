@@ -346,3 +346,11 @@ def test_max_pooling_of_any_geometry_and_its_gradient(repair, seed):
         # In three dimensions, the CPU's channels-last kernel misplaces a maximum of -inf.
         both(step, *on_both(torch.randn(pool(x, *options).shape)), (x.contiguous(), x.to(DEVICE)))
     assert not left_the_device(act)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32])
+def test_labels_of_a_narrow_signed_dtype_are_refused(repair, dtype):
+    repair()
+    scores, labels = torch.ones(2, 3).to(DEVICE), torch.ones(2, dtype=dtype).to(DEVICE)
+    with pytest.raises(RuntimeError, match="Long"):
+        F.nll_loss(scores, labels)
