@@ -20,7 +20,7 @@ _MASKS = ("mask", "condition")
 def _bounds(dtype: torch.dtype) -> tuple[float, float]:
     if dtype is torch.bool:
         return 0, 1
-    limits = torch.finfo(dtype) if _is_inexact(dtype) else torch.iinfo(dtype)
+    limits = torch.finfo(dtype) if is_inexact(dtype) else torch.iinfo(dtype)
     return limits.min, limits.max
 
 
@@ -31,20 +31,20 @@ def _format(dtype: torch.dtype) -> tuple[int, int]:
     return 1 - int(math.log2(limits.eps)), math.frexp(limits.tiny)[1]
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
+def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
 def _is_in_range(number: float, dtype: torch.dtype) -> bool:
     low, high = _bounds(dtype)
-    return low <= number <= high or (_is_inexact(dtype) and not math.isfinite(number))
+    return low <= number <= high or (is_inexact(dtype) and not math.isfinite(number))
 
 
 def _changes(number: float, dtype: torch.dtype) -> bool:
     """Whether a dtype would wrap or round a number, or turn a float into an integer."""
     if not _is_in_range(number, dtype):
         return True
-    if not _is_inexact(dtype):
+    if not is_inexact(dtype):
         return isinstance(number, float)
     digits, least = _format(dtype)
     if (isinstance(number, int) and abs(number) <= 2**digits) or not math.isfinite(number):

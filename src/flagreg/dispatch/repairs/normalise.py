@@ -17,6 +17,7 @@ from flagreg.dispatch.operands import is_dense, is_expanded, span
 from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import predict
+from flagreg.dispatch.scalars import is_inexact
 from flagreg.rules.conditions import Condition
 from flagreg.rules.repairs import DIMENSIONS
 
@@ -88,13 +89,13 @@ class _Plain:
         if not self._is_elementwise:  # a sum or a product is computed in its result's dtype
             accumulates = any(argument.name == "dtype" for argument in self._op.arguments)
             is_integer = (
-                bool(data) and isinstance(data[0], Tensor) and not _is_inexact(data[0].dtype)
+                bool(data) and isinstance(data[0], Tensor) and not is_inexact(data[0].dtype)
             )
             return (result,) if accumulates and is_integer and not self._op.is_random else ()
         if family(self._op.key) in ("masked_fill", "fill"):
             data = data[:1]
         common, result = _result_type(data), _unwritten_dtype(call) or result
-        if _is_inexact(result) and not _is_inexact(common):
+        if is_inexact(result) and not is_inexact(common):
             common = result
         has_number = any(not isinstance(value, Tensor) or value.is_cpu for value in data)
         wide = (cast.opmath(self._op) if has_number else self._half).get(common, common)
@@ -144,10 +145,6 @@ def _unwritten_dtype(call: Call) -> torch.dtype | None:
         for layout in predict(ops.op(key), results.inputs(call.op, call.values)) or ():
             return layout.dtype if layout else None
     return None
-
-
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
 
 
 def _result_type(data: list[Any]) -> torch.dtype:
