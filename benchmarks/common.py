@@ -1,9 +1,11 @@
 """What the benchmarks share."""
 
 import gc
+import multiprocessing
 import statistics
 import sys
 import time
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -79,6 +81,44 @@ def microseconds(work: Callable[[], object], calls: int = 5) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1e3 / calls
+
+
+def queued_microseconds(work: Callable[[], object], calls: int = 8) -> float:
+    """The median of three rounds, queued while the device is busy so that the host is no limit."""
+    times = []
+    for _ in range(4):
+        work()
+    for _ in range(3):
+        torch.cuda._sleep(10**7)
+        times.append(microseconds(work, calls))
+    return statistics.median(times)
+
+
+def _in_process(function: Callable[..., Any], results: Any, name: str, *arguments: Any) -> None:
+    try:
+        results[name] = function(name, *arguments)
+    except Exception:
+        print(f"{name} failed:\n{traceback.format_exc()}", flush=True)
+
+
+def compiled_together(
+    function: Callable[..., Any], names: Sequence[str], *shared: Any
+) -> list[Any]:
+    """Calls `function(name, *shared, compiled, turn)` in a process for each name.
+
+    It is to wait at the barrier `compiled`, and then to measure while it holds the lock `turn`. One
+    that fails has a result of None.
+    """
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        results, rest = manager.dict(), (*shared, context.Barrier(len(names)), context.Lock())
+        targets = (partial(_in_process, function, results, name, *rest) for name in names)
+        processes = [context.Process(target=target) for target in targets]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        return [results.get(name) for name in names]
 
 
 def bytes_per_microsecond() -> float:

@@ -7,20 +7,18 @@ by side, which needs memory for all. They are then measured one at a time, while
 """
 
 import argparse
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-import traceback
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from common import device_times, machine, spread
-from full_size_steps import STEPS, TRANSFORMERS, Step
+from common import compiled_together, device_times, machine, spread
+from full_size_steps import SEVEN, STEPS, Step
 from torch import Tensor
 
 import flagreg
@@ -98,13 +96,10 @@ def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) ->
     return ratio
 
 
-def in_process(name: str, options: argparse.Namespace, ratios: Any, *shared: Any) -> None:
+def with_empty_caches(name: str, *arguments: Any) -> float:
     with tempfile.TemporaryDirectory() as caches:
         os.environ["TRITON_CACHE_DIR"] = os.environ["FLAGGEMS_CACHE_DIR"] = caches
-        try:
-            ratios[name] = measure(name, options, *shared)
-        except Exception:
-            print(f"{name} failed:\n{traceback.format_exc()}", flush=True)
+        return measure(name, *arguments)
 
 
 def main() -> None:
@@ -113,21 +108,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--jobs", type=int, default=1, help="how many steps compile at once")
     parser.add_argument("--kernels", type=int, default=4, help="how many of the costliest to name")
-    options, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    options, ratios = parser.parse_args(), {}
     print(f"{machine()}, {options.manifest}", ROW.format(*HEADINGS), sep="\n", flush=True)
-    with context.Manager() as manager:
-        ratios = manager.dict()
-        for start in range(0, len(options.only), options.jobs):
-            names = options.only[start : start + options.jobs]
-            shared = options, ratios, context.Barrier(len(names)), context.Lock()
-            processes = [context.Process(target=in_process, args=(n, *shared)) for n in names]
-            for process in processes:
-                process.start()
-            for process in processes:
-                process.join()
-        if all(name in ratios for name in TRANSFORMERS):
-            print(spread("the six transformers", [ratios[name] for name in TRANSFORMERS]))
-        raise SystemExit(len(ratios) < len(options.only))
+    for start in range(0, len(options.only), options.jobs):
+        names = options.only[start : start + options.jobs]
+        ratios |= zip(names, compiled_together(with_empty_caches, names, options), strict=True)
+    if all(map(ratios.get, SEVEN)):
+        print(spread("the seven steps", [ratios[name] for name in SEVEN]))
+    raise SystemExit(not all(ratios.values()))
 
 
 if __name__ == "__main__":

@@ -113,12 +113,8 @@ def vit_train(dtype: torch.dtype) -> Step:
     return _trained(model, lambda: F.cross_entropy(model(pictures).logits.float(), classes))
 
 
-def resnet_train(dtype: torch.dtype) -> Step:
-    """ResNet-50, channels-last. Its gradients are chaotic in bfloat16, so it gives its logits."""
-    model = _model("ResNetForImageClassification", "ResNet", dtype, num_labels=1000).train()
-    model.to(memory_format=torch.channels_last)
-    pictures = _signal(dtype, 128, 3, 224, 224).to(memory_format=torch.channels_last)
-    classes, logits = _integers(0, 1000, 128), []
+def _classified(model: nn.Module, pictures: Tensor) -> Step:
+    classes, logits = _integers(0, 1000, len(pictures)), []
 
     def loss() -> Tensor:
         found = model(pictures).logits
@@ -127,6 +123,15 @@ def resnet_train(dtype: torch.dtype) -> Step:
 
     step = _trained(model, loss)
     return lambda: step() and logits
+
+
+def resnet_train(dtype: torch.dtype) -> Step:
+    """ResNet-50, channels-last. Its gradients are chaotic in bfloat16, so it gives its logits."""
+    model = _model("ResNetForImageClassification", "ResNet", dtype, num_labels=1000).train()
+    model.to(memory_format=torch.channels_last)
+    return _classified(
+        model, _signal(dtype, 128, 3, 224, 224).to(memory_format=torch.channels_last)
+    )
 
 
 def t5_train(dtype: torch.dtype) -> Step:
@@ -161,13 +166,63 @@ def gpt2_train(dtype: torch.dtype) -> Step:
     return _language(_model("GPT2LMHeadModel", "GPT2", dtype), 12, 1024)
 
 
+def _classifier(family: str, dtype: torch.dtype, batch: int, **sizes: Any) -> Step:
+    """Its pictures are contiguous. Batch norm makes gradients chaotic, so it gives its logits."""
+    model = _model(f"{family}ForImageClassification", family, dtype, num_labels=1000, **sizes)
+    for module in model.modules():
+        module.train(isinstance(module, nn.BatchNorm2d))
+    return _classified(model, _signal(dtype, batch, 3, 224, 224))
+
+
+def contiguous_resnet_train(dtype: torch.dtype) -> Step:
+    return _classifier("ResNet", dtype, 128)
+
+
+def convnext_train(dtype: torch.dtype) -> Step:
+    """Depthwise filters of 7 by 7."""
+    return _classifier("ConvNext", dtype, 128, layer_scale_init_value=0.1)
+
+
+def mobilenet_train(dtype: torch.dtype) -> Step:
+    """Depthwise filters of 3 by 3."""
+    return _classifier("MobileNetV2", dtype, 192)
+
+
+def unet_train(dtype: torch.dtype) -> Step:
+    """A diffusion model's blocks, with group norm, pooling and upsampling, all contiguous."""
+
+    def block(before: int, after: int) -> nn.Module:
+        pairs = (before, after), (after, after)
+        layers = ((nn.GroupNorm(32, a), nn.SiLU(), nn.Conv2d(a, b, 3, padding=1)) for a, b in pairs)
+        return nn.Sequential(*(layer for each in layers for layer in each))
+
+    torch.manual_seed(0)
+    down = nn.ModuleList([block(128, 128), block(128, 256), block(256, 512)])
+    up = nn.ModuleList([block(512 + 256, 256), block(256 + 128, 128)])
+    ends = nn.Conv2d(4, 128, 3, padding=1), nn.Conv2d(128, 4, 3, padding=1)
+    model = nn.ModuleList([down, up, *ends]).bfloat16().to("cuda", dtype)
+    pictures, noise = _signal(dtype, 2, 32, 4, 128, 128)
+
+    def loss() -> Tensor:
+        skips = [down[0](ends[0](pictures))]
+        for layer in down[1:]:
+            skips.append(layer(F.avg_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for layer, mode in zip(up, ("nearest", "bilinear"), strict=True):
+            x = layer(torch.cat([F.interpolate(x, scale_factor=2, mode=mode), skips.pop()], 1))
+        return F.mse_loss(ends[1](x).float(), noise.float())
+
+    return _trained(model, loss)
+
+
 def _by_name(*builders: Callable[[torch.dtype], Step]) -> dict[str, Callable[[torch.dtype], Step]]:
     return {builder.__name__.replace("_", "-"): builder for builder in builders}
 
 
-TRANSFORMERS = _by_name(
-    llama_train, llama_prefill, llama_generate, moe_train, bert_train, vit_train
+SEVEN = _by_name(
+    llama_train, llama_prefill, llama_generate, moe_train, bert_train, vit_train, resnet_train
 )
-STEPS = TRANSFORMERS | _by_name(
-    t5_train, mistral_train, whisper_train, wav2vec2_train, gpt2_train, resnet_train
+STEPS = SEVEN | _by_name(
+    *(t5_train, mistral_train, whisper_train, wav2vec2_train, gpt2_train),
+    *(contiguous_resnet_train, convnext_train, mobilenet_train, unet_train),
 )

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from flagreg.kernels.attention import attention
     from flagreg.kernels.limits import limits
     from flagreg.kernels.linear import linear
+    from flagreg.kernels.random_key import random_key
     from flagreg.kernels.workspace import Workspace, workspace
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "attention",
     "limits",
     "linear",
+    "random_key",
     "workspace",
 ]
 

@@ -3,6 +3,7 @@ import torch
 from support import ROOT
 
 import flagreg
+from flagreg.compat import triton_hooks
 
 
 @pytest.fixture
@@ -34,3 +35,15 @@ def portable():
         return vendored.load(name, Located(ROOT / "vendor", f"portable{module}", name))
 
     return load
+
+
+@pytest.fixture
+def launched():
+    """The arguments of each launch, with the kernel's name."""
+    found = []
+
+    def note(launch):
+        found.append(launch.get()["arguments"] | {"name": launch.get()["name"]})
+
+    with triton_hooks.before_each_launch(note):
+        yield found

@@ -5,60 +5,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import exclude, left_the_device
+from support import left_the_device
+from templating import DEFECTS, DEVICE, PORTABLE, both, on_both, strided, with_gradients
 
-from flagreg.compat import triton_hooks
-
-DEVICE = "flagos"
-DEFECTS = ["float-modulo", "int64-fill", "zero-stride"]
-OPS = (
-    *("add", "addmm", "addmv", "baddbmm", "bmm", "copy", "dot", "gelu", "gelu_backward", "mean"),
-    *("mm", "mv", "native_layer_norm", "_log_softmax", "_log_softmax_backward_data", "silu"),
-    *("silu_backward", "_softmax", "_softmax_backward_data", "sum", "index_select", "index_add"),
-    *("_weight_norm_interface_backward", "native_batch_norm", "native_batch_norm_backward"),
-)
-PORTABLE = exclude(*OPS, more='instead = [{ kernel = "portable" }]')
 SMALL_TILES = """
 [device.tiles]
 product = [{ block = [16, 16, 16] }]
 rows = [{ block = [32] }]
 """
-
-
-@pytest.fixture
-def launched():
-    """The arguments of each launch, with the kernel's name."""
-    found = []
-
-    def note(launch):
-        found.append(launch.get()["arguments"] | {"name": launch.get()["name"]})
-
-    with triton_hooks.before_each_launch(note):
-        yield found
-
-
-def strided(rng, *shape, dtype=torch.float32):
-    """Random values in a random layout, on the CPU and on the device, with NaN in the gaps."""
-    order = rng.sample(range(len(shape)), len(shape))
-    strides, span = [0] * len(shape), rng.choice([1, 1, 1, 2])
-    for dim in order:
-        if rng.random() > 0.1:
-            strides[dim], span = span, span * shape[dim] + rng.choice([0, 0, 3, 8])
-    offset = rng.choice([0, 0, 1])
-    memory = torch.full((span + offset + 1,), torch.nan)
-    places = torch.arange(len(memory)).as_strided(shape, strides, offset).flatten()
-    memory[places] = torch.randn(len(places))
-    memory = memory.to(dtype)
-    return [each.as_strided(shape, strides, offset) for each in (memory, memory.to(DEVICE))]
-
-
-def both(function, *pairs, **tolerance):
-    right, ours = (function(*side) for side in zip(*pairs, strict=True))
-    torch.testing.assert_close(ours, right, check_device=False, equal_nan=True, **tolerance)
-
-
-def on_both(*tensors):
-    return [(tensor, tensor.to(DEVICE)) for tensor in tensors]
 
 
 def test_pointwise_copies_and_sums_of_any_rank_and_layout(repair):
@@ -174,15 +128,6 @@ def test_grouped_products_stay_inside_their_operands_whatever_the_offsets(repair
         assert found.cpu()[:, 0].tolist() == sums
 
 
-def with_gradients(function):
-    def run(grad, *inputs):
-        inputs = [x.detach().requires_grad_() for x in inputs]
-        result = function(*inputs)
-        return result, torch.autograd.grad(result, inputs, grad)
-
-    return run
-
-
 @pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
 def test_softmax_over_several_blocks(repair, softmax):
     act, x = repair(PORTABLE + SMALL_TILES, defects=DEFECTS), torch.randn(4, 70) * 9 + 500
@@ -226,7 +171,7 @@ def test_a_row_that_many_indices_name_is_added_in_chunks(repair):
     assert not left_the_device(act)
 
 
-def test_an_optimiser_takes_several_tensors_in_each_launch(repair, launched):
+def test_an_optimiser_takes_all_its_aligned_tensors_in_one_launch(repair, launched):
     act = repair(defects=DEFECTS)
     shapes = [(4, 8)] * 9 + [(3,), (), (2, 3, 4, 5)]
 
@@ -241,7 +186,7 @@ def test_an_optimiser_takes_several_tensors_in_each_launch(repair, launched):
         return weights, norm
 
     both(train, *on_both(*(torch.randn(shape) for shape in shapes for _ in range(2))))
-    assert [each["name"] for each in launched].count("each_lerp") == 2 * 2
+    assert [each["name"] for each in launched].count("each_lerp") == 2
     assert not left_the_device(act)
 
 
@@ -277,7 +222,7 @@ def test_a_last_wave_of_few_tiles_becomes_a_product_of_its_own(
 @pytest.mark.parametrize("seed", range(3))
 def test_convolutions_of_any_geometry_and_their_gradients(repair, seed):
     act, rng = repair(PORTABLE, defects=DEFECTS), random.Random(seed)
-    for groups, channels, filters in ((1, 3, 5), (2, 2, 3), (4, 1, 1)):
+    for groups, channels, filters in ((1, 3, 5), (2, 2, 3), (4, 1, 1), (3, 1, 2)):
         rank, transposed = rng.choice([1, 2, 3]), rng.random() < 0.4
         dtype = rng.choice([torch.float32, torch.bfloat16])
         taps, strides, gaps = (rng.choices([1, 2, 3][: 5 - rank], k=rank) for _ in range(3))
@@ -354,3 +299,102 @@ def test_labels_of_a_narrow_signed_dtype_are_refused(repair, dtype):
     scores, labels = torch.ones(2, 3).to(DEVICE), torch.ones(2, dtype=dtype).to(DEVICE)
     with pytest.raises(RuntimeError, match="Long"):
         F.nll_loss(scores, labels)
+
+
+@pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("groups", "taps", "stride", "kernels"),
+    [
+        (1, 1, 1, {"product"}),
+        (1, 3, 1, {"convolve", "correlate"}),
+        (8, 7, 1, {"depthwise", "depthwise_weight"}),
+        (8, 3, 2, {"depthwise", "depthwise_weight"}),
+    ],
+)
+def test_a_convolution_writes_its_own_format(
+    repair, launched, format, groups, taps, stride, kernels
+):
+    act = repair(PORTABLE, defects=DEFECTS)
+    x, weight = (
+        torch.randn(2, 8, 11, 4).to(memory_format=format),
+        torch.randn(8, 8 // groups, taps, taps),
+    )
+    step = with_gradients(lambda x, w: F.conv2d(x, w, None, stride, taps // 2, 1, groups))
+    grad = torch.randn_like(F.conv2d(x, weight, None, stride, taps // 2, 1, groups))
+    result, (of_x, _) = both(step, *on_both(grad, x, weight), atol=1e-4, rtol=1e-4)
+    assert result.is_contiguous(memory_format=format)
+    assert of_x.is_contiguous(memory_format=format)
+    assert kernels <= {each["name"] for each in launched}
+    copied = {each["x0"].data_ptr() for each in launched if each["name"] == "gather"}
+    assert copied.isdisjoint({result.data_ptr(), of_x.data_ptr()})
+    assert not left_the_device(act)
+
+
+def test_an_infinity_reaches_only_the_depthwise_taps_that_read_it(repair):
+    repair(PORTABLE)
+    x, weight, grad = torch.ones(1, 2, 13, 2), torch.ones(2, 1, 3, 1), torch.ones(1, 2, 11, 2)
+    x[:, :, -1] = torch.inf
+    step = with_gradients(lambda x, w: F.conv2d(x, w, groups=2))
+    both(step, *on_both(grad, x, weight))
+
+
+def test_a_long_depthwise_filter_is_not_unrolled(repair, launched):
+    repair(PORTABLE)
+    x, weight = torch.randn(1, 40, 2).mT, torch.randn(2, 1, 33)
+    step = with_gradients(lambda x, w: torch.convolution(x, w, None, [1], [0], [1], False, [0], 2))
+    both(step, *on_both(torch.randn(1, 2, 8), x, weight), atol=1e-4, rtol=1e-4)
+    assert {each["TAPS0"] for each in launched if each["name"].startswith("depthwise")} == {1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rms_norm_is_one_launch_and_has_its_gradients(repair, launched, dtype):
+    act = repair(SMALL_TILES, defects=DEFECTS)
+    grad, x, weight = (torch.randn(s).to(dtype) for s in ((5, 3, 25), (5, 3, 25), (3, 25)))
+    step = with_gradients(lambda x, *weight: F.rms_norm(x, (3, 25), *weight))
+    for operands in ((grad, x, weight), (grad, x.mT.contiguous().mT)):
+        both(step, *on_both(*operands), atol=4 * torch.finfo(dtype).eps + 1e-5, rtol=0.02)
+    names = [each["name"] for each in launched]
+    assert names[:2] == ["layer_norm", "layer_norm_backward"]
+    assert not left_the_device(act)
+
+
+def test_a_frozen_batch_norm_and_its_gradients(repair, launched):
+    act = repair(PORTABLE, defects=DEFECTS)
+
+    def step(grad, x, weight, bias, *running):
+        return with_gradients(lambda x, *own: F.batch_norm(x, *running, *own))(
+            grad, x, weight, bias
+        )
+
+    both(step, *on_both(*torch.randn(2, 2, 3, 5), *torch.rand(4, 3)), atol=1e-4, rtol=1e-4)
+    assert "pointwise_normalise" in [each["name"] for each in launched]
+    assert not left_the_device(act)
+
+
+@pytest.mark.parametrize("dims", [[0], [1], [0, 1]])
+def test_a_variance_takes_one_pass_and_keeps_its_digits(repair, launched, dims):
+    repair(PORTABLE + "[device.tiles]\nstatistics = [{ block = [64] }]")
+    x = torch.randn(301, 70) + 3000
+    ours = torch.var_mean(on_device := x.to(DEVICE), dims)
+    right = torch.var_mean(x.double(), dims)
+    torch.testing.assert_close(
+        ours, right, atol=0, rtol=3e-4, check_device=False, check_dtype=False
+    )
+    assert sum(each.get("source") is on_device for each in launched) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_scatters_use_atomics_only_where_the_chip_and_the_program_allow(repair, launched, dtype):
+    repair(PORTABLE + '[device]\natomics = ["float32", "int32"]')
+    index = torch.randint(2, (3, 700))
+    for is_deterministic in (False, True):
+        torch.use_deterministic_algorithms(is_deterministic)
+        try:
+            launched.clear()
+            x, ones = (torch.ones(3, n, dtype=dtype).to(DEVICE) for n in (2, 700))
+            found = x.scatter_add(1, index.to(DEVICE), ones).cpu()
+        finally:
+            torch.use_deterministic_algorithms(False)
+        counts = torch.stack([(index == n).sum(1) for n in range(2)], 1)
+        assert found.equal((counts + 1).to(dtype))  # bfloat16 would stop counting at 256
+        assert ("scatter_add" in [each["name"] for each in launched]) != is_deterministic

@@ -68,7 +68,8 @@ def check_range(
     IS_DENSE: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     # fmt: on
-    """Copies values, with `most` for one above the range and `least` for any other bad one.
+    """Checks values. Any `copy` gets them, with `most` for one above the range and `least` for
+    any other bad one.
 
     One special value has a verdict of its own. A negative value has `wrap` added. With a code of 0,
     nothing is reported.
@@ -83,9 +84,10 @@ def check_range(
         is_outside = (is_above | _is_less(lo, hi, low_lo, low_hi)).to(tl.int32)
         is_bad = tl.where((lo == special_lo) & (hi == special_hi), refuses_special, is_outside) != 0
         first = tl.where(is_bad & inside, tl.minimum(first, at), first)
-        wraps = (hi < 0) & (wrap > 0)
-        lo = tl.where(is_bad, tl.where(is_above, most, least), tl.where(wraps, lo + wrap, lo))
-        _store(copy, at, lo, tl.where(is_bad | wraps, 0, hi), inside, WORDS)
+        if copy is not None:
+            wraps = (hi < 0) & (wrap > 0)
+            lo = tl.where(is_bad, tl.where(is_above, most, least), tl.where(wraps, lo + wrap, lo))
+            _store(copy, at, lo, tl.where(is_bad | wraps, 0, hi), inside, WORDS)
     found = tl.min(first, 0)
     if (found < count) & (code != 0):
         offset = _offset(found, size1, size2, stride0, stride1, stride2, IS_DENSE)

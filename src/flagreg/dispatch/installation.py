@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from flagreg.aten.names import family
 from flagreg.compat import deprecations, ops, registration, torch_runtime, tuners
 from flagreg.compat.changes import Changes
-from flagreg.device import patches, warm_cache
+from flagreg.device import patches, random_keys, warm_cache
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.patches import tuning
 from flagreg.dispatch import accounting, actions, borrowed, device_numbers, native, vendored
@@ -104,6 +104,7 @@ class Installation:
             self._patch("after-import")
             if self.manifest.is_guarded:
                 reporting.after_waits(self.accelerator.host, self._undoable())
+            random_keys.follow_graphs(self.accelerator, self._undoable())
             self._undo.callback(self._vendored.leave)
             self._vendored.enter()
             self.provider.take_over(self._undoable(), self._follow_program)

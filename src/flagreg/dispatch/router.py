@@ -96,7 +96,9 @@ class Router:
         extra_keys = route.row.extra_keys if self._reaches_kernel(route) else ()
         autograd, differentiable = f"Autograd{backend}", "Autograd" in extra_keys
         differentiable |= any(kernel.interface.routes_gradients for kernel in route.vendored)
-        keys = [autograd] * (differentiable or op.decomposes_at(autograd))
+        # One with a derivative of its own keeps it, once a repair is its kernel.
+        has_derivative = op.has_kernel("Autograd") and route.is_repaired and not route.routed
+        keys = [autograd] * (differentiable or (op.decomposes_at(autograd) and not has_derivative))
         for key in dict.fromkeys([*keys, *(key for key in extra_keys if key != "Autograd")]):
             target = self._target(op, route, key)
             yield Registration(key, self._guarded(target, key, differentiable=differentiable))
@@ -213,7 +215,7 @@ class Router:
         # Attention is tagged as random. Its kernel draws through an op, which a trace refuses.
         if rule in target.route.repairs and self._repairs_gradients(target.route):
             return self._replayed_unless_watched(op, step, step)
-        if is_replayable or (rule in target.route.repairs and not op.is_random):
+        if is_replayable or rule in target.route.repairs:
             return self.replay.wrap(op, step)
         is_stock = not (self._has_repaired_form(op) or device_numbers.is_affected(op))
         if not (step is target.previous and is_stock) or op.key in self.borrowed:

@@ -12,10 +12,13 @@ class Limits(NamedTuple):
     compiler_cannot: tuple[str, ...] = ()
     libdevice: tuple[str, ...] | None = None
     tiles: Mapping[str, tuple[Tile, ...]] = {}
+    atomics: tuple[str, ...] = ()
 
 
 def limits() -> Limits:
     """What the active manifest's `[device]` says of the chip, for a kernel to keep to."""
     if (device := vendored.active.device) is None:
         return Limits()
-    return Limits(device.grid_limits, device.compiler_cannot, device.libdevice, device.tiles)
+    return Limits(
+        device.grid_limits, device.compiler_cannot, device.libdevice, device.tiles, device.atomics
+    )

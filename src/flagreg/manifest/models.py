@@ -79,6 +79,9 @@ class Device(Model):
     libdevice: tuple[Name, ...] | None = Field(
         None, description="The libdevice functions that its compiler has. By default, all."
     )
+    atomics: tuple[Literal["float32", "float64", "int32", "int64"], ...] = Field(
+        (), description="The dtypes that it adds atomically. Without them, scatters sort first."
+    )
     tiles: dict[Id, tuple[Tile, ...]] = Field(
         {}, description="By template. A launch takes the first tile whose `when` holds."
     )

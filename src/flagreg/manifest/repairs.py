@@ -100,6 +100,12 @@ class AtenKernel(Model):
     replayable: StrictBool = Field(
         False, description="Whether it has no state, and only calls torch and launches Triton."
     )
+    uses_random_key: StrictBool = Field(
+        False, description="Whether all that it draws follows from `flagreg.random_key`."
+    )
+    stays_in_bounds: StrictBool = Field(
+        False, description="Whether an index out of range reaches nothing outside its operands."
+    )
     differentiable: StrictBool = Field(
         False, description="Whether it takes a composite op's calls above autograd."
     )

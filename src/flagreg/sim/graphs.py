@@ -160,6 +160,17 @@ class Graph:
     def __init__(self) -> None:
         self.recording: Recording | None = None
 
+    def capture_begin(self, pool: Any = None, **mode: str) -> None:
+        refuse_under_capture("starting a capture")
+        _thread.recording = Recording()
+
+    def capture_end(self) -> None:
+        captured, _thread.recording = _thread.recording, None
+        if captured.broken_by:
+            cause = captured.broken_by
+            raise DeviceFault(f"the capture failed, because of an earlier error: {cause}")
+        self.recording = captured
+
     def replay(self) -> None:
         if self.recording is None:
             raise RuntimeError("this graph has not been captured")
@@ -193,12 +204,10 @@ def capturing(
 ) -> Iterator[None]:
     refuse_under_capture("starting a capture")
     torch.accelerator.synchronize()  # as `torch.cuda.graph` does
-    captured = Recording()
-    with on_stream(stream or Stream()), _set("recording", captured):
+    with on_stream(stream or Stream()), _set("recording", None):
+        graph.capture_begin(pool, **mode)
         yield
-    if captured.broken_by:
-        raise DeviceFault(f"the capture failed, because of an earlier error: {captured.broken_by}")
-    graph.recording = captured
+        graph.capture_end()
 
 
 def set_stream(stream: Stream | None) -> None:

@@ -80,8 +80,10 @@ class Checks:
 
         return run if self.applies(op) else step
 
-    def sanitised(self, op: Op, given: Kwargs) -> Kwargs:
+    def sanitised(self, op: Op, given: Kwargs, *, copies_indices: bool = True) -> Kwargs:
         """A call's arguments, with safe copies of those that may hold bad values.
+
+        Without `copies_indices`, indices are only checked, for a kernel that no index can mislead.
 
         Raises:
             BadValueError: a value that the host has at hand is bad.
@@ -95,13 +97,14 @@ class Checks:
         for allowed in ranges:
             name, item = allowed.argument, allowed.item
             value = call[name] if item is None else call[name][item]
-            if (safe := self._checked(op.key, value, allowed)) is not value:
+            copies = copies_indices or allowed.kind != "index" or not allowed.complaint
+            if (safe := self._checked(op.key, value, allowed, copies)) is not value:
                 if item is not None:
                     safe = [*given[name][:item], safe, *given[name][item + 1 :]]
                 given = given | {name: safe}
         return given
 
-    def _checked(self, key: str, value: Any, allowed: Allowed) -> Any:
+    def _checked(self, key: str, value: Any, allowed: Allowed, copies: bool) -> Any:
         if isinstance(value, int | float) and not allowed.low <= value <= allowed.high:
             _refuse(key, allowed, value)
         if not _is_checkable(value, allowed):
@@ -110,7 +113,7 @@ class Checks:
         has_a_safe_value = allowed.low <= allowed.high
         if is_on_device and has_a_safe_value and self._compiles and scan.fits(value, allowed):
             try:
-                return self._on_device(key, value, allowed)
+                return self._on_device(key, value, allowed, copies)
             except Exception as error:
                 if not triton_hooks.is_compile_error(error):
                     raise
@@ -120,13 +123,13 @@ class Checks:
         tracing.refuse()
         return _on_host(key, value, allowed)
 
-    def _on_device(self, key: str, tensor: Tensor, allowed: Allowed) -> Tensor:
+    def _on_device(self, key: str, tensor: Tensor, allowed: Allowed, copies: bool) -> Tensor:
         _thread.is_scanning = True
         try:
             with self._accelerator.on(tensor.get_device()):
                 record = faults.record_of(self._accelerator, tensor.device).tensor
                 tracing.hold([record])
-                return scan.sanitised(key, tensor, allowed, record, self._programs)
+                return scan.sanitised(key, tensor, allowed, record, self._programs, copies)
         finally:
             _thread.is_scanning = False
 

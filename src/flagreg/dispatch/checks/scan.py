@@ -21,14 +21,19 @@ Dims = list[tuple[int, int]]
 """Sizes and strides, the outermost first."""
 
 
-def sanitised(key: str, tensor: Tensor, allowed: Allowed, record: Tensor, programs: int) -> Tensor:
-    """A dense copy of a tensor, in the same order of dimensions and expanded in the same way."""
+def sanitised(
+    key: str, tensor: Tensor, allowed: Allowed, record: Tensor, programs: int, copies: bool
+) -> Tensor:
+    """A dense copy of a tensor, in the same order of dimensions and expanded in the same way.
+
+    Unless it `copies`, it only checks the tensor, and returns that.
+    """
     total = allowed.total
     if total and total.spread_over is None:
         tensor = tensor.contiguous()
     dims, strides = _walk(tensor)
     count = math.prod(size for size, _ in dims)
-    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    copy = tensor.new_empty_strided(tensor.shape, strides) if copies or total else tensor
     code = _code(key, allowed.complaint, tensor.dtype, is_index=allowed.kind == "index")
     limits, width = _limits(allowed, tensor.dtype), _width(tensor)
     for part, offset, start in _parts(dims, torch.sym_int(tensor.storage_offset()), 0):
@@ -36,7 +41,7 @@ def sanitised(key: str, tensor: Tensor, allowed: Allowed, record: Tensor, progra
         length = math.prod(sizes)
         checks_kernel.check_range[(min(-(-length // _BLOCK), programs),)](
             _as_integers(tensor, offset, span(sizes, steps)),
-            _as_integers(copy, start, length),
+            None if copy is tensor else _as_integers(copy, start, length),
             record,
             code,
             length,

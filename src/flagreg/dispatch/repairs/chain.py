@@ -116,7 +116,12 @@ class Repairer:
         if op is not call.op and self._has_wide_number(*call.op.unbind(call.values)):
             predict(call.op, call.values)  # a Scalar form may refuse what its sibling would round
         if remedy.name in ("kernel", "decompose"):  # the others lead to a kernel that is checked
-            call = replace(call, values=self._context.checks.sanitised(call.op, call.values))
+            declared = self._context.aten_kernels.get(remedy.kernel)
+            is_safe = declared is not None and declared.spec.stays_in_bounds
+            values = self._context.checks.sanitised(
+                call.op, call.values, copies_indices=not is_safe
+            )
+            call = replace(call, values=values)
         if remedy.name == "kernel":
             return self._run_vendored(repair, call)
         if remedy.name == "cast":

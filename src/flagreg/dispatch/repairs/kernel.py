@@ -54,8 +54,10 @@ class VendoredOp:
             return self._run_differentiable(call)
         if self._accelerator.is_capturing() and synchronising.reads_values(op, *op.unbind(values)):
             raise Declined("values cannot be read while a graph is captured")
-        if self._accelerator.is_capturing() and capture.draws(op, *op.unbind(values)):
-            raise Declined("each replay of a graph would draw the same numbers")
+        if not self._declared.spec.uses_random_key and capture.draws(op, *op.unbind(values)):
+            tracing.refuse()
+            if self._accelerator.is_capturing():
+                raise Declined("each replay of a graph would draw the same numbers")
         is_trusted = self._declared.spec.self_checking and op is call.op
         written = call.targets() if call.writes_results and not is_trusted else []
         layouts = None if is_trusted else predict(op, values)

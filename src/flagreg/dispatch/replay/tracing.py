@@ -17,6 +17,7 @@ from flagreg.compat.symbolic.numbers import is_symbolic
 from flagreg.compat.symbolic.tensors import Standin
 from flagreg.compat.torch_runtime import DispatchMode
 from flagreg.compat.triton_launch import Launch
+from flagreg.device import random_keys
 from flagreg.dispatch import synchronising
 from flagreg.dispatch.operands import finder
 from flagreg.dispatch.replay.trace import (
@@ -216,6 +217,7 @@ class Tracer(DispatchMode):
                 self._numbers.setdefault(id(view), (self._number(base), view))
             return
         is_opaque = op.has_kernel("CompositeImplicitAutograd") or op.overload.namespace != "aten"
+        is_opaque &= op.name[0] != random_keys.OP
         if is_opaque or op.is_view or op.is_random or synchronising.reads_values(op, args, kwargs):
             raise _NotReplayable
         if op.returns and result is None:
