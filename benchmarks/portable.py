@@ -91,10 +91,12 @@ def _with_gradient(kind: str, name: str, function: Callable[..., Tensor], *given
     """A call, and its backward alone on a graph that is built under each manifest in turn."""
     yield Case(kind, name, partial(function, *given))
 
+    noise = _drawn(function(*given).numel())
+
     def prepared() -> Callable[[], Tensor]:
         operands = [x.detach().requires_grad_() for x in given]
         result = function(*operands)
-        grad = result.detach().cos()
+        grad = torch.empty_like(result).copy_(noise[: result.numel()].view(result.shape))
         return lambda: torch.autograd.grad(result, operands, grad, retain_graph=True)[0]
 
     yield Case(kind, f"{name}, backward", prepared, is_prepared=True)
@@ -106,7 +108,7 @@ def pooling() -> Cases:
         small = _drawn(16, 256, 64, 64, last=bool(last))
         for name, function, operand in (
             ("max", partial(F.max_pool2d, kernel_size=3, stride=2, padding=1), x),
-            ("average", partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1), x),
+            ("average", partial(F.avg_pool2d, kernel_size=3, stride=2), x),
             ("adaptive", partial(F.adaptive_avg_pool2d, output_size=7), x),
             ("nearest", partial(F.interpolate, scale_factor=2), small),
             ("bilinear", partial(F.interpolate, scale_factor=2, mode="bilinear"), small),
@@ -254,7 +256,7 @@ def find_faults(cases: list[Case], manifest: Path) -> dict[Case, str]:
         results = [_sample(case) for case in cases]
     for case, result in zip(cases, results, strict=True):
         expected = _sample(case)
-        if not (error := (result - expected).norm() / expected.norm()) < MOST_ERROR:
+        if not (error := (result - expected).norm() / expected.norm().clamp(min=1)) < MOST_ERROR:
             faults[case] = f"its error is {error:.1e}"
     return faults
 

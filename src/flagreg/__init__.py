@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from flagreg.kernels.limits import limits
     from flagreg.kernels.linear import linear
     from flagreg.kernels.random_key import random_key
+    from flagreg.kernels.report_strays import report_strays
     from flagreg.kernels.workspace import Workspace, workspace
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "limits",
     "linear",
     "random_key",
+    "report_strays",
     "workspace",
 ]
 

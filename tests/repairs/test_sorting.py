@@ -5,7 +5,7 @@ import torch
 from support import left_the_device
 from templating import DEFECTS, DEVICE, PORTABLE, both, on_both
 
-SMALL = PORTABLE + "[device.tiles]\nsort = [{ block = [32] }]"
+SMALL = PORTABLE + "[device.tiles]\nsort = [{ block = [32] }]\nmerge = [{ block = [16, 8] }]"
 
 
 def with_ties(*shape, dtype=torch.float32):
@@ -23,6 +23,7 @@ def with_ties(*shape, dtype=torch.float32):
         ((5, 3), 1, torch.bool),
         ((33, 2), 0, torch.bfloat16),
         ((2, 150), 1, torch.float32),
+        ((70,), 0, torch.float16),
         ((97,), 0, torch.int8),
     ],
 )

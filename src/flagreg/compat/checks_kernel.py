@@ -63,7 +63,7 @@ def _offset(at, size1, size2, stride0, stride1, stride2, IS_DENSE: tl.constexpr)
     "high_lo", "high_hi", "special_lo", "special_hi", "refuses_special", "least", "most", "wrap",
 ])
 def check_range(
-    source, copy, record, code, count, size1, size2, stride0, stride1, stride2,
+    source, copy, flag, record, code, count, size1, size2, stride0, stride1, stride2,
     low_lo, low_hi, high_lo, high_hi, special_lo, special_hi, refuses_special, least, most, wrap,
     IS_DENSE: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr,
 ):
@@ -74,6 +74,8 @@ def check_range(
     One special value has a verdict of its own. A negative value has `wrap` added. With a code of 0,
     nothing is reported.
     """
+    if flag is not None:
+        count = tl.where(tl.load(flag) == 0, 0, count)
     first = tl.zeros([BLOCK], tl.int32) + count
     for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
         at = start + tl.arange(0, BLOCK)

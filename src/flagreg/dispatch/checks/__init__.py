@@ -7,24 +7,28 @@ and makes a copy that is safe to use. The host looks at the record whenever it w
 import math
 import threading
 import warnings
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from flagreg.compat import triton_hooks
+from flagreg.compat import torch_runtime, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Op, Step
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch.checks import faults, scan, words
 from flagreg.dispatch.checks.allowed import Allowed, describer
 from flagreg.dispatch.checks.faults import Complaint
+from flagreg.dispatch.operands import is_dense
 from flagreg.dispatch.replay import tracing
 from flagreg.errors import BadValueError, FlagregWarning
 
 
 class _Thread(threading.local):
     is_scanning = False
+    reports: "list[Report] | None" = None
+    """What the kernel that is running has found out about its indices."""
 
 
 _thread = _Thread()
@@ -33,6 +37,36 @@ _thread = _Thread()
 def is_scanning() -> bool:
     """Whether the launches that this thread makes now are a check's, which write no operand."""
     return _thread.is_scanning
+
+
+class Report(NamedTuple):
+    """A flag on the device, which is 0 only if all of some indices lie within bounds."""
+
+    index: Tensor
+    low: int
+    high: int
+    flag: Tensor
+
+    def covers(self, index: Tensor, allowed: Allowed) -> bool:
+        own = self.index
+        return (
+            allowed.low <= self.low <= self.high <= allowed.high
+            and torch_runtime.shares_storage(own, index)
+            and is_dense(own)
+            and is_dense(index)
+            and (own.storage_offset(), own.numel()) == (index.storage_offset(), index.numel())
+        )
+
+
+def report_strays(index: Tensor, low: int, high: int, flag: Tensor) -> None:
+    """Spares `index` a second reading by the check that follows a `stays-in-bounds` kernel.
+
+    Args:
+        flag: an int32 on the device, which a launch has left at 0 only if every element of `index`
+            is from `low` to `high`.
+    """
+    if _thread.reports is not None:
+        _thread.reports.append(Report(index, low, high, flag))
 
 
 @cache
@@ -80,10 +114,26 @@ class Checks:
 
         return run if self.applies(op) else step
 
-    def sanitised(self, op: Op, given: Kwargs, *, copies_indices: bool = True) -> Kwargs:
+    def around(self, op: Op, given: Kwargs, kernel: Callable[[Kwargs], Any]) -> Any:
+        """Runs a kernel that no index can mislead, and then checks its indices with no copy."""
+        later: list[tuple[Tensor, Allowed]] = []
+        safe, before, reports = self.sanitised(op, given, later), _thread.reports, list[Report]()
+        _thread.reports = reports
+        try:
+            result = kernel(safe)
+        finally:
+            _thread.reports = before
+        for index, allowed in later:
+            flag = next((each.flag for each in reports if each.covers(index, allowed)), None)
+            self._checked(op.key, index, allowed, copies=False, flag=flag)
+        return result
+
+    def sanitised(
+        self, op: Op, given: Kwargs, later: list[tuple[Tensor, Allowed]] | None = None
+    ) -> Kwargs:
         """A call's arguments, with safe copies of those that may hold bad values.
 
-        Without `copies_indices`, indices are only checked, for a kernel that no index can mislead.
+        Indices on the device are added to `later` instead, if that is given.
 
         Raises:
             BadValueError: a value that the host has at hand is bad.
@@ -97,23 +147,29 @@ class Checks:
         for allowed in ranges:
             name, item = allowed.argument, allowed.item
             value = call[name] if item is None else call[name][item]
-            copies = copies_indices or allowed.kind != "index" or not allowed.complaint
-            if (safe := self._checked(op.key, value, allowed, copies)) is not value:
+            is_index = allowed.kind == "index" and allowed.complaint and not allowed.total
+            if later is not None and is_index and self._can_scan(value, allowed):
+                later.append((value, allowed))
+            elif (safe := self._checked(op.key, value, allowed)) is not value:
                 if item is not None:
                     safe = [*given[name][:item], safe, *given[name][item + 1 :]]
                 given = given | {name: safe}
         return given
 
-    def _checked(self, key: str, value: Any, allowed: Allowed, copies: bool) -> Any:
+    def _can_scan(self, value: Any, allowed: Allowed) -> bool:
+        if not (self._compiles and _is_checkable(value, allowed)):
+            return False
+        is_on_device = value.device.type == self._accelerator.device.name
+        return is_on_device and allowed.low <= allowed.high and scan.fits(value, allowed)
+
+    def _checked(self, key: str, value: Any, allowed: Allowed, **how: Any) -> Any:
         if isinstance(value, int | float) and not allowed.low <= value <= allowed.high:
             _refuse(key, allowed, value)
         if not _is_checkable(value, allowed):
             return value
-        is_on_device = value.device.type == self._accelerator.device.name
-        has_a_safe_value = allowed.low <= allowed.high
-        if is_on_device and has_a_safe_value and self._compiles and scan.fits(value, allowed):
+        if self._can_scan(value, allowed):
             try:
-                return self._on_device(key, value, allowed, copies)
+                return self._on_device(key, value, allowed, **how)
             except Exception as error:
                 if not triton_hooks.is_compile_error(error):
                     raise
@@ -123,13 +179,13 @@ class Checks:
         tracing.refuse()
         return _on_host(key, value, allowed)
 
-    def _on_device(self, key: str, tensor: Tensor, allowed: Allowed, copies: bool) -> Tensor:
+    def _on_device(self, key: str, tensor: Tensor, allowed: Allowed, **how: Any) -> Tensor:
         _thread.is_scanning = True
         try:
             with self._accelerator.on(tensor.get_device()):
                 record = faults.record_of(self._accelerator, tensor.device).tensor
                 tracing.hold([record])
-                return scan.sanitised(key, tensor, allowed, record, self._programs, copies)
+                return scan.sanitised(key, tensor, allowed, record, self._programs, **how)
         finally:
             _thread.is_scanning = False
 

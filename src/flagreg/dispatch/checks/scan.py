@@ -22,18 +22,25 @@ Dims = list[tuple[int, int]]
 
 
 def sanitised(
-    key: str, tensor: Tensor, allowed: Allowed, record: Tensor, programs: int, copies: bool
+    key: str,
+    tensor: Tensor,
+    allowed: Allowed,
+    record: Tensor,
+    programs: int,
+    copies: bool = True,
+    flag: Tensor | None = None,
 ) -> Tensor:
     """A dense copy of a tensor, in the same order of dimensions and expanded in the same way.
 
-    Unless it `copies`, it only checks the tensor, and returns that.
+    Unless it `copies`, it only checks the tensor, and returns that. With a `flag` that is 0
+    on the device, it does not even read it.
     """
     total = allowed.total
     if total and total.spread_over is None:
         tensor = tensor.contiguous()
     dims, strides = _walk(tensor)
     count = math.prod(size for size, _ in dims)
-    copy = tensor.new_empty_strided(tensor.shape, strides) if copies or total else tensor
+    copy = tensor.new_empty_strided(tensor.shape, strides) if copies else tensor
     code = _code(key, allowed.complaint, tensor.dtype, is_index=allowed.kind == "index")
     limits, width = _limits(allowed, tensor.dtype), _width(tensor)
     for part, offset, start in _parts(dims, torch.sym_int(tensor.storage_offset()), 0):
@@ -42,6 +49,7 @@ def sanitised(
         checks_kernel.check_range[(min(-(-length // _BLOCK), programs),)](
             _as_integers(tensor, offset, span(sizes, steps)),
             None if copy is tensor else _as_integers(copy, start, length),
+            flag,
             record,
             code,
             length,

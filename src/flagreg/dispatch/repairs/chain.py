@@ -115,13 +115,18 @@ class Repairer:
         remedy, op = repair.remedy, ops.op(repair.key)
         if op is not call.op and self._has_wide_number(*call.op.unbind(call.values)):
             predict(call.op, call.values)  # a Scalar form may refuse what its sibling would round
-        if remedy.name in ("kernel", "decompose"):  # the others lead to a kernel that is checked
-            declared = self._context.aten_kernels.get(remedy.kernel)
-            is_safe = declared is not None and declared.spec.stays_in_bounds
-            values = self._context.checks.sanitised(
-                call.op, call.values, copies_indices=not is_safe
+        checks = self._context.checks
+        if (
+            remedy.name == "kernel"
+            and self._context.aten_kernels[remedy.kernel].spec.stays_in_bounds
+        ):
+            return checks.around(
+                call.op,
+                call.values,
+                lambda safe: self._run_vendored(repair, replace(call, values=safe)),
             )
-            call = replace(call, values=values)
+        if remedy.name in ("kernel", "decompose"):  # the others lead to a kernel that is checked
+            call = replace(call, values=checks.sanitised(call.op, call.values))
         if remedy.name == "kernel":
             return self._run_vendored(repair, call)
         if remedy.name == "cast":
