@@ -50,6 +50,7 @@ Cases = Iterator[Case]
 
 def bound_by_memory(dtype: torch.dtype) -> Cases:
     x, y, out = (_drawn(SIDE, SIDE, dtype=dtype) for _ in range(3))
+    halves = torch.empty_like(x, dtype=torch.half)
     row, mask, half = x[0].clone(), y > 0, SIDE // 2
     for kind, name, call in (
         ("copy", "dense", lambda: out.copy_(x)),
@@ -60,7 +61,7 @@ def bound_by_memory(dtype: torch.dtype) -> Cases:
         (
             "copy",
             "transposed cast",
-            lambda: x.T.to(torch.half, memory_format=torch.contiguous_format),
+            lambda: halves.copy_(x.T),
         ),
         ("pointwise", "add a transpose", lambda: x + y.T),
         ("copy", "cat", lambda: torch.cat([x, y], 1)),

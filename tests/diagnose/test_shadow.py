@@ -9,10 +9,11 @@ import torch
 
 from flagreg.dispatch import signature
 from flagreg.dispatch.installation import Installation
+from flagreg.testing.program import checking
 from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.records import Reader, Recorder
 from flagreg.tools.diagnose.findings import Findings
-from flagreg.tools.diagnose.shadow import checking, sampling
+from flagreg.tools.diagnose.shadow import sampling
 from flagreg.tools.diagnose.shadow.observer import ShadowObserver
 
 X = torch.linspace(-4, 4, 24).view(4, 6)

@@ -6,68 +6,108 @@ from hypothesis import strategies as st
 
 from flagreg.review.results.tune import Cost, Signature, Speedup
 from flagreg.rules.conditions import Condition
+from flagreg.tools.tune import tiles
 from flagreg.tools.tune.advice import advise
+from flagreg.tools.tune.tasks import Problem
 
 
-def timed(numel, calls, kernel, previous):
-    costs = [Cost(host=host, device=device) for host, device in (kernel, previous)]
-    return Signature(call="", calls=calls, numel=numel, kernel=costs[0], previous=costs[1])
+def timed(numel, now, portable=None, previous=None, **more):
+    times = {"now": now, "portable": portable, "previous": previous}
+    costs = {name: Cost(host=1, device=time) for name, time in times.items() if time}
+    return Signature(call="add", calls=10, numel=numel, **costs, **more)
 
 
-SMALL = timed(100, 1000, (25, 2), (12, 2))
-LARGE = timed(10**6, 100, (25, 100), (12, 200))
+def advice(*signatures, least=0):
+    return [(each.when, each.to) for each in advise("add.Tensor", signatures, 0, least).diversions]
 
 
-def advice(*signatures, diverted=0, untimed=0, overhead=4, **more):
-    cost = advise(
-        "add.Tensor", signatures, diverted=diverted, untimed=untimed, overhead=overhead, **more
-    )
-    return cost.when or cost.advice, cost.kept
+def test_the_fastest_kernel_is_chosen_and_noise_changes_nothing():
+    assert advice(timed(9, 100, 50, 80)) == [("", "portable")]
+    assert advice(timed(9, 100, 80, 50)) == [("", "previous")]
+    assert advice(timed(9, 100, 99, 98)) == []
 
 
-def test_an_op_stays_where_it_wins_and_goes_where_it_loses():
-    assert advice(LARGE) == ("keep", 100)
-    assert advice(SMALL) == ("exclude", 0)
-    assert advice(timed(5, 9, (5, 101), (5, 100))) == ("keep", 9)
+def test_triton_keeps_a_call_that_the_devices_own_kernel_barely_wins():
+    assert advice(timed(9, 100, 50, 49)) == [("", "portable")]
 
 
-def test_a_crossover_gives_a_threshold_between_the_sizes():
-    assert advice(SMALL, LARGE) == ("numel = { max = 10000 }", 100)
-    slow_when_large = timed(10**6, 100, (5, 300), (12, 200)), timed(100, 100, (5, 2), (90, 2))
-    assert advice(*slow_when_large) == ("numel = { min = 10001 }", 100)
+def test_a_crossover_gives_ranges_with_a_round_edge():
+    assert advice(timed(100, 20, 30, 10), timed(10**5, 300, 100, 200), least=1) == [
+        ("numel = { max = 4095 }", "previous"),
+        ("numel = { min = 4096 }", "portable"),
+    ]
 
 
-def test_the_whole_op_goes_when_diverting_costs_more_than_it_saves():
-    assert advice(SMALL, LARGE, overhead=11) == ("exclude", 0)
-    assert advice(LARGE, diverted=5000) == ("exclude", 0)
-    assert advice(diverted=10) == ("exclude", 0)
+def test_layouts_and_dtypes_are_told_apart():
+    strided = timed(9, 900, 100, contiguous=False)
+    assert advice(timed(9, 100, 200), strided) == [("contiguous = false", "portable")]
+    half, single = timed(9, 200, 100, dtypes=["bfloat16"]), timed(9, 100, 200, dtypes=["float32"])
+    assert advice(half, single) == [('dtypes = ["float16", "bfloat16"]', "portable")]
 
 
-def test_an_op_with_every_call_diverted_goes_even_if_noise_hides_the_overhead():
-    assert advice(diverted=10, overhead=0) == ("exclude", 0)
+def test_a_clause_must_be_worth_writing():
+    assert advice(timed(100, 20, 30), timed(10**5, 300, 100), least=1000) == [("", "portable")]
 
 
-def test_an_op_that_stays_registered_saves_no_overhead():
-    assert advice(diverted=10, stays_registered=True) == ("keep", 0)
-    assert advice(LARGE, diverted=5000, stays_registered=True) == ("keep", 100)
+def test_a_wrong_kernel_gets_no_call_however_fast():
+    assert advice(timed(9, 100, None, 200, wrong={"portable": "it is off"})) == []
+    found = advise("add.Tensor", [timed(9, 1, 50, 80, wrong={"now": "it is off"})], 0, 0)
+    assert [(each.to, each.wrong) for each in found.diversions] == [
+        ("portable", "in add, it is off")
+    ]
 
 
-def test_an_op_with_calls_that_could_not_be_timed_is_left_alone():
-    assert advice(SMALL, untimed=1) == ("keep", 1001)
+def test_calls_that_the_portable_kernel_declines_are_never_sent_to_the_cpu():
+    assert advice(timed(9, 100, 10), timed(9, 100)) == []
 
 
-COSTS = st.tuples(st.integers(1, 500), st.integers(0, 500))
-SIGNATURES = st.builds(timed, st.none() | st.integers(0, 9), st.integers(1, 50), COSTS, COSTS)
+TIMES = st.integers(2, 500)
+SIGNATURES = st.builds(timed, st.integers(0, 9), TIMES, TIMES, TIMES, contiguous=st.booleans())
 
 
 @given(st.lists(SIGNATURES, min_size=1, max_size=5))
-def test_the_saving_is_what_the_clause_really_diverts(signatures):
-    cost = advise("add.Tensor", signatures, diverted=0, untimed=0, overhead=3)
-    assert (cost.saving > 0) == (cost.advice != "keep")
-    if cost.when:
-        low, high = Condition.parse(cost.when).get("numel").bounds
-        off = [s for s in signatures if s.numel is not None and low <= s.numel <= high]
-        assert cost.saving == sum(s.calls * (s.kernel.total - s.previous.total) for s in off)
+def test_the_ranges_are_apart_and_save_what_they_say(signatures):
+    def holds(text, signature):
+        when = Condition.parse(text)
+        low, high = when.get("numel").bounds if "numel" in text else (0, 9)
+        return low <= signature.numel <= high and when.get("contiguous") in (
+            None,
+            signature.contiguous,
+        )
+
+    cost, saving = advise("add.Tensor", signatures, 0, 0), 0
+    for each in signatures:
+        taken = [d.to for d in cost.diversions if holds(d.when, each)]
+        assert len(taken) < 2
+        saving += sum(each.calls * (each.now.total - getattr(each, to).total) for to in taken)
+    assert cost.saving == saving
+
+
+OWN, OTHER = ((64,), 4, 2), ((128,), 4, 2)
+
+
+def measured(**by_rows):
+    found = {}
+    for name, other in by_rows.items():
+        found[Problem("rows", (("rows", int(name[1:])), ("itemsize", 2)))] = times = tiles.Times(
+            OWN
+        )
+        times.by_tile[OWN]["call"] = 100
+        if other:
+            times.by_tile[OTHER]["call"] = other
+    return [(row.tile.when["rows"].bounds, row.after) for row in tiles.rows(found, 1)]
+
+
+def test_a_row_of_tiles_spans_the_problems_that_gain_and_no_other():
+    assert measured(n100=50, n1000=60, n5000=200) == [((64, 1024), 110)]
+    assert measured(n100=50, n300=None, n1000=60) == [((64, 128), 50), ((512, 1024), 60)]
+    assert measured(n100=99) == []
+
+
+def test_a_search_goes_one_step_from_a_tile():
+    found = set(tiles.neighbours(((64, 1), 32, 1)))
+    assert {((128, 1), 32, 1), ((32, 1), 16, 1), ((64, 1), 32, 2)} <= found
+    assert all(all(block) and warps <= 32 and stages for block, warps, stages in found)
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,19 @@ from flagreg.rules.check import Checked
 from flagreg.text import count, say
 
 if TYPE_CHECKING:
-    from flagreg.testing.proposals.writing import Proposal, RouteOff
+    from flagreg.testing.proposals.writing import Proposal, Tiles
 
 INTERRUPTED = 130
 _STATE = Path(".flagreg")
 
 CommandArgument = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")]
+RecordedArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="What to record.")
+]
+CallsOption = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Calls that `flagreg record` wrote.")
+]
+WorkersOption = Annotated[int | None, typer.Option(min=1, help="By default, one per core.")]
 OpsOption = Annotated[
     list[str] | None, typer.Option(metavar="A,B", help="Test only these aten ops or families.")
 ]
@@ -119,11 +126,14 @@ def prepare_output(
         fail(str(error), 2)
 
 
-def propose(path: Path, checked: Checked, proposals: "Sequence[Proposal | RouteOff]") -> None:
+def propose(
+    path: Path, checked: Checked, proposals: "Sequence[Proposal]", tiles: "Tiles | None" = None
+) -> None:
     from flagreg.testing.proposals import writing
 
-    added, redundant = writing.write(path, checked, proposals)
+    added, redundant = writing.write(path, checked, proposals, tiles)
     for problem in redundant:
         print(problem, file=sys.stderr)
+    more = f" and {count(sum(map(len, tiles.values())), 'tile')}" if tiles else ""
     covered = ", since it covers every finding" * (bool(proposals) and not added)
-    say(f"added {count(added, 'exclusion')} to {path}{covered}")
+    say(f"added {count(added, 'exclusion')}{more} to {path}{covered}")

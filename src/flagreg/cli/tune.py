@@ -1,5 +1,6 @@
 """`flagreg tune`."""
 
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -9,18 +10,21 @@ import typer
 from flagreg import files
 from flagreg.cli import program, tools
 from flagreg.cli.options import JsonOption, ManifestArgument, fail, load
-from flagreg.cli.tools import CommandArgument, ProposeOption
-from flagreg.manifest import loading, source
-from flagreg.rules.table import build_table
+from flagreg.cli.tools import ProposeOption
 from flagreg.text import inert_dump, say
 
 
 def tune(
     manifest: ManifestArgument,
-    command: CommandArgument,
+    command: tools.RecordedArgument = None,
+    calls: tools.CallsOption = None,
+    tile_seconds: Annotated[
+        float, typer.Option(min=0, help="How long to search for tiles. With 0 they stay.")
+    ] = 600,
     repeats: Annotated[
         int, typer.Option(min=2, max=100, help="Timed runs with a proposal, and without it.")
     ] = 3,
+    workers: tools.WorkersOption = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FOLDER", help="Where the results and logs go."),
@@ -29,45 +33,59 @@ def tune(
     as_json: JsonOption = False,
     simulate: Annotated[bool, typer.Option("--simulate", hidden=True)] = False,
 ) -> None:
-    """Rank ops by the time that they cost an unmodified program."""
+    """Choose the fastest right kernels and tiles for a program's calls."""
     from flagreg.launch.settings import for_manifest
     from flagreg.review.results.tune import Tuning
+    from flagreg.testing import pool
     from flagreg.testing.proposals import writing
-    from flagreg.tools.tune import run, summary
+    from flagreg.testing.rehearsal import Settings
+    from flagreg.testing.samples import call_choice, call_file
+    from flagreg.tools.record.run import Recording
+    from flagreg.tools.tune import candidates, proposing, run, summary
 
     if simulate:
         fail("the simulator's times say nothing about a device, so tune needs real hardware", 2)
-    checked = load(manifest, None)
-    if propose and propose.is_file() and not _is_overlay(propose):
-        fail(f"exclusions for speed suit one program, so give them an overlay and not {propose}", 2)
+    checked, recording = load(manifest, None), Recording()
+    if not (command or calls):
+        fail("give a command after `--`, or --calls", 2)
+    try:
+        stored = call_file.read_all(calls or ())
+    except ValueError as error:
+        fail(str(error), 2)
     policy = checked.manifest
-    scope = repr((str(policy.path.resolve()), command))
+    scope = repr((str(policy.path.resolve()), command or calls))
     folder = output or tools.default_folder(f"{policy.name}-tune", scope)
-    result = Tuning(manifest=policy.name, command=tools.as_text(command))
+    result = Tuning(manifest=policy.name, command=tools.as_text(command or ()))
 
     with ExitStack() as stack:
         tools.prepare_output(stack, folder, propose, checked)
-        settings = for_manifest(policy, simulate=False)
-        target, scratch = program.prepare(stack, command, settings, folder)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flagreg-")))
+        reaching = candidates.write_manifest(checked, scratch)
         try:
             with program.failures_reported():
-                run.profile(target, build_table(policy, checked.inventory), result)
-                if (proposals := run.proposals(result)) and propose:
-                    writing.write(draft := scratch / "proposed.toml", checked, proposals)
+                if command:
+                    settings = for_manifest(policy, simulate=False)
+                    target, _ = program.prepare(stack, command, settings, folder)
+                    recording.run(target, reaching)
+                if not (lines := call_choice.distinct([*stored, *recording.lines])):
+                    fail("the files have no call", 1)
+                call_file.write(folder / "calls.jsonl", lines)
+                tuner = run.Tuner(Settings(str(reaching), simulate=False))
+                size = min(workers or pool.default_workers(), 4 * len(lines))
+                tuner.tune(lines, size, tile_seconds, result)
+                proposal = proposing.entries(result, checked), proposing.tiles(result)
+                if any(proposal) and propose and command:
+                    writing.write(
+                        draft := scratch / f"tuned-{policy.name}.toml", checked, *proposal
+                    )
                     result.trial = run.time_proposal(target, draft, repeats)
         finally:
             if result.ops:
-                text = result.model_dump_json(indent=1)
+                text = result.model_dump_json(indent=1, exclude_none=True)
                 print(inert_dump(text) if as_json else summary.text(result), flush=True)
                 files.replace(folder / "tuning.json", f"{text}\n".encode())
-        if propose and result.trial and result.trial.faster:
-            tools.propose(propose, checked, proposals)
+        if propose and any(proposal) and (result.trial is None or result.trial.faster):
+            tools.propose(propose, checked, *proposal)
         elif propose:
-            why = "the proposal made no clear difference" if proposals else "every op can stay"
+            why = "the proposal made no clear difference" if any(proposal) else "all can stay"
             say(f"{why}, so nothing is written to {propose}")
-
-
-def _is_overlay(path: Path) -> bool:
-    """Whether a manifest is neither bundled nor a vendor's own, which declares the device."""
-    bundled = path.resolve().is_relative_to(loading.shipped("configs").resolve())
-    return not bundled and (not path.stat().st_size or "device" not in source.read(path).data)

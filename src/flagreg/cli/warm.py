@@ -16,31 +16,28 @@ from flagreg.text import count, one_line, say
 
 def warm(
     manifest: ManifestArgument,
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="What to record.")
-    ] = None,
+    command: tools.RecordedArgument = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FOLDER", help="For $FLAGREG_CACHE.")
     ] = Path("flagreg-cache"),
-    calls: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Calls that `flagreg record` wrote.")
-    ] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="By default, one per core.")] = None,
+    calls: tools.CallsOption = None,
+    workers: tools.WorkersOption = None,
     simulate: SimulateOption = False,
 ) -> None:
     """Compile and tune a program's kernels ahead of time, into a folder."""
     from flagreg.launch.settings import for_manifest
     from flagreg.testing import pool
-    from flagreg.testing.samples import call_file
+    from flagreg.testing.rehearsal import Settings
+    from flagreg.testing.samples import call_choice, call_file
     from flagreg.tools.record.run import Recording
-    from flagreg.tools.warm import run, tasks
+    from flagreg.tools.warm import run
 
     checked, recording = load(manifest, None), Recording()
     if not (command or calls):
         fail("give a command after `--`, or --calls", 2)
     try:
         run.check_target(output)
-        stored = [op for path in calls or () for op in call_file.read(path).values()]
+        stored = call_file.read_all(calls or ())
     except ValueError as error:
         fail(str(error), 2)
     policy = checked.manifest
@@ -51,12 +48,11 @@ def warm(
         if command:
             settings = for_manifest(policy, simulate=simulate)
             recording.run(program.prepare(stack, command, settings, logs)[0])
-        found = (*(each.values() for each in stored), *recording.lines.values())
-        lines = list({str(line): line for each in found for line in each}.values())
+        lines = call_choice.distinct([*stored, *recording.lines])
         if not lines:
             fail("the files have no call", 1)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flagreg-")))
-        shared = tasks.Settings(tools.portable_name(manifest, checked), simulate, scratch)
+        shared = Settings(tools.portable_name(manifest, checked), simulate, scratch)
         warming = run.Warming(shared, lines, min(workers or pool.default_workers(), len(lines) * 8))
         index = warming.fill(output, warming.tune())
 

@@ -111,7 +111,7 @@ def follow_graphs(accelerator: Accelerator, changes: Changes) -> None:
         call()
 
     def seed(graph: Any) -> None:
-        device, used = getattr(graph, "flagreg_draws", (None, ()))
+        device, used = getattr(graph, "flagreg_draws", (here(), ()))
         for row, generator in enumerate(used):
             with accelerator.on(device.index), torch_runtime.outside_modes():
                 _write(_bases[device][row], None, _draw(device, generator))

@@ -1,5 +1,6 @@
 """The model of `[device.tiles]`: the tile sizes that suit a chip, for each kernel template."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, StrictInt
@@ -16,6 +17,8 @@ def _power_of_2(value: int) -> int:
 
 
 PowerOf2 = Annotated[StrictInt, Field(ge=1), AfterValidator(_power_of_2)]
+Sizes = tuple[tuple[int, ...], int, int]
+"""A block, its warps and its stages."""
 
 
 class Tile(Model):
@@ -27,3 +30,10 @@ class Tile(Model):
     block: tuple[PowerOf2, ...] = Field(min_length=1, description="The tile's sizes.")
     warps: PowerOf2 = 4
     stages: Annotated[StrictInt, Field(ge=1)] = Field(2, description="The depth of its pipeline.")
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.block, self.warps, self.stages
+
+    def holds(self, facts: Mapping[str, int]) -> bool:
+        return all(b.bounds[0] <= facts[name] <= b.bounds[1] for name, b in self.when.items())

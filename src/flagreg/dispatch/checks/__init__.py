@@ -42,13 +42,13 @@ def is_scanning() -> bool:
 class Report(NamedTuple):
     """A flag on the device, which is 0 only if all of some indices lie within bounds."""
 
-    index: Tensor
+    places: Tensor
     low: int
     high: int
     flag: Tensor
 
     def covers(self, index: Tensor, allowed: Allowed) -> bool:
-        own = self.index
+        own = self.places
         return (
             allowed.low <= self.low <= self.high <= allowed.high
             and torch_runtime.shares_storage(own, index)

@@ -5,9 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
+from flagreg.manifest.tiles import Tile
 from flagreg.review.results.verify import Platform
 
-FORMAT = 1
+FORMAT = 2
 _LEAST_GAIN = 0.01
 
 
@@ -23,12 +24,39 @@ class Cost(BaseModel):
         return max(self.host, self.device)
 
 
+Choice = Literal["kernel", "portable", "previous"]
+"""FlagGems' kernel, one from vendor/, or the one that the op had before: the device's own."""
+
+
 class Signature(BaseModel):
+    """One call. A kernel that cannot take it, or that is wrong, has no cost."""
+
     call: str
     calls: int
     numel: int | None
-    kernel: Cost
-    previous: Cost
+    kernel: Cost | None = None
+    previous: Cost | None = None
+    portable: Cost | None = None
+    now: Cost | None = None
+    """Under the manifest as it is."""
+    runs_on: Choice | None = None
+    """What the manifest gives it to. None is for a repair of another kind."""
+    wrong: dict[str, str] = {}
+    """For each kernel whose result is not the reference's, how it differs."""
+    contiguous: bool = True
+    dtypes: list[str] = []
+
+
+class Diversion(BaseModel):
+    """A range of an op's calls that a faster kernel should get. Times are for all of them."""
+
+    when: str
+    """What stands between the braces of a `when`."""
+    to: Choice
+    before: float
+    after: float
+    wrong: str | None = None
+    """How the kernel that has these calls now is wrong, if it is."""
 
 
 class OpCost(BaseModel):
@@ -36,22 +64,29 @@ class OpCost(BaseModel):
 
     op: str
     signatures: list[Signature]
-    diverted: int
-    """The calls that the manifest's conditions take off FlagGems already."""
-    untimed: int
+    untimed: int = 0
     now: float
-    excluded: float
-    """What the same calls would cost with the op not registered."""
-    advice: Literal["keep", "exclude", "threshold"] = "keep"
-    when: str | None = None
-    """For a threshold, the calls to divert, as a clause in TOML."""
     saving: float = 0
-    kept: int = 0
-    """The calls that stay on FlagGems under the advice."""
+    diversions: list[Diversion] = []
+    # Only format 1 has these.
+    diverted: int | None = None
+    excluded: float | None = None
+    advice: Literal["keep", "exclude", "threshold"] | None = None
+    when: str | None = None
+    kept: int | None = None
 
     @property
     def calls(self) -> int:
-        return sum(each.calls for each in self.signatures) + self.diverted + self.untimed
+        return sum(each.calls for each in self.signatures) + self.untimed
+
+
+class TileChoice(BaseModel):
+    """A row for `[device.tiles]`, and the device's time for the calls that it changes."""
+
+    template: str
+    tile: Tile
+    before: float
+    after: float
 
 
 class Speedup(BaseModel):
@@ -76,12 +111,12 @@ class Tuning(BaseModel):
     manifest: str
     command: list[str]
     platform: Platform | None = None
-    toll: float = 0
-    """The microseconds that a diverted call spends in the router: its overhead."""
     ops: list[OpCost] = []
     """The one that loses the most time is first."""
-    idle_routes: list[str] = []
-    """The vendored kernels whose route took no call, and would keep an excluded op registered."""
+    tiles: list[TileChoice] = []
     untimed: dict[str, list[str]] = {}
     """Each reason for which a call could not be timed, and its ops."""
     trial: Speedup | None = None
+    # Only format 1 has these.
+    toll: float | None = None
+    idle_routes: list[str] | None = None

@@ -10,7 +10,6 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from flagreg.review.results.diagnose import CallSite
-from flagreg.review.results.tune import Cost
 from flagreg.review.results.verify import Platform
 from flagreg.testing.journal import Journal
 from flagreg.testing.samples.call_file import Line
@@ -30,15 +29,6 @@ class Failure(BaseModel):
     """The reference was the CPU, because the device has no other kernel."""
 
 
-class Timing(BaseModel):
-    id: str
-    call: str
-    numel: int | None
-    """Of the largest input, if there is one."""
-    kernel: Cost
-    previous: Cost
-
-
 class Record(BaseModel):
     """One thing that a process reports. One of the fields after `key` is set."""
 
@@ -48,10 +38,8 @@ class Record(BaseModel):
     unchecked: str | None = None
     passed: Trial | None = None
     failure: Failure | None = None
-    timing: Timing | None = None
-    call: Line | None = None
-    overhead: float | None = None
-    """The microseconds that a diverted call spends in the router."""
+    call: tuple[str, Line] | None = None
+    """A call, after the name under which `Counts.repeats` has those that it stands for."""
 
 
 class Counts(BaseModel):
@@ -59,10 +47,8 @@ class Counts(BaseModel):
 
     calls: Counter[str] = Counter()
     checked: Counter[str] = Counter()
-    diverted: Counter[str] = Counter()
-    vendored: Counter[str] = Counter()
     repeats: Counter[str] = Counter()
-    """The calls that each `Timing` stands for, by its id."""
+    """The calls that each recorded one stands for."""
 
 
 class Status(BaseModel):

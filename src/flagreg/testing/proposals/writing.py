@@ -2,9 +2,11 @@
 
 import codecs
 import datetime
+import json
 import os
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,13 @@ from flagreg.manifest import loading, source
 from flagreg.manifest.entries import Evidence, Symptom
 from flagreg.manifest.models import SCHEMA_VERSION
 from flagreg.manifest.repairs import Remedy
+from flagreg.manifest.tiles import Tile
 from flagreg.review.results.verify import Platform
 from flagreg.rules.check import Checked, check
-from flagreg.rules.conditions import Condition
+from flagreg.rules.conditions import Condition, InRange
 from flagreg.text import unused
+
+_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -35,15 +40,11 @@ class Proposal:
     instead: tuple[Remedy, ...] = ()
     is_of_repair: bool = False
     """Whether it was a repair that failed, so that an exclusion with `instead` is no cover."""
+    repairs_always: bool = False
 
 
-@dataclass(frozen=True)
-class RouteOff:
-    """Sends no aten op to a vendored kernel."""
-
-    kernel: str
-    """Its label, such as `linear.split-k`."""
-    reason: str
+Tiles = Mapping[str, Sequence[tuple[Tile, str]]]
+"""By template, new rows of `[device.tiles]`, each with a comment."""
 
 
 def evidence_from(platform: Platform) -> Evidence:
@@ -62,7 +63,7 @@ def check_target(path: Path, base: Checked) -> None:
 
 
 def write(
-    path: Path, base: Checked, proposals: Sequence[Proposal | RouteOff]
+    path: Path, base: Checked, proposals: Sequence[Proposal], tiles: Tiles | None = None
 ) -> tuple[int, list[Problem]]:
     """Adds the proposals that the file does not cover already.
 
@@ -74,11 +75,8 @@ def write(
     taken = {entry.spec.id for entry in known.manifest.exclusions} | {
         e.spec.handle for e in known.manifest.patches
     }
-    entries = []
+    entries, text = [], _with_tiles(text, tiles, known) if tiles else text
     for proposal in proposals:
-        if isinstance(proposal, RouteOff):
-            text = _without_route(text, proposal)
-            continue
         if keys := _uncovered(proposal, known):
             entries.append(replace(proposal, id=unused(proposal.id, taken), keys=keys))
             taken.add(entries[-1].id)
@@ -133,12 +131,32 @@ def _names(keys: Sequence[str], base: Checked) -> list[str]:
     return list(dict.fromkeys(named.values()))
 
 
-def _without_route(text: str, proposal: RouteOff) -> str:
-    table: Any = tomlkit.parse(text.replace("\r\n", "\n").rstrip("\n") + "\n")
-    document = table
-    for name in ("kernel", *proposal.kernel.split(".", 1)):
-        table = table.setdefault(name, {})
-    table["route"] = {"ops": [], "reason": proposal.reason}
+def _with_tiles(text: str, tiles: Tiles, known: Checked) -> str:
+    """Puts new rows in front of a template's own, or of a copy of those that it inherits."""
+
+    def row(tile: Tile) -> Any:
+        when = ", ".join(InRange(name, bounds).toml() for name, bounds in tile.when.items())
+        rest = f"block = {list(tile.block)}, warps = {tile.warps}, stages = {tile.stages}"
+        return tomlkit.value(f"{{ {f'when = {{ {when} }}, ' if when else ''}{rest} }}")
+
+    document: Any = tomlkit.parse(text.replace("\r\n", "\n").rstrip("\n") + "\n")
+    table = document.setdefault("device", tomlkit.table(is_super_table=True))
+    is_inline = isinstance(table, tomlkit.items.InlineTable)
+    table = table.setdefault("tiles", tomlkit.inline_table() if is_inline else tomlkit.table())
+    for template, added in tiles.items():
+        # A table within a line has no room for comments.
+        has_room = not (is_inline or isinstance(table, tomlkit.items.InlineTable))
+        lines = [f"{row(tile).as_string()},  # {comment}" for tile, comment in added]
+        own = table.get(template)
+        if isinstance(own, tomlkit.items.Array) and has_room:
+            lines.append(own.as_string().strip()[1:-1].strip())
+        else:
+            rows = known.manifest.device.tiles.get(template, ())
+            lines += [f"{row(tile).as_string()}," for tile in rows]
+        if has_room:
+            table[template] = tomlkit.value("[\n  " + "\n  ".join(lines) + "\n]")
+        else:
+            table[template] = tomlkit.value(f"[{' '.join(x.partition('  #')[0] for x in lines)}]")
     return tomlkit.dumps(document)
 
 
@@ -148,21 +166,20 @@ def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) 
     tables = []
     for entry, ops in zip(entries, names, strict=True):
         table = tomlkit.inline_table() if inline else tomlkit.table()
-        table.update(
-            id=entry.id, ops=tomlkit.item(ops).multiline(len(str(ops)) > 90 and not inline)
-        )
+        table.update(id=entry.id, ops=ops if inline else _listed(ops))
         if entry.when:
             table["when"] = tomlkit.value(f"{{ {entry.when.toml} }}")
         if entry.instead:
             table["instead"] = tomlkit.value(f"[{', '.join(map(_as_toml, entry.instead))}]")
+        if entry.repairs_always:
+            table["repairs"] = "always"
         # tomlkit drops the space after a date that ends a table.
         evidence = {"status": None, "date": None} | entry.evidence.model_dump()
         pairs = ", ".join(
             f"{key} = {tomlkit.item(value).as_string()}" for key, value in evidence.items() if value
         )
-        table.update(
-            symptom=entry.symptom, reason=entry.reason, evidence=tomlkit.value(f"{{ {pairs} }}")
-        )
+        reason = entry.reason if inline else _wrapped(entry.reason)
+        table.update(symptom=entry.symptom, reason=reason, evidence=tomlkit.value(f"{{ {pairs} }}"))
         tables.append(table)
     if inline:
         document["exclude"].extend(tables)
@@ -171,6 +188,22 @@ def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) 
     return "\n".join(
         [tomlkit.dumps(document), *(f"[[exclude]]\n{table.as_string()}" for table in tables)]
     )
+
+
+def _listed(names: Sequence[str]) -> Any:
+    if len(one := json.dumps(list(names))) <= _WIDTH - len("ops = "):
+        return tomlkit.value(one)
+    lines = textwrap.wrap(f"{one[1:-1]},", _WIDTH, initial_indent="  ", subsequent_indent="  ")
+    return tomlkit.value("\n".join(["[", *lines, "]"]))
+
+
+def _wrapped(text: str) -> Any:
+    """Text over several lines, if it is long and breaking it at its spaces loses nothing."""
+    lines = textwrap.wrap(text, _WIDTH - 2, break_long_words=False, break_on_hyphens=False)
+    if len(text) <= _WIDTH - len('reason = ""') or " ".join(lines) != text:
+        return text
+    escaped = (tomlkit.string(line).as_string()[1:-1] for line in lines)
+    return tomlkit.value('"""\n' + " \\\n".join(escaped) + '"""')
 
 
 def _as_toml(remedy: Remedy) -> str:

@@ -50,12 +50,15 @@ def _weight_norm(call: Call) -> Derived:
 
 
 def _embedding_bag(call: Call) -> Derived:
-    bags, width = call.value("grad").shape
+    bags, width = (grad := call.value("grad")).shape
     return _forward(
         call,
         "_embedding_bag.default",
         "offset2bag bag_size maximum_indices",
-        weight=torch.arange(call.value("num_weights") * width).cos().view(-1, width),
+        weight=torch.arange(call.value("num_weights") * width)
+        .cos()
+        .view(-1, width)
+        .to(grad.device),
         include_last_offset=len(call.value("offsets")) > bags,
     )
 

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable
 from flagreg.testing.samples.call_file import Item, Line, Operand
 
 
-def _distinct(lines: Iterable[Line]) -> list[Line]:
-    """The first of each set of calls that differ only in their values."""
+def distinct(lines: Iterable[Line]) -> list[Line]:
+    """The first of each set of calls that differ only in their values, counted together."""
 
     def without_values(item: Item) -> Hashable:
         if isinstance(item, Operand):
@@ -17,13 +17,15 @@ def _distinct(lines: Iterable[Line]) -> list[Line]:
 
     found: dict[Hashable, Line] = {}
     for line in lines:
-        found.setdefault((line.op, *((at, without_values(v)) for at, v in line.items())), line)
+        key = line.op, *((at, without_values(value)) for at, value in line.items())
+        first = found.get(key)
+        found[key] = first.model_copy(update={"calls": first.calls + line.calls}) if first else line
     return list(found.values())
 
 
 def most_unlike(lines: Iterable[Line], most: float = math.inf) -> list[Line]:
     """Distinct calls: an ordinary one, and then each time the one that adds the most features."""
-    lines = sorted(_distinct(lines), key=str)
+    lines = sorted(distinct(lines), key=str)
     left = dict(enumerate(map(_features, lines)))
     alike, distance = Counter(left.values()), dict.fromkeys(left, math.inf)
     chosen, seen = list[Line](), set[Hashable]()

@@ -123,6 +123,8 @@ class Line(_Model):
     op: Annotated[str, Field(pattern=r"^\w+\.\w+$")]
     args: dict[str, Value]
     """By their names in the schema."""
+    calls: Annotated[int, Field(ge=1)] = 1
+    """How many of the program's calls it stands for."""
 
     def items(self) -> Iterator[tuple[str, Item]]:
         """Each argument with its name, and each of a list's items."""
@@ -165,6 +167,10 @@ def read(path: Path) -> dict[str, dict[int, Line]]:
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     return found
+
+
+def read_all(paths: Iterable[Path]) -> list[Line]:
+    return [line for path in paths for lines in read(path).values() for line in lines.values()]
 
 
 def keys(path: Path) -> list[str]:

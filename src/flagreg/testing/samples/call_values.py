@@ -11,11 +11,14 @@ from torch import Tensor
 
 from flagreg.compat import ops
 from flagreg.dispatch.operands import span
-from flagreg.testing.calls import dtype_name, misalignment
+from flagreg.testing import calls
+from flagreg.testing.calls import dtype_name, laid_out, misalignment
 from flagreg.testing.samples.call_file import Operand
 
 _SAMPLE = 2**16
 """The most cells of a tensor that are read, unless it holds indices or a mask."""
+_PERIOD = 65_521
+"""It is prime, so that no two nearby rows are the same."""
 
 
 def outline(tensor: Tensor, *, cpu: bool) -> Operand:
@@ -134,6 +137,23 @@ def draw(operand: Operand, generator: torch.Generator) -> Tensor:
     memory = memory.conj() if operand.conj else memory
     memory = ops.op("_neg_view.default").overload(memory) if operand.neg else memory
     memory.as_strided(operand.cells, strides, operand.offset).copy_(values)
+    return memory.as_strided(operand.shape, strides, operand.offset)
+
+
+def draw_on(device: torch.device, operand: Operand, generator: torch.Generator) -> Tensor:
+    """As `draw`, on a device. A large float tensor repeats a short draw, which is much quicker."""
+    count = math.prod(operand.cells)
+    if count <= _PERIOD or "float" not in operand.dtype or operand.ascending or operand.neg:
+        found = draw(operand, generator)
+        memory = torch.empty(operand.offset + span(found.shape, found.stride()), dtype=found.dtype)
+        memory[operand.offset :] = calls.cells(found)
+        return laid_out(memory.to(device), found)
+    counts = {value: n * _PERIOD // count for value, n in operand.counts.items()}
+    short = {"shape": (_PERIOD,), "strides": None, "offset": 0, "counts": counts}
+    period = draw(operand.model_copy(update=short), generator).to(device)
+    strides = _contiguous(operand.shape) if operand.strides is None else operand.strides
+    repeats = (operand.offset + span(operand.shape, strides)) // _PERIOD + 1
+    memory = period.new_empty((repeats, _PERIOD)).copy_(period)
     return memory.as_strided(operand.shape, strides, operand.offset)
 
 

@@ -39,8 +39,8 @@ def calls(paths: Sequence[Path], key: str, seed: int) -> list[Call]:
     return found
 
 
-def build(line: Line, seed: int) -> Call:
-    """One line's call. Its values depend on the line and the seed alone."""
+def build(line: Line, seed: int, device: torch.device | None = None) -> Call:
+    """One line's call, on the CPU or on a device. Its values depend on the line and the seed."""
     _check_names(line)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {line}".encode()))
     on_cpu = set()
@@ -51,9 +51,11 @@ def build(line: Line, seed: int) -> Call:
                 return [value(f"{place}[{n}]", item) for n, item in enumerate(stored)]
             case Operand():
                 on_cpu.update([place] * stored.cpu)
+                if device and not stored.cpu:
+                    return call_values.draw_on(device, stored, generator)
                 return call_values.draw(stored, generator)
             case Constant(torch=name):
-                return torch.device("cpu") if name == DEVICE else getattr(torch, name)
+                return (device or torch.device("cpu")) if name == DEVICE else getattr(torch, name)
             case Special(number=number):
                 return float(number) if isinstance(number, str) else complex(*number)
         return stored

@@ -1,8 +1,10 @@
 """Summarises each kind of call that a program makes, inside its process."""
 
+import os
 from typing import Any
 
 from flagreg.compat.ops import Args, Kwargs, Op, Step
+from flagreg.dispatch import native
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Target
 from flagreg.dispatch.router import DECOMPOSES
@@ -28,27 +30,35 @@ class CallRecorder(ProgramObserver):
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
         if rule is DECOMPOSES:  # no manifest could route this call, and its parts are recorded
             return step
-        if not target.route.kernel_path:  # only a vendored kernel has the op
+        if target.route.kernel_path:
+            own = rule.action in (PREVIOUS_KERNEL, VENDORED_KERNEL)
+            how = (target.route.kernel_path[-1], target.previous) if own else (rule, step)
+            run = super().wrap(target, *how)
+        elif not target.route.is_repaired:  # only a vendored kernel has the op
             return target.previous
-        if rule.action in (PREVIOUS_KERNEL, VENDORED_KERNEL):
-            rule, step = target.route.kernel_path[-1], target.previous
-        run = super().wrap(target, rule, step)
+        else:
+            backend = self.accelerator.device.dispatch_key
+            run = target.previous if native.has_kernel(target.op.key, backend) else step
 
         def recorded(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if reference.thread.reference_only:
                 pass
             elif self.accelerator.is_capturing():
                 self.unchecked(target.op.key, "values cannot be read while a graph is captured")
-            elif self._seen.find(target.op, args, kwargs).is_new:
-                self._record(target.op, args, kwargs)
+            else:
+                self._count(target.op, args, kwargs)
             return run(keyset, args, kwargs)
 
         return recorded
 
-    def _record(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+    def _count(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        found = self._seen.find(op, args, kwargs)
+        self.recorder.counts.repeats[name := f"{os.getpid()}-{found.id}"] += 1
+        if not found.is_new:
+            return
         call = Call.bind(op, args, kwargs)
         with reference.only(), self.errors_noted(op.key, self.device_of(call)):
             try:
-                self.recorder.write(Record(key=op.key, call=call_summary.line_of(call)))
+                self.recorder.write(Record(key=op.key, call=(name, call_summary.line_of(call))))
             except call_summary.Unrecordable as reason:
                 self.unchecked(op.key, str(reason))

@@ -1,6 +1,7 @@
 """Runs a program once, and collects the calls of all its processes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import groupby
 from pathlib import Path
 
 from flagreg.testing.program.options import RunOptions
@@ -19,11 +20,20 @@ class Recording:
     """What has been recorded so far. It can be saved however the program ends."""
 
     def __init__(self) -> None:
-        self.lines: defaultdict[str, list[Line]] = defaultdict(list)
+        self._lines: dict[str, Line] = {}
+        self._repeats: Counter[str] = Counter()
         self._notes: defaultdict[str, set[str]] = defaultdict(set)
 
-    def run(self, program: Program) -> None:
-        run = program.run(_OPTIONS, on_record=self._add)
+    @property
+    def lines(self) -> list[Line]:
+        counts = ({"calls": max(self._repeats[name], 1)} for name in self._lines)
+        return [
+            line.model_copy(update=n) for line, n in zip(self._lines.values(), counts, strict=True)
+        ]
+
+    def run(self, program: Program, manifest: Path | None = None) -> None:
+        run = program.run(_OPTIONS, on_record=self._add, manifest=manifest)
+        self._repeats = run.counts.repeats
         if run.failed:
             raise Inconclusive(f"the program failed: {run.outcome()} (see {run.log})")
         if not self.lines:
@@ -34,13 +44,14 @@ class Recording:
 
     def _add(self, record: Record) -> None:
         if record.call:
-            self.lines[record.key].append(record.call)
+            self._lines.update([record.call])
         if record.unchecked:
             self._notes[record.unchecked].add(record.key)
 
     def save(self, path: Path, most: int) -> str:
         """Writes at most so many calls of each op, and returns a summary."""
-        chosen = {key: call_choice.most_unlike(self.lines[key], most + 1) for key in self.lines}
+        by_op = groupby(sorted(self.lines, key=lambda line: line.op), lambda line: line.op)
+        chosen = {key: call_choice.most_unlike(lines, most + 1) for key, lines in by_op}
         kept = [line for key in sorted(chosen) for line in chosen[key][:most]]
         call_file.write(path, kept)
         notes = {note: sorted(keys) for note, keys in self._notes.items()}

@@ -1,1 +1,1 @@
-"""`flagreg tune`: finds the ops that slow a program down."""
+"""`flagreg tune`: chooses the fastest kernel that is right, and the fastest tiles."""

@@ -1,21 +1,175 @@
-"""The steps of `flagreg tune`: profile a program, propose, and time the proposal."""
+"""The steps of `flagreg tune`: try each kernel, search the tiles, choose, and time the outcome."""
 
-import statistics
-from collections import defaultdict
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from flagreg.review.results.tune import Cost, OpCost, Signature, Speedup, Tuning
-from flagreg.review.results.verify import Platform
-from flagreg.rules.conditions import Condition
-from flagreg.rules.table import RuleTable
+from flagreg.manifest.tiles import Sizes
+from flagreg.review.results.tune import Signature, Speedup, Tuning
+from flagreg.testing.pool import Pool
 from flagreg.testing.program.options import RunOptions
-from flagreg.testing.program.records import Record, Timing
-from flagreg.testing.program.supervisor import NEVER_REACHED, Inconclusive, Program, Run
-from flagreg.testing.proposals.writing import Proposal, RouteOff, evidence_from, slug
+from flagreg.testing.program.supervisor import Inconclusive, Program, Run
+from flagreg.testing.rehearsal import Rehearsal
+from flagreg.testing.samples.call_file import Line, Operand
 from flagreg.text import count, say
+from flagreg.tools.tune import tasks, tiles
 from flagreg.tools.tune.advice import advise
+from flagreg.tools.tune.tasks import Problem, Survey, Tiling
 
-_PROFILER = "flagreg.tools.tune.profiler:Profiler"
+_MOST_CALLS = 48
+"""Of one op."""
+_SMALL_CALL = 2**22
+"""A call takes the host about as long as this many elements take the device."""
+_NEGLIGIBLE = 2e-4
+"""A share of the program's time that is not worth a clause, or a row of tiles."""
+_WITHIN_REACH = 1.6
+"""How much slower than the best a portable kernel may be, for other tiles to be worth trying."""
+_BATCH = 24
+"""How many calls' tiles are compiled before they are timed."""
+_STEPS = 2
+"""How far from the manifest's tile a search goes."""
+
+
+def _weight(line: Line) -> int:
+    operands = (item for _, item in line.items() if isinstance(item, Operand))
+    return line.calls * (_SMALL_CALL + sum(math.prod(each.shape) for each in operands))
+
+
+def _heaviest(lines: Sequence[Line]) -> list[Line]:
+    taken: Counter[str] = Counter()
+    found = []
+    for line in sorted(lines, key=_weight, reverse=True):
+        taken[line.op] += 1
+        found += [line] * (taken[line.op] <= _MOST_CALLS)
+    return found
+
+
+class Tuner(Rehearsal):
+    def tune(self, lines: Sequence[Line], workers: int, seconds: float, tuning: Tuning) -> None:
+        """Fills in the costs and the choices. The search for tiles ends after some `seconds`."""
+        with Pool(workers) as pool:
+            timed = self._time_kernels(pool, _heaviest(lines))
+            if not timed:
+                raise Inconclusive(
+                    f"no call could be timed: {'; '.join({*self.failures.values()})}"
+                )
+            tuning.platform = timed[0][1].platform
+            least = _NEGLIGIBLE * sum(line.calls * _least(found.signature) for line, found in timed)
+            measured = self._search(pool, timed, time.monotonic() + seconds)
+        tuning.tiles = tiles.rows(measured, least)
+        calls, by_op = Counter[str](), defaultdict[str, list[Signature]](list)
+        for line in lines:
+            calls[line.op] += line.calls
+        for line, found in timed:
+            _apply_tiles(line, found, measured, tuning)
+            by_op[line.op].append(found.signature)
+        for key, own in by_op.items():
+            tuning.ops.append(advise(key, own, calls[key] - sum(s.calls for s in own), least))
+        tuning.ops.sort(key=lambda cost: (-cost.saving, -cost.now, cost.op))
+        for key, cause in sorted(self.failures.items()):
+            tuning.untimed.setdefault(cause, []).append(key)
+
+    def _time_kernels(self, pool: Pool, lines: Sequence[Line]) -> list[tuple[Line, Survey]]:
+        what = f"compiling and checking the kernels of {count(len(lines), 'call')}"
+        surveyed = self.each(pool, tasks.survey, [(line,) for line in lines], what)
+        surveys = {id(line): found for (line,), found in surveyed}
+        wanted = [
+            (line, list(dict.fromkeys(["now", *surveys[id(line)].modes.values()])))
+            for line in lines
+            if id(line) in surveys
+        ]
+        timed = []
+        for (line, _), costs in self.in_turn(pool, tasks.time_kernels, wanted, "timing them"):
+            signature = (found := surveys[id(line)]).signature
+            signature.now = costs["now"]
+            for choice, mode in found.modes.items():
+                if choice:
+                    is_now = choice == signature.runs_on and "now" not in signature.wrong
+                    setattr(signature, choice, costs["now" if is_now else mode].model_copy())
+            timed.append((line, found))
+        return timed
+
+    def _search(
+        self, pool: Pool, timed: Sequence[tuple[Line, Survey]], deadline: float
+    ) -> dict[Problem, tiles.Times]:
+        """Takes the calls that cost the most first, since the time may run out."""
+        measured = {p: tiles.Times(tile) for _, found in timed for p, tile in found.tiling.items()}
+        worth = [(line, found) for line, found in timed if _is_worth_a_search(found.signature)]
+        worth.sort(key=lambda each: -each[0].calls * _least(each[1].signature))
+        for start in range(0, len(worth), _BATCH):
+            for _ in range(_STEPS):
+                if time.monotonic() >= deadline:
+                    say(f"no time is left for the tiles of {count(len(worth) - start, 'call')}")
+                    return measured
+                self._try_tiles(pool, worth[start : start + _BATCH], measured)
+        return measured
+
+    def _try_tiles(
+        self, pool: Pool, some: Sequence[tuple[Line, Survey]], measured: dict[Problem, tiles.Times]
+    ) -> None:
+        untried = [(line, list(_untried(line, found, measured))) for line, found in some]
+        shares = [
+            (line, [{}, *tilings[at : at + 4]])
+            for line, tilings in untried
+            for at in range(0, len(tilings), 4)
+        ]
+        right = defaultdict[int, list[Tiling]](list)
+        what = f"compiling {count(sum(len(tilings) for _, tilings in untried), 'other tile')}"
+        for (line, _), tilings in self.each(pool, tasks.check_tiles, shares, what):
+            right[id(line)] += tilings
+        wanted = [(line, [{}, *right[id(line)]]) for line, _ in some if right[id(line)]]
+        for (line, tilings), times in self.in_turn(pool, tasks.time_tiles, wanted, "timing them"):
+            name = str(line)
+            for tiling, own in zip(tilings[1:], times[1:], strict=True):
+                ((problem, tile),) = tiling.items()
+                by_tile = measured[problem].by_tile
+                usual = by_tile[measured[problem].tile].setdefault(name, line.calls * times[0])
+                by_tile[tile][name] = usual * own / (times[0] or math.inf)
+
+
+def _least(signature: Signature) -> float:
+    costs = signature.now, signature.portable, signature.previous
+    return min(cost.total for cost in costs if cost)
+
+
+def _is_worth_a_search(signature: Signature) -> bool:
+    own = signature.portable
+    return own is not None and own.host < own.device < _WITHIN_REACH * _least(signature)
+
+
+def _untried(line: Line, found: Survey, measured: dict[Problem, tiles.Times]) -> Iterator[Tiling]:
+    """The neighbours of each problem's best tile so far, and the tiles that won for others."""
+    for problem in found.tiling:
+        times = measured[problem]
+        rivals = (t for p, t in measured.items() if p.template == problem.template)
+        winners = Counter(t.best for t in rivals if t.best != t.tile).most_common(3)
+        near: list[Sizes] = [*tiles.neighbours(times.best), *(tile for tile, _ in winners)]
+        for tile in dict.fromkeys(near):
+            if tile != times.tile and (tile, str(line)) not in times.tried:
+                times.tried.add((tile, str(line)))
+                yield {problem: tile}
+
+
+def _apply_tiles(
+    line: Line, found: Survey, measured: dict[Problem, tiles.Times], tuning: Tuning
+) -> None:
+    """Takes what the new tiles save off a call's cost."""
+    signature = found.signature
+    for problem in found.tiling:
+        own = (c.tile for c in tuning.tiles if c.template == problem.template)
+        row = next((tile for tile in own if tile.holds(dict(problem.facts))), None)
+        times = measured[problem]
+        before, after = (
+            times.by_tile[t].get(str(line)) for t in (times.tile, row.sizes if row else times.tile)
+        )
+        for cost in (
+            signature.portable,
+            signature.now if signature.runs_on == "portable" else None,
+        ):
+            if cost and before and after:
+                cost.device *= after / before
 
 
 def _require_success(run: Run, circumstance: str) -> None:
@@ -24,75 +178,6 @@ def _require_success(run: Run, circumstance: str) -> None:
             f"the program fails {circumstance}: {run.outcome()} (see {run.log}); "
             "`flagreg diagnose` finds the op, if one is to blame"
         )
-
-
-def profile(program: Program, plan: RuleTable, tuning: Tuning) -> None:
-    """Fills in what each op costs."""
-    timings: defaultdict[str, list[Timing]] = defaultdict(list)
-    overheads = []
-
-    def on_record(record: Record) -> None:
-        if record.timing:
-            timings[record.key].append(record.timing)
-        if record.overhead is not None:
-            overheads.append(record.overhead)
-        if record.unchecked and record.key not in tuning.untimed.setdefault(record.unchecked, []):
-            tuning.untimed[record.unchecked].append(record.key)
-
-    say("run 1: timing each kind of call on both kernels")
-    run = program.run(RunOptions(observer=_PROFILER, manifest=tuning.manifest), on_record=on_record)
-    _require_success(run, "while it is profiled")
-    if not (timings or run.counts.diverted):
-        reasons = "; ".join(tuning.untimed)
-        raise Inconclusive(f"no call could be timed: {reasons}" if reasons else NEVER_REACHED)
-    tuning.platform, tuning.toll = program.platform, statistics.median(overheads or [0])
-    routes = {key: {kernel.label for kernel in found} for key, found in plan.vendored.items()}
-    busy = {label for key in run.counts.vendored for label in routes.get(key, ())}
-    for key in run.counts.calls.keys() | run.counts.diverted.keys():
-        signatures = [
-            Signature(calls=run.counts.repeats[each.id], **each.model_dump(exclude={"id"}))
-            for each in timings[key]
-        ]
-        untimed = run.counts.calls[key] - sum(each.calls for each in signatures)
-        counts = {"diverted": run.counts.diverted[key], "untimed": untimed}
-        stays = not busy.isdisjoint(routes.get(key, ()))
-        cost = advise(key, signatures, overhead=tuning.toll, stays_registered=stays, **counts)
-        tuning.ops.append(cost)
-    leaving = (routes.get(cost.op, ()) for cost in tuning.ops if cost.advice == "exclude")
-    tuning.idle_routes = sorted({label for labels in leaving for label in labels} - busy)
-    tuning.ops.sort(key=lambda cost: (cost.excluded - cost.now, cost.op))
-
-
-def _figures(cost: Cost) -> str:
-    return f"{cost.host:.1f} us on the host and {cost.device:.1f} on the device"
-
-
-def _proposal(cost: OpCost, overhead: float, platform: Platform) -> Proposal:
-    reason = f"Diverting a call costs {overhead:.1f} us, which an op that is not registered saves."
-    if cost.signatures:
-        worst = max(cost.signatures, key=lambda s: s.calls * (s.kernel.total - s.previous.total))
-        reason = (
-            f"{worst.call} takes {_figures(worst.kernel)}, and on the previous kernel "
-            f"{_figures(worst.previous)}."
-        )
-    return Proposal(
-        id=slug(f"slow {cost.op.removesuffix('.default')}"),
-        keys=(cost.op,),
-        when=Condition.parse(cost.when or ""),
-        symptom="slow",
-        reason=f"{reason} This saves {cost.saving / 1e3:.2f} ms in {count(cost.calls, 'call')}.",
-        evidence=evidence_from(platform),
-    )
-
-
-def proposals(tuning: Tuning) -> list[Proposal | RouteOff]:
-    assert tuning.platform is not None
-    changed = (cost for cost in tuning.ops if cost.advice != "keep")
-    reason = f"The program never takes this route, and pays {tuning.toll:.1f} us a call to pass it."
-    return [
-        *(_proposal(cost, tuning.toll, tuning.platform) for cost in changed),
-        *(RouteOff(label, reason) for label in tuning.idle_routes),
-    ]
 
 
 def time_proposal(program: Program, overlay: Path, repeats: int) -> Speedup:

@@ -6,26 +6,19 @@ from collections.abc import Iterator
 from flagreg.review.results.tune import OpCost, Speedup, Tuning
 from flagreg.text import count, inert, paragraph, table
 
-_HEADINGS = ("op", "calls", "host us", "device us", "ms", "ms if excluded", "advice")
+_HEADINGS = ("op", "calls", "ms", "FlagGems", "portable", "previous", "advice")
 
 
 def _row(cost: OpCost) -> tuple[object, ...]:
-    def mean(field: str) -> str:
-        """The mean time on FlagGems and on the previous kernel, as text."""
-        weights = [each.calls for each in cost.signatures]
-        if not sum(weights):
-            return "-"
-        kernel, previous = (
-            sum(s.calls * getattr(getattr(s, side), field) for s in cost.signatures) / sum(weights)
-            for side in ("kernel", "previous")
-        )
-        return f"{kernel:.1f} / {previous:.1f}"
+    def total(kernel: str) -> str:
+        """The milliseconds of the calls on a kernel, if it can take them all."""
+        costs = [(each.calls, getattr(each, kernel)) for each in cost.signatures]
+        is_whole = all(own for _, own in costs)
+        return f"{sum(n * own.total for n, own in costs) / 1e3:.2f}" if is_whole else "-"
 
-    advice = f"divert when {cost.when}" if cost.when else cost.advice
-    if cost.untimed:
-        advice += f" ({cost.untimed} not timed)"
-    times = (f"{microseconds / 1e3:.2f}" for microseconds in (cost.now, cost.excluded))
-    return cost.op, cost.calls, mean("host"), mean("device"), *times, advice
+    advice = "; ".join(d.to + f" when {d.when}" * bool(d.when) for d in cost.diversions) or "keep"
+    times = map(total, ("now", "kernel", "portable", "previous"))
+    return cost.op, cost.calls, *times, advice + f" ({cost.untimed} not timed)" * bool(cost.untimed)
 
 
 def _trial(trial: Speedup) -> str:
@@ -40,14 +33,16 @@ def _trial(trial: Speedup) -> str:
 def _totals(tuning: Tuning) -> Iterator[str]:
     for reason, keys in tuning.untimed.items():
         yield paragraph(f"UNTIMED some calls of {', '.join(keys)}: {reason}")
-    for label in tuning.idle_routes:
-        yield paragraph(f"No call took the route to {label}, so the advice is to turn it off.")
-    calls, kept = (sum(getattr(cost, name) for cost in tuning.ops) for name in ("calls", "kept"))
-    saving = sum(cost.saving for cost in tuning.ops) / 1e3
+    for cost in tuning.ops:
+        if wrong := next((each for each in cost.signatures if each.wrong), None):
+            mode, how = next(iter(wrong.wrong.items()))
+            kernel = "as it is routed now" if mode == "now" else "on the portable kernel"
+            yield paragraph(f"WRONG {wrong.call}, {kernel}: {how}")
+    now, saving = (sum(getattr(c, name) for c in tuning.ops) / 1e3 for name in ("now", "saving"))
+    tiled = sum(each.before - each.after for each in tuning.tiles) / 1e3
     yield paragraph(
-        f"Host and device times are per call, on FlagGems / on the previous kernel. A diverted "
-        f"call pays {tuning.toll:.1f} us for its route. The advice saves about {saving:.1f} ms, "
-        f"and leaves {kept} of {count(calls, 'routed call')} ({kept / calls:.0%}) on FlagGems."
+        f"Times are for all of an op's timed calls, with {count(len(tuning.tiles), 'new tile')} "
+        f"that save {tiled:.1f} ms. The advice saves about {saving:.1f} ms more, of {now:.1f}."
     )
     if tuning.trial:
         yield paragraph(_trial(tuning.trial))

@@ -3,25 +3,22 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from flagreg import files
 from flagreg.compat import triton_cache
-from flagreg.errors import ActivationError
 from flagreg.manifest.patches import Choice
 from flagreg.review.results.warm import FILE, KERNELS, Index
-from flagreg.testing.pool import Pool, Worker
+from flagreg.testing.pool import Pool
+from flagreg.testing.rehearsal import Rehearsal, Settings
 from flagreg.testing.samples.call_file import Line
 from flagreg.text import count, one_line, say
 from flagreg.tools.warm import tasks
 
 if TYPE_CHECKING:
     from flagreg.compat.tuners import Request
-
-T = TypeVar("T", bound=tuple[Any, ...])
-R = TypeVar("R")
 
 
 def check_target(folder: Path) -> None:
@@ -38,35 +35,10 @@ def check_target(folder: Path) -> None:
             raise ValueError(f"{folder} has files of another kind: {FILE}: {error}") from None
 
 
-class Warming:
-    def __init__(self, settings: tasks.Settings, lines: Sequence[Line], workers: int) -> None:
-        self._settings, self._lines, self._workers = settings, lines, workers
-        self.failures: dict[str, str] = {}
-        """By op, why some call of it could not be made."""
-
-    def _each(
-        self, pool: Pool, function: Callable[..., R], items: Sequence[T], what: str
-    ) -> Iterator[tuple[T, R]]:
-        """Runs tasks whose first argument is a call. One that fails is noted and left out."""
-
-        def job(worker: Worker, item: T) -> R | None:
-            return self._attempt(worker, function, item)
-
-        say(what)
-        for done, (item, result) in enumerate(pool.map(job, items), 1):
-            if len(items) > 100 and done % (len(items) // 5) == 0:
-                say(f"{done}/{len(items)}")
-            if result is not None:
-                yield item, result
-
-    def _attempt(self, worker: Worker, function: Callable[..., R], item: T) -> R | None:
-        try:
-            return worker.call(function, self._settings, *item)
-        except ActivationError:
-            raise
-        except Exception as error:
-            self.failures.setdefault(item[0].op, one_line(str(error), 200))
-            return None
+class Warming(Rehearsal):
+    def __init__(self, settings: Settings, lines: Sequence[Line], workers: int) -> None:
+        super().__init__(settings)
+        self._lines, self._workers = lines, workers
 
     def tune(self) -> list[Choice]:
         """Finds the tuned launches, compiles their configurations, and times those one by one."""
@@ -74,7 +46,7 @@ class Warming:
         with Pool(self._workers) as pool:
             calls = [(line, ()) for line in self._lines]
             what = f"compiling the kernels of {count(len(calls), 'call')}"
-            for (line, _), seen in self._each(pool, tasks.run_call, calls, what):
+            for (line, _), seen in self.each(pool, tasks.run_call, calls, what):
                 launches |= {request: (line, total) for request, total in seen.requests.items()}
             ordered = sorted(launches.items(), key=lambda launch: launch[0])
             shares = [
@@ -83,27 +55,20 @@ class Warming:
                 for first in range(min(total, len(pool)))
             ]
             what = f"compiling the configurations of {count(len(ordered), 'tuned call')}"
-            list(self._each(pool, tasks.time_configs, shares, what))
-
-            def time_all(worker: Worker, _: None) -> list[Choice]:
-                say("timing them")
-                timed = (
-                    (request, self._attempt(worker, tasks.time_configs, (line, request, range(n))))
-                    for request, (line, n) in ordered
-                )
-                best = ((r, min(times, key=lambda t: t[0])) for r, times in timed if times)
-                return [Choice(**r._asdict(), config=c) for r, (t, c) in best if math.isfinite(t)]
-
-            return next(pool.map(time_all, [None]))[1]
+            list(self.each(pool, tasks.time_configs, shares, what))
+            wholes = [(line, request, range(total)) for request, (line, total) in ordered]
+            timed = self.in_turn(pool, tasks.time_configs, wholes, "timing them")
+        best = ((item[1], min(times, key=lambda t: t[0])) for item, times in timed if times)
+        return [Choice(**r._asdict(), config=c) for r, (t, c) in best if math.isfinite(t)]
 
     def fill(self, folder: Path, choices: Sequence[Choice]) -> Index:
         """Makes the calls in new processes, and keeps just what those load."""
         with Pool(min(self._workers, 4)) as pool:
             stack, compiles = next(
-                pool.map(lambda worker, _: worker.call(tasks.describe, self._settings), [None])
+                pool.map(lambda worker, _: worker.call(tasks.describe, self.settings), [None])
             )[1]
             calls, keys = [(line, choices) for line in self._lines], set[str]()
-            for _, seen in self._each(pool, tasks.run_call, calls, "collecting the kernels"):
+            for _, seen in self.each(pool, tasks.run_call, calls, "collecting the kernels"):
                 keys |= seen.keys
             if compiles:
                 try:
@@ -119,8 +84,9 @@ class Warming:
         return index
 
     def _keep(self, key: str, folder: Path) -> dict[str, str]:
+        assert self.settings.scratch is not None
         (target := folder / KERNELS / key).mkdir(parents=True, exist_ok=True)
-        found = list(triton_cache.needed_files(self._settings.scratch / key))
+        found = list(triton_cache.needed_files(self.settings.scratch / key))
         for path in found:
             files.replace(target / path.name, path.read_bytes())
         return {path.name: files.digest(path) for path in found}

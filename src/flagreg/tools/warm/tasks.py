@@ -1,36 +1,21 @@
 """What the workers of `flagreg warm` do. torch is imported only in them."""
 
-import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flagreg.compat import triton_cache
 from flagreg.compat.changes import Changes
-from flagreg.errors import ActivationError, cause_of
 from flagreg.manifest.patches import Choice
-from flagreg.rules.check import check
-from flagreg.sim import accelerator_for
-from flagreg.testing import pool
+from flagreg.testing import pool, rehearsal
+from flagreg.testing.rehearsal import Settings
 from flagreg.testing.samples.call_file import Line
 
 if TYPE_CHECKING:
     from flagreg.compat.tuners import Request, Search
     from flagreg.dispatch.installation import Installation
-    from flagreg.testing.calls import Call
-
-_SECONDS_FOR_A_TASK = 1800
-
-
-@dataclass(frozen=True)
-class Settings:
-    manifest: str
-    simulate: bool
-    scratch: Path
-    """Triton's cache, for all the workers."""
 
 
 @dataclass
@@ -48,44 +33,19 @@ _keys: set[str] = set()
 
 @cache
 def _installed(worker: pool.WorkerInfo, settings: Settings) -> "Installation":
-    from flagreg.device import warm_cache
-
-    warnings.simplefilter("ignore")
-    os.environ.pop(warm_cache.VARIABLE, None)
-    triton_cache.use_folder(settings.scratch)
-    manifest, changes = check(settings.manifest).manifest, Changes()
-    accelerator = accelerator_for(manifest, settings.simulate)
-    accelerator.provider.use_cache(changes, worker.folder)
-    try:
-        if absent := accelerator.start():
-            raise ActivationError(absent)
+    def prepare(*arguments: Any) -> "Installation":
         from flagreg.dispatch.installation import Installation
 
-        triton_cache.on_lookup(changes, _keys.add)
+        triton_cache.on_lookup(Changes(), _keys.add)
         # Counting keeps the compiled route out, which would only be waited for.
-        (installation := Installation(manifest, accelerator, record=True)).install()
-    except Exception as error:
-        raise ActivationError(f"cannot warm {manifest.name}: {cause_of(error)}") from None
-    return installation
+        return Installation(*arguments, record=True)
 
-
-@lru_cache(2)
-def _built(text: str) -> "Call":
-    from flagreg.testing.samples import recorded
-
-    return recorded.build(Line.model_validate_json(text), 0)
+    return rehearsal.install(worker, settings, prepare)
 
 
 def _run(installation: "Installation", line: Line) -> None:
-    import torch
-
-    from flagreg.testing.comparison.outcome import Placed
-
-    host = installation.accelerator.host
-    with pool.deadline(_SECONDS_FOR_A_TASK):
-        device = torch.device(installation.accelerator.device.name, host.current_device())
-        Placed(_built(str(line)), device).call.run()
-        host.synchronize()
+    with rehearsal.on_device(installation.accelerator, line) as build:
+        build().run()
 
 
 def describe(worker: pool.WorkerInfo, settings: Settings) -> tuple[dict[str, str], bool]:

@@ -18,7 +18,7 @@ from flagreg.testing import device
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.outcome import Outcome, observe, same_bits
-from flagreg.testing.program import reference
+from flagreg.testing.program import checking, reference
 from flagreg.testing.program.observer import ProgramObserver
 from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.records import Recorder
@@ -27,7 +27,6 @@ from flagreg.testing.samples import generator
 from flagreg.testing.trial import Trial, failing
 from flagreg.tools.diagnose.causes import changes
 from flagreg.tools.diagnose.causes.facts import trial_of
-from flagreg.tools.diagnose.shadow import checking
 
 _MOST_STEPS = 40_000
 

@@ -14,14 +14,14 @@ from flagreg.dispatch.installation import Installation
 from flagreg.testing import device
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import Outcome
-from flagreg.testing.program import reference
+from flagreg.testing.program import checking, reference
 from flagreg.testing.program.copies import OperandCopies
 from flagreg.testing.program.observer import ProgramObserver
 from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.records import Recorder
 from flagreg.testing.program.reference import LiveCall
 from flagreg.testing.trial import failing
-from flagreg.tools.diagnose.shadow import checking, sampling
+from flagreg.tools.diagnose.shadow import sampling
 from flagreg.tools.diagnose.shadow.recording import TrialRecorder, nbytes
 
 _STEPS_PER_SECOND = 2000

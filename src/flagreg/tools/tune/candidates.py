@@ -1,0 +1,48 @@
+"""The manifest under which every kernel that could take a call is within reach."""
+
+from pathlib import Path
+
+import tomlkit
+
+from flagreg.aten.names import family
+from flagreg.manifest import loading
+from flagreg.manifest.models import SCHEMA_VERSION
+from flagreg.manifest.repairs import Remedy
+from flagreg.rules.check import Checked
+
+ENTRY = "candidates-of-tune"
+
+
+def remedies(checked: Checked, key: str) -> tuple[Remedy, ...]:
+    """The kernels from vendor/ that have some overload of an op, and that autograd cannot see."""
+    return tuple(
+        Remedy("kernel", name) for name, ops in _kernels(checked).items() if family(key) in ops
+    )
+
+
+def _kernels(checked: Checked) -> dict[str, set[str]]:
+    declared = (
+        k for k in checked.manifest.aten_kernels if k.spec.ops and not k.spec.differentiable
+    )
+    return {kernel.name: set(map(family, kernel.spec.ops)) for kernel in declared}
+
+
+def write_manifest(checked: Checked, folder: Path) -> Path:
+    """An overlay that routes as the manifest does, and has a rule that leads to those kernels.
+
+    No call that is recorded or timed meets its condition.
+    """
+    document = {
+        "schema": SCHEMA_VERSION,
+        "extends": loading.reference_to(checked.manifest.path, folder),
+    }
+    if kernels := _kernels(checked):
+        entry: dict[str, object] = {
+            "id": ENTRY,
+            "ops": sorted(set().union(*kernels.values())),
+            "repairs": "always",
+        }
+        entry |= {"when": {"capturing": True}, "instead": [{"kernel": name} for name in kernels]}
+        document["exclude"] = [entry | {"reason": "So that they can be timed."}]
+    (path := folder / checked.manifest.path.name).write_text(tomlkit.dumps(document), "utf-8")
+    return path
