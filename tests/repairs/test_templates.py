@@ -358,6 +358,13 @@ def test_rms_norm_is_one_launch_and_has_its_gradients(repair, launched, dtype):
     assert not left_the_device(act)
 
 
+def test_an_rms_norm_that_the_kernel_declines_still_has_its_gradients(repair):
+    repair()
+    step = with_gradients(lambda x, weight: F.rms_norm(x, [4], weight))
+    for x in (torch.randn(3, 4).double(), torch.randn(0, 4), torch.randn(3, 4, dtype=torch.cfloat)):
+        both(step, *on_both(x, x, torch.randn(4, dtype=x.dtype)))
+
+
 def test_a_frozen_batch_norm_and_its_gradients(repair, launched):
     act = repair(PORTABLE, defects=DEFECTS)
 

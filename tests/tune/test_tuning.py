@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support import flagreg, planting
+from support import exclude, flagreg, planting
 
 from flagreg.launch.settings import for_manifest
 from flagreg.manifest.tiles import Tile
@@ -18,10 +18,10 @@ from flagreg.tools.tune import candidates, proposing, run, summary
 
 PROGRAM = """
 import sys, torch
-x = torch.arange(4.0).to(sys.argv[1])
+x = torch.arange(1.0, 5.0).to(sys.argv[1])
 for _ in range(int(sys.argv[2])):
-    x.neg_()
     x.abs()
+    x.neg_()
 x.view(1, 1, 2, 2).cummax(3)
 """
 CHIP = """schema = 1
@@ -53,14 +53,16 @@ def test_a_slow_kernel_and_a_wrong_one_give_way_to_portable_ones(tmp_path, monke
     assert worst.signatures[0].previous is None  # the CPU is no choice
     assert summary.text(result).splitlines()[1].startswith("neg_.default")
 
-    writing.write(overlay := tmp_path / "fast.toml", checked, proposing.entries(result, checked))
+    (overlay := tmp_path / "fast.toml").write_text(f"{CHIP}\n# Its own\n{exclude('erf')}")
+    writing.write(overlay, checked, proposing.entries(result, checked))
+    assert overlay.read_text().index("faster-portable") < overlay.read_text().index("# Its own")
     added = {
         e.spec.ops[0]: e.spec
         for e in check(overlay).manifest.exclusions
         if e.source.path == overlay
     }
-    assert (added["neg"].symptom, added["abs.default"].symptom) == ("slow", "wrong-result")
-    assert all(spec.instead[0].kernel == "portable" for spec in added.values())
+    assert (added["neg_.default"].symptom, added["abs.default"].symptom) == ("slow", "wrong-result")
+    assert all(spec.instead[0].kernel == "portable" for spec in added.values() if spec.id)
     result.trial = run.time_proposal(program, overlay, repeats=1)
     assert result.trial.before[0] > result.trial.after[0] + 1
 

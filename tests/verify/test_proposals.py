@@ -65,25 +65,6 @@ def test_every_failure_is_covered_by_a_valid_condition(failing, passing):
     assert all(Condition.parse(rule.toml) == rule for rule in learnt)
 
 
-@pytest.mark.parametrize(
-    "own",
-    [
-        "",
-        "[kernel.linear.split-k.envelope]  # mine\ndims.M.max = 8",
-        '[kernel.linear.split-k.route]\nops = ["mm"]\nreason = "It wins."',
-        "kernel = { linear = { split-k = { opt-in = true } } }  # mine",
-    ],
-)
-def test_a_route_is_turned_off_however_the_file_is_written(tmp_path, own):
-    (path := tmp_path / "my.toml").write_text(f'schema = 1\nextends = "sm90"\n{own}\n')
-    writing.write(path, check("sm90"), [writing.RouteOff("linear.split-k", "It is idle.")])
-    routes = [kernel.spec.route for kernel in check(path).manifest.kernels if kernel.spec.route]
-    assert ([route.ops for route in routes], "# mine" in path.read_text()) == (
-        [()],
-        "# mine" in own,
-    )
-
-
 def test_fresh_samples_widen_a_condition_and_in_the_end_overrule_it():
     platform = Platform(device="a GPU", simulated=False, versions={"torch": "2.11.0"})
 

@@ -22,7 +22,10 @@ def tune(
         float, typer.Option(min=0, help="How long to search for tiles. With 0 they stay.")
     ] = 600,
     repeats: Annotated[
-        int, typer.Option(min=2, max=100, help="Timed runs with a proposal, and without it.")
+        int,
+        typer.Option(
+            min=0, max=100, help="Timed runs with a proposal, and without it. 0 trusts it."
+        ),
     ] = 3,
     workers: tools.WorkersOption = None,
     output: Annotated[
@@ -46,6 +49,8 @@ def tune(
     if simulate:
         fail("the simulator's times say nothing about a device, so tune needs real hardware", 2)
     checked, recording = load(manifest, None), Recording()
+    if repeats == 1:
+        fail("one run shows no spread, so --repeats must be 0, or 2 or more", 2)
     if not (command or calls):
         fail("give a command after `--`, or --calls", 2)
     try:
@@ -74,7 +79,7 @@ def tune(
                 size = min(workers or pool.default_workers(), 4 * len(lines))
                 tuner.tune(lines, size, tile_seconds, result)
                 proposal = proposing.entries(result, checked), proposing.tiles(result)
-                if any(proposal) and propose and command:
+                if any(proposal) and propose and command and repeats:
                     writing.write(
                         draft := scratch / f"tuned-{policy.name}.toml", checked, *proposal
                     )

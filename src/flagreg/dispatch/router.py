@@ -96,8 +96,9 @@ class Router:
         extra_keys = route.row.extra_keys if self._reaches_kernel(route) else ()
         autograd, differentiable = f"Autograd{backend}", "Autograd" in extra_keys
         differentiable |= any(kernel.interface.routes_gradients for kernel in route.vendored)
-        # One with a derivative of its own keeps it, once a repair is its kernel.
-        has_derivative = op.has_kernel("Autograd") and route.is_repaired and not route.routed
+        # One that has a derivative too keeps that, if all its calls are repaired.
+        is_repaired = any(not rule.condition and rule in route.repairs for rule in route.diversions)
+        has_derivative = op.has_kernel("Autograd") and is_repaired and not route.routed
         keys = [autograd] * (differentiable or (op.decomposes_at(autograd) and not has_derivative))
         for key in dict.fromkeys([*keys, *(key for key in extra_keys if key != "Autograd")]):
             target = self._target(op, route, key)

@@ -27,6 +27,7 @@ from flagreg.rules.conditions import Condition, InRange
 from flagreg.text import unused
 
 _WIDTH = 100
+_FIRST_EXCLUSION = re.compile(r"^(#.*\n+)*\[\[\s*exclude\s*\]\]", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Proposal:
     is_of_repair: bool = False
     """Whether it was a repair that failed, so that an exclusion with `instead` is no cover."""
     repairs_always: bool = False
+    goes_first: bool = False
+    """Whether it must come before the file's own entries, which would take some of its calls."""
 
 
 Tiles = Mapping[str, Sequence[tuple[Tile, str]]]
@@ -92,7 +95,8 @@ def write(
             redundant = [
                 p for p in checked.problems if p.severity == "redundant" and p.path == draft
             ]
-            added = checked.manifest.exclusions[len(checked.manifest.exclusions) - len(entries) :]
+            by_id = {entry.spec.id: entry for entry in checked.manifest.exclusions}
+            added = [by_id[entry.id] for entry in entries]
             covered = {
                 (number, name)
                 for number, entry in enumerate(added)
@@ -181,13 +185,16 @@ def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) 
         reason = entry.reason if inline else _wrapped(entry.reason)
         table.update(symptom=entry.symptom, reason=reason, evidence=tomlkit.value(f"{{ {pairs} }}"))
         tables.append(table)
+    goes_first = any(entry.goes_first for entry in entries)
     if inline:
-        document["exclude"].extend(tables)
+        for at, table in enumerate(tables, 0 if goes_first else len(document["exclude"])):
+            document["exclude"].insert(at, table)
         return tomlkit.dumps(document)
-    # At the end, so that no comment is parted from the table that it stands above.
-    return "\n".join(
-        [tomlkit.dumps(document), *(f"[[exclude]]\n{table.as_string()}" for table in tables)]
-    )
+    text, added = tomlkit.dumps(document), [f"[[exclude]]\n{t.as_string()}" for t in tables]
+    # No comment is parted from the table that it stands above.
+    if goes_first and (first := _FIRST_EXCLUSION.search(text)):
+        return "\n".join([text[: first.start()] + "\n".join(added), text[first.start() :]])
+    return "\n".join([text, *added])
 
 
 def _listed(names: Sequence[str]) -> Any:

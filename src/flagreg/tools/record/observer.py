@@ -1,8 +1,10 @@
 """Summarises each kind of call that a program makes, inside its process."""
 
 import os
+import threading
 from typing import Any
 
+from flagreg.aten.names import family
 from flagreg.compat.ops import Args, Kwargs, Op, Step
 from flagreg.dispatch import native
 from flagreg.dispatch.installation import Installation
@@ -16,6 +18,14 @@ from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.records import Record, Recorder
 from flagreg.testing.program.sampling import Representatives
 from flagreg.testing.samples import call_summary
+
+
+class _Thread(threading.local):
+    family = ""
+    """Of the call that is running."""
+
+
+_thread = _Thread()
 
 
 class CallRecorder(ProgramObserver):
@@ -40,14 +50,24 @@ class CallRecorder(ProgramObserver):
             backend = self.accelerator.device.dispatch_key
             run = target.previous if native.has_kernel(target.op.key, backend) else step
 
+        is_out_form = any(argument.is_out for argument in target.op.arguments)
+
         def recorded(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            if reference.thread.reference_only:
+            outer, name = _thread.family, family(target.op.key)
+            # A previous kernel may call its own `out=` form, which is no call of the program's.
+            if reference.thread.reference_only or (
+                is_out_form and name == outer and not target.route.kernel_path
+            ):
                 pass
             elif self.accelerator.is_capturing():
                 self.unchecked(target.op.key, "values cannot be read while a graph is captured")
             else:
                 self._count(target.op, args, kwargs)
-            return run(keyset, args, kwargs)
+            _thread.family = name
+            try:
+                return run(keyset, args, kwargs)
+            finally:
+                _thread.family = outer
 
         return recorded
 

@@ -9,18 +9,23 @@ from flagreg.manifest import loading
 from flagreg.manifest.models import SCHEMA_VERSION
 from flagreg.manifest.repairs import Remedy
 from flagreg.rules.check import Checked
+from flagreg.rules.conditions import ALWAYS
+from flagreg.rules.repairs import Remedies, overloads
 
 ENTRY = "candidates-of-tune"
 
 
-def remedies(checked: Checked, key: str) -> tuple[Remedy, ...]:
-    """The kernels from vendor/ that have some overload of an op, and that autograd cannot see."""
-    return tuple(
-        Remedy("kernel", name) for name, ops in _kernels(checked).items() if family(key) in ops
-    )
+def remedies(checked: Checked, name: str) -> tuple[Remedy, ...]:
+    """The kernels from vendor/ that can serve an op, or some overload of a family."""
+    inventory = checked.inventory
+    able = Remedies(inventory, {}, overloads(checked.manifest.aten_kernels, inventory))
+    kernels = (Remedy("kernel", kernel) for kernel in _kernels(checked))
+    keys = inventory.resolve(name)
+    return tuple(each for each in kernels if any(able.repair(each, ALWAYS, key) for key in keys))
 
 
 def _kernels(checked: Checked) -> dict[str, set[str]]:
+    """The families of each kernel. One that autograd sees has no rival to be chosen from."""
     declared = (
         k for k in checked.manifest.aten_kernels if k.spec.ops and not k.spec.differentiable
     )

@@ -55,20 +55,20 @@ def entries(tuning: Tuning, checked: Checked) -> list[Proposal]:
     groups = defaultdict(list)
     for cost in tuning.ops:
         for each in cost.diversions:
-            groups[
-                each.when, each.to, each.wrong, bool(candidates.remedies(checked, cost.op))
-            ].append((cost, each))
+            name = _name(cost, each, tuning, checked)
+            has_remedy = bool(candidates.remedies(checked, name))
+            groups[each.when, each.to, each.wrong, has_remedy].append((name, cost.op, each))
     provider, found = checked.manifest.provider, []
     for (text, to, wrong, _), members in groups.items():
         when = Condition.parse(text)
-        names = [_name(*member, tuning, checked) for member in members]
+        names = [name for name, _, _ in members]
         figures = "; ".join(
-            f"{cost.op.removesuffix('.default')} {_change(each.before, each.after)}"
-            for cost, each in members
+            f"{key.removesuffix('.default')} {_change(each.before, each.after)}"
+            for _, key, each in members
         )
         reason = f"With {_NAMES[to]}, the milliseconds of the recorded calls go from: {figures}."
         # Without `repairs = "always"`, these serve only an overload that the device lacks.
-        instead = (each for cost, _ in members for each in candidates.remedies(checked, cost.op))
+        instead = (each for name in names for each in candidates.remedies(checked, name))
         found.append(
             Proposal(
                 id=slug(" ".join(["wrong" if wrong else "faster", to, *_label(when)])),
@@ -79,6 +79,7 @@ def entries(tuning: Tuning, checked: Checked) -> list[Proposal]:
                 evidence=evidence_from(tuning.platform),
                 instead=tuple(dict.fromkeys(instead)),
                 is_of_repair=True,
+                goes_first=True,
                 repairs_always=to == "portable" and provider.repairs != "always",
             )
         )

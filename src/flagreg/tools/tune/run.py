@@ -2,8 +2,10 @@
 
 import math
 import time
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from flagreg.manifest.tiles import Sizes
@@ -18,8 +20,9 @@ from flagreg.tools.tune import tasks, tiles
 from flagreg.tools.tune.advice import advise
 from flagreg.tools.tune.tasks import Problem, Survey, Tiling
 
-_MOST_CALLS = 48
+_FEWEST_CALLS, _MOST_CALLS = 4, 64
 """Of one op."""
+_NEARLY_ALL = 0.95
 _SMALL_CALL = 2**22
 """A call takes the host about as long as this many elements take the device."""
 _NEGLIGIBLE = 2e-4
@@ -38,12 +41,15 @@ def _weight(line: Line) -> int:
 
 
 def _heaviest(lines: Sequence[Line]) -> list[Line]:
-    taken: Counter[str] = Counter()
-    found = []
+    """Of each op, the calls that make up nearly all of its work, and at least a few."""
+    by_op, found = defaultdict[str, list[Line]](list), list[Line]()
     for line in sorted(lines, key=_weight, reverse=True):
-        taken[line.op] += 1
-        found += [line] * (taken[line.op] <= _MOST_CALLS)
-    return found
+        by_op[line.op].append(line)
+    for own in by_op.values():
+        totals = list(accumulate(map(_weight, own)))
+        enough = bisect_left(totals, _NEARLY_ALL * totals[-1]) + 1
+        found += own[: min(max(enough, _FEWEST_CALLS), _MOST_CALLS)]
+    return sorted(found, key=_weight, reverse=True)
 
 
 class Tuner(Rehearsal):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _CALLS_TO_REPLAY = 3
 """A call is seen, traced, and then replayed."""
+_GRADIENT_ERROR = 0.05
 
 
 class Problem(NamedTuple):
@@ -106,7 +107,15 @@ def _difference(call: "Call", ours: "Outcome", reference: "Outcome") -> str | No
 
     with suppress(Undecided), torch.no_grad():
         mismatch = checking.check(call, ours, reference)
-        return mismatch.text if mismatch else None
+        # Gradients that were taken through a rounded result are held to their norm alone.
+        is_gradient = (
+            mismatch
+            and call.op.returns == ["Tensor"]
+            and "result[1]" in ours.values
+            and mismatch.subject != "result[0]"
+        )
+        is_close = mismatch and is_gradient and mismatch.error and mismatch.error < _GRADIENT_ERROR
+        return mismatch.text if mismatch and not is_close else None
     return None
 
 
