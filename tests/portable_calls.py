@@ -95,6 +95,8 @@ FORMULAS = {
     "uniform": lambda x: in_range(torch.empty_like(x).uniform_(2, 3), 2, 3),
     "normal": lambda x: in_range(torch.randn_like(x), -6, 6),
     "exponential": lambda x: in_range(torch.empty_like(x).exponential_(), 0, 20),
+    "dropout": lambda x: in_range(with_gradients(partial(F.dropout, p=0.5), x)[1][0], -4, 4),
+    "random integers": lambda x: in_range(torch.randint_like(x, 9, dtype=torch.int32), 0, 8),
 }
 TEMPLATES = {
     "transposed": lambda x: x.mT.contiguous(),
@@ -111,6 +113,19 @@ TEMPLATES = {
     "extremes": lambda x: tuple(x.max(2)),
     "scans": lambda x: (x.cumsum(2), x.cumprod(2), x.cummax(2).values, x.cummin(2).values),
     "sort": lambda x: (x.sort().indices, x.topk(2).values),
+    "a long sort": lambda x: x.repeat(1, 1, 320)[0, 0].half().sort(stable=True).indices,
+    "the top of a long row": lambda x: x.repeat(1, 1, 320)[0, 0].topk(3).values,
+    "a long variance": lambda x: x.repeat(1, 1, 400).var(),
+    "average pooling": lambda x: with_gradients(lambda x: F.avg_pool2d(x, 3, 2, 1), x),
+    "adaptive pooling": lambda x: with_gradients(lambda x: F.adaptive_avg_pool2d(x, (3, 5)), x),
+    "reflection": lambda x: with_gradients(lambda x: F.pad(x, (2, 3), "reflect"), x),
+    **{
+        mode: lambda x, mode=mode: with_gradients(
+            partial(F.interpolate, scale_factor=1.5, mode=mode), x[None].permute(0, 3, 1, 2)
+        )
+        for mode in ("nearest", "bilinear", "bicubic")
+    },
+    "RMS norm": lambda x: with_gradients(lambda x, w: F.rms_norm(x, [16], w), x, x[0, 0]),
     "softmax": lambda x: with_gradients(lambda x: x.softmax(2), x),
     "layer norm": lambda x: with_gradients(
         lambda x, w, b: F.layer_norm(x, [16], w, b), x, x[0, 0], x[0, 1]
@@ -131,10 +146,15 @@ TEMPLATES = {
     "weight norm": lambda x: with_gradients(torch._weight_norm, x, x[:, :1, :1].contiguous()),
     "convolution": lambda x: with_gradients(partial(F.conv1d, padding=1), x, x[..., :3]),
     "depthwise": lambda x: with_gradients(partial(F.conv1d, groups=4), x, x[0, :, None, :3]),
+    "depthwise strips": lambda x: with_gradients(
+        partial(F.conv2d, groups=3), x[None].mT, x[:, None, :3, :3]
+    ),
     "lists": lambda x: [
         torch._foreach_sub(torch._foreach_sub(list(x), 2.0), list(x), alpha=3),
         torch._foreach_mul(list(x), x[0, 0, 0]),
         torch._foreach_norm(list(x)),
+        torch._foreach_reciprocal(torch._foreach_neg(torch._foreach_pow(2.0, list(x)))),
+        torch._foreach_zero_(list(x.clone())),
     ],
 }
 ATTENTION = {
@@ -164,6 +184,17 @@ LARGE = {
     "product": lambda x: (F.linear(x, x, x[0]), x.T @ x, x[:8] @ x, x.float() @ x.float()),
     "convolution": lambda x: with_gradients(
         F.conv2d, x.view(16, 256, 64, 64), x.view(-1)[: 9 * 2**16].view(256, 256, 3, 3)
+    ),
+    "depthwise": lambda x: with_gradients(
+        partial(F.conv2d, groups=256),
+        x.view(16, 256, 64, 64),
+        x.view(-1)[: 49 * 256].view(256, 1, 7, 7),
+    ),
+    "pooling": lambda x: with_gradients(
+        lambda x: F.max_pool2d(F.avg_pool2d(x, 2), 3, 2), x.view(16, 256, 64, 64)
+    ),
+    "statistics": lambda x: with_gradients(
+        partial(F.group_norm, num_groups=32), x.view(16, 256, -1)
     ),
     "lists": lambda x: torch._foreach_addcdiv([x], [x], [x], 0.1),
     "causal attention": lambda x: attend(x.view(4, 16, 2048, 128), is_causal=True),

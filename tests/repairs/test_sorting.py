@@ -5,7 +5,7 @@ import torch
 from support import left_the_device
 from templating import DEFECTS, DEVICE, PORTABLE, both, on_both
 
-SMALL = PORTABLE + "[device.tiles]\nsort = [{ block = [32] }]\nmerge = [{ block = [16, 8] }]"
+SMALL = PORTABLE + "[device.tiles]\nsort = [{ block = [64, 32] }]\nmerge = [{ block = [16, 8] }]"
 
 
 def with_ties(*shape, dtype=torch.float32):

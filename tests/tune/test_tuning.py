@@ -61,7 +61,7 @@ def test_a_slow_kernel_and_a_wrong_one_give_way_to_portable_ones(tmp_path, monke
         for e in check(overlay).manifest.exclusions
         if e.source.path == overlay
     }
-    assert (added["neg_.default"].symptom, added["abs.default"].symptom) == ("slow", "wrong-result")
+    assert (added["neg"].symptom, added["abs.default"].symptom) == ("slow", "wrong-result")
     assert all(spec.instead[0].kernel == "portable" for spec in added.values() if spec.id)
     result.trial = run.time_proposal(program, overlay, repeats=1)
     assert result.trial.before[0] > result.trial.after[0] + 1

@@ -81,6 +81,10 @@ class Tuner(Rehearsal):
         what = f"compiling and checking the kernels of {count(len(lines), 'call')}"
         surveyed = self.each(pool, tasks.survey, [(line,) for line in lines], what)
         surveys = {id(line): found for (line,), found in surveyed}
+        if failed := [(line,) for line in lines if id(line) not in surveys]:
+            self.failures.clear()  # the other workers may have taken the memory
+            again = self.in_turn(pool, tasks.survey, failed, "trying those that failed, alone")
+            surveys |= {id(line): found for (line,), found in again}
         wanted = [
             (line, list(dict.fromkeys(["now", *surveys[id(line)].modes.values()])))
             for line in lines

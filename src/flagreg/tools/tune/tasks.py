@@ -122,6 +122,8 @@ def _difference(call: "Call", ours: "Outcome", reference: "Outcome") -> str | No
 def survey(worker: WorkerInfo, settings: Settings, line: Line) -> Survey:
     """Makes a call on each kernel, which compiles it, and compares that with the previous one."""
     switch, _ = _started(worker, settings)
+    import torch
+
     from flagreg.testing import device
     from flagreg.testing.calls import dtype_name
     from flagreg.testing.comparison.outcome import Outcome
@@ -146,7 +148,7 @@ def survey(worker: WorkerInfo, settings: Settings, line: Line) -> Survey:
                     outcome = Outcome.of(own, _work(switch, own)())
             except Exception as error:
                 accelerator.host.synchronize()  # it raises if the device has faulted
-                if mode == "now":
+                if mode == "now" or isinstance(error, torch.OutOfMemoryError):
                     raise
                 if reference:
                     signature.wrong[mode] = one_line(f"it raised {error}", 200)
