@@ -62,6 +62,15 @@ def attend(x, *bias, **options):
     return with_gradients(partial(F.scaled_dot_product_attention, **options), x, x, x, *bias)
 
 
+def in_pieces(call):
+    """Makes a call as if offsets overflowed at 150 elements."""
+    (operands,) = (
+        module for name, module in [*sys.modules.items()] if name.endswith(".portable.operands")
+    )
+    with mock.patch.object(operands, "MOST", 150):
+        return call()
+
+
 def is_refused(call):
     try:
         call().cpu()
@@ -115,7 +124,8 @@ TEMPLATES = {
     "sort": lambda x: (x.sort().indices, x.topk(2).values),
     "a long sort": lambda x: x.repeat(1, 1, 320)[0, 0].half().sort(stable=True).indices,
     "the top of a long row": lambda x: x.repeat(1, 1, 320)[0, 0].topk(3).values,
-    "a long variance": lambda x: x.repeat(1, 1, 400).var(),
+    "in pieces": lambda x: in_pieces(lambda: (x.var(), x.view(-1, 2)[on(x, [90, -3])])),
+    "a long variance": lambda x: x.repeat(1, 1, 3000).var(),
     "average pooling": lambda x: with_gradients(lambda x: F.avg_pool2d(x, 3, 2, 1), x),
     "adaptive pooling": lambda x: with_gradients(lambda x: F.adaptive_avg_pool2d(x, (3, 5)), x),
     "reflection": lambda x: with_gradients(lambda x: F.pad(x, (2, 3), "reflect"), x),
@@ -168,6 +178,10 @@ ATTENTION = {
 }
 WIDE = {
     "float64": lambda x: (x.double().sigmoid() * 0.1).sqrt().round().sum(2),
+    "float64 draws": lambda x: in_range(
+        torch.randn_like(x.double()) + torch.rand_like(x.double()), -7, 7
+    ),
+    "float64 sort": lambda x: x.double().sort().indices,
     "float64 product": lambda x: x.double() @ x.double().mT,
     "int64": lambda x: (on(x, [2**40, -1, 3]) * 3).cumsum(0),
 }

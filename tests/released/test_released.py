@@ -19,7 +19,10 @@ from flagreg.rules import inventory
 from flagreg.rules.check import check
 
 STORED = Path(__file__).with_name("stored")
-ANNOUNCED = {("flagreg run", "--strict"): {"default": "True"}}
+ANNOUNCED = {
+    ("flagreg run", "--strict"): {"default": "True"},
+    ("flagreg tune", "argument 2"): {"required": False},
+}
 
 
 def stored(name):

@@ -40,11 +40,10 @@ def test_each_kernel_is_right_under_the_defect_models(simulator, portable, monke
     kernels, generators = defined_in(portable("", "__name__"))
     before, reached, rewritten = {g: uses(g) for g in generators}, set(), language.rewritten
     monkeypatch.setattr(language, "rewritten", lambda k, *r: reached.add(k) or rewritten(k, *r))
-    for chip, (_, defects, calls) in CHIPS.items():
-        if defects:
-            with portable_only(chip) as activation:
-                for name, call in calls.items():
-                    check(activation, name, call)
+    for chip, (*_, calls) in CHIPS.items():
+        with portable_only(chip) as activation:
+            for name, call in calls.items():
+                check(activation, name, call)
     missed = [*(kernels - reached), *(g for g in generators if uses(g) == before[g])]
     names = sorted(f"{each.__module__.partition('.')[2]}.{each.__name__}" for each in missed)
     assert generators

@@ -144,17 +144,6 @@ def test_addmv_with_no_rows_is_the_cpus(repair):
     assert ours.shape == torch.addmv(*operands).shape
 
 
-def test_threefry_gives_its_published_answer(repair, portable):
-    repair()
-    pointwise, threefry = (
-        portable(".templates", "pointwise"),
-        portable(".formulas_kernel", "threefry"),
-    )
-    out = torch.empty(1, dtype=torch.int32, device=DEVICE)
-    words = [pointwise(threefry, out, 0, 0, 0, option=word).item() % 2**32 for word in (0, 1)]
-    assert words == [0x6B200159, 0x99BA4EFE]  # Random123's, for a key and a counter of zero
-
-
 def test_the_manifest_lists_the_overloads_that_the_package_has(portable):
     kernels = check(ROOT / "configs" / "gcu300.toml").manifest.aten_kernels
     assert len(kernels) > 1

@@ -27,8 +27,9 @@ _SMALL_CALL = 2**22
 """A call takes the host about as long as this many elements take the device."""
 _NEGLIGIBLE = 2e-4
 """A share of the program's time that is not worth a clause, or a row of tiles."""
-_WITHIN_REACH = 1.6
+_WITHIN_REACH = 2.5
 """How much slower than the best a portable kernel may be, for other tiles to be worth trying."""
+_USUAL_GAIN = 0.03
 _BATCH = 24
 """How many calls' tiles are compiled before they are timed."""
 _STEPS = 2
@@ -104,10 +105,10 @@ class Tuner(Rehearsal):
     def _search(
         self, pool: Pool, timed: Sequence[tuple[Line, Survey]], deadline: float
     ) -> dict[Problem, tiles.Times]:
-        """Takes the calls that cost the most first, since the time may run out."""
+        """Takes the calls with the most to gain first, since the time may run out."""
         measured = {p: tiles.Times(tile) for _, found in timed for p, tile in found.tiling.items()}
         worth = [(line, found) for line, found in timed if _is_worth_a_search(found.signature)]
-        worth.sort(key=lambda each: -each[0].calls * _least(each[1].signature))
+        worth.sort(key=lambda each: -each[0].calls * _room(each[1].signature))
         for start in range(0, len(worth), _BATCH):
             for _ in range(_STEPS):
                 if time.monotonic() >= deadline:
@@ -147,6 +148,13 @@ def _least(signature: Signature) -> float:
 def _is_worth_a_search(signature: Signature) -> bool:
     own = signature.portable
     return own is not None and own.host < own.device < _WITHIN_REACH * _least(signature)
+
+
+def _room(signature: Signature) -> float:
+    """What better tiles might save a call: the lead of a rival, or else a little."""
+    assert signature.portable is not None
+    own, rivals = signature.portable.device, filter(None, (signature.kernel, signature.previous))
+    return own - min([own * (1 - _USUAL_GAIN), *(cost.device for cost in rivals)])
 
 
 def _untried(line: Line, found: Survey, measured: dict[Problem, tiles.Times]) -> Iterator[Tiling]:
