@@ -74,6 +74,31 @@ def indices(draw):
     return F.embedding(index, table), torch.cat([draw(9, 100, 7), draw(9, 1, 7)], 1)
 
 
+def other_convolutions(draw):
+    last = draw(8, 23, 19, 40).permute(0, 3, 1, 2)
+    return (
+        F.conv2d(last, draw(40, 1, 7, 7), draw(40), 2, 3, 1, 40),
+        F.conv2d(draw(3, 40, 23, 19), draw(40, 1, 5, 3), None, 1, 2, 1, 40),
+        F.conv_transpose2d(last, draw(40, 24, 3, 3), None, 2, 1, 1),
+        F.conv2d(draw(8, 48, 24, 16), draw(56, 48, 1, 1), draw(56)),
+        F.conv2d(last, draw(56, 40, 1, 1), draw(56)),
+    )
+
+
+def resampling(draw):
+    x = draw(3, 24, 37, 41)
+    return (
+        F.avg_pool2d(x, 3, 2, 1),
+        F.adaptive_avg_pool2d(x.to(memory_format=torch.channels_last), (5, 7)),
+        *(F.interpolate(x, scale_factor=1.5, mode=mode) for mode in ("nearest", "bicubic")),
+        F.pad(x, (3, 1, 2, 5), "reflect"),
+    )
+
+
+def rms_norm(draw):
+    return (F.rms_norm(draw(1031, 5000), (5000,), draw(5000)),)
+
+
 def attention(draw):
     q, k, v = (draw(2, length, 6, 80).transpose(1, 2) for length in (333, 517, 517))
     return (F.scaled_dot_product_attention(q, k, v, draw(6, 333, 517)),)
@@ -97,7 +122,16 @@ def with_gradients(case, dtype, device="cuda"):
 
 
 CASES = products, batches, last_wave, pointwise, reductions, softmax, norms, convolution
-CASES += depthwise, batch_norm, pooling, indices, attention
+CASES += (
+    depthwise,
+    batch_norm,
+    pooling,
+    indices,
+    attention,
+    other_convolutions,
+    resampling,
+    rms_norm,
+)
 
 
 @pytest.mark.parametrize("name", [case.__name__ for case in CASES])
@@ -111,3 +145,58 @@ def test_results_and_gradients_are_as_exact_as_natives(name):
         assert (found - right).norm() <= 2 * (theirs - right).norm() + 4e-3 * right.norm(), at
     calls = act.usage()["calls"]
     assert not [call for call in calls if call["via"] not in {"provider", "vendored"}]
+
+
+@isolated
+def test_sorts_are_natives_to_the_bit():
+    x = torch.randn(9, 128_257, device="cuda")
+    x[x > 3] = torch.nan
+    operands = x, x.bfloat16(), x[:, :777].double(), (x[:1].nan_to_num() * 9).long()
+    right = [tuple(each.sort(descending=True, stable=True)) for each in operands]
+    with flagreg.activate("sm90-bare", strict=True):
+        ours = [tuple(each.sort(descending=True, stable=True)) for each in operands]
+        tops = [each.topk(50).values for each in operands]
+    expected = [right, [values[:, :50] for values, _ in right]]
+    torch.testing.assert_close([ours, tops], expected, atol=0, rtol=0, equal_nan=True)
+
+
+@isolated
+def test_a_captured_step_draws_anew_and_follows_the_seed():
+    weight = torch.ones(64, 1000, device="cuda", requires_grad=True)
+    optimiser = torch.optim.AdamW([weight], lr=0.0, capturable=True, foreach=True)
+
+    def step():
+        optimiser.zero_grad()
+        F.dropout(weight, 0.25).sum().backward()
+        optimiser.step()
+        return weight.grad
+
+    with flagreg.activate("sm90-bare", strict=True), torch.cuda.stream(torch.cuda.Stream()):
+        eager = [step().cpu() for _ in range(5)]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            grad = step()
+        replayed = []
+        for seed in (1, None, 1):
+            seed and torch.manual_seed(seed)
+            graph.replay()
+            replayed.append(grad.cpu())
+    assert replayed[0].equal(replayed[2])
+    assert len({each.numpy().tobytes() for each in (*eager, *replayed)}) == 7
+    assert all(0.74 < (each != 0).float().mean() < 0.76 for each in (*eager, *replayed))
+
+
+@isolated
+def test_more_than_2_31_elements_stay_on_triton():
+    x = torch.randn(4096, dtype=torch.bfloat16, device="cuda").repeat(2**19 + 3, 1)
+    x[-1] += 1
+    rows = torch.tensor([0, len(x) - 1], device="cuda")
+
+    def ends():
+        large = (lambda: x + x, lambda: x.softmax(1), lambda: x @ x[:64].T, lambda: x.var(1))
+        return [x[rows], x.sum(0), *(call()[-2:].clone() for call in large)]
+
+    right = ends()
+    with flagreg.activate("sm90-bare", record=True, strict=True) as act:
+        ours = ends()
+    torch.testing.assert_close(ours, right, atol=1e-2, rtol=2e-2)
+    assert {call["via"] for call in act.usage()["calls"]} <= {"provider", "vendored"}

@@ -1,6 +1,7 @@
 """Seeded calls in many layouts give the CPU's results on the portable templates alone."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -405,3 +406,57 @@ def test_scatters_use_atomics_only_where_the_chip_and_the_program_allow(repair, 
         counts = torch.stack([(index == n).sum(1) for n in range(2)], 1)
         assert found.equal((counts + 1).to(dtype))  # bfloat16 would stop counting at 256
         assert ("scatter_add" in [each["name"] for each in launched]) != is_deterministic
+
+
+def test_convolution_rounds_to_tf32_only_if_products_may(repair, launched):
+    repair(PORTABLE)
+    x = torch.randn(1, 2, 5).to(DEVICE)
+    try:
+        for precision in ("highest", "high"):
+            torch.set_float32_matmul_precision(precision)
+            torch.convolution(x, x, None, [1], [0], [1], False, [0], 1)
+            assert launched[-1]["TF32"] == (precision == "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("bad", [None, 5, -1, 2**32])
+def test_many_indices_are_read_again_only_if_one_strayed(
+    repair, launched, portable, monkeypatch, bad
+):
+    repair(PORTABLE)
+    monkeypatch.setitem(portable(".templates", "gather").__globals__, "_WORTH_REPORTING", 4)
+    x, index = torch.arange(5.0).to(DEVICE), torch.tensor([0, 4, 2, bad or 1]).to(DEVICE)
+    found, check = x.gather(0, index), launched[-1]
+    with pytest.raises(IndexError, match=f"index {bad} is") if bad else nullcontext():
+        assert found.tolist() == [0, 4, 2, 1]
+    assert (check["name"], check["copy"], check["flag"].item()) == ("check_range", None, bool(bad))
+
+
+def test_a_whole_training_step_can_be_captured(repair):
+    act = repair(PORTABLE, defects=DEFECTS)
+
+    def loss(x, weight):
+        x = F.interpolate(
+            F.conv2d(F.pad(x, [1] * 4, "reflect"), weight), scale_factor=2.0, mode="bilinear"
+        )
+        x = F.adaptive_avg_pool2d(F.max_pool2d(F.group_norm(x, 1), 2), 3)
+        return x.flatten(1).topk(4).values.square().mean()
+
+    def step(x, weight, state):
+        (grad,) = torch.autograd.grad(loss(x, weight), weight)
+        torch._foreach_lerp_([state], [grad], 0.1)
+
+    x, weight, state = torch.randn(2, 2, 4, 4), torch.randn(3, 2, 3, 3), torch.zeros(3, 2, 3, 3)
+    ours = [torch.zeros_like(x).to(DEVICE), weight.to(DEVICE).requires_grad_(), state.to(DEVICE)]
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch.flagos.graph(graph := torch.flagos.CUDAGraph()),
+    ):
+        step(*ours)
+    ours[0].copy_(x)
+    for _ in range(2):
+        graph.replay()
+        step(x, weight.requires_grad_(), state)
+    torch.testing.assert_close(ours[2].cpu(), state, atol=1e-5, rtol=1e-4)
+    assert not left_the_device(act)
