@@ -199,7 +199,21 @@ def test_lists_whose_tensors_depend_on_each_other_are_updated_in_turn(repair):
         torch._foreach_add_([x, y, x], [y, x, y])
         return x, y
 
+    def add_the_tail_of_the_first(x):
+        x = x.clone()
+        torch._foreach_add_([x[:4096], x[-2048:]], [x[4096:8192], x[2048:4096]])
+        return x
+
     both(add, *on_both(torch.randn(3), torch.randn(3)))
+    both(add_the_tail_of_the_first, *on_both(torch.randn(10240)))
+    x = torch.ones(8).to(DEVICE)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        torch._foreach_add_([x[:6]], [x[2:]])
+
+
+def test_a_range_starts_at_its_start_whatever_its_step(repair):
+    repair(PORTABLE)
+    assert torch.arange(1, 3, 1e39, device=DEVICE).tolist() == [1]
 
 
 def test_a_tile_that_its_template_cannot_take_is_named(repair):

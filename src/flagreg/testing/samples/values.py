@@ -73,7 +73,9 @@ def rounded(call: Call, target: str) -> Call:
 def planted(values: Iterable[float]) -> Callable[[Call, str], Call]:
     def apply(call: Call, target: str) -> Call:
         changes = {}
-        for number, (place, tensor) in enumerate(list(floats(call).items())[:2]):
+        # A transposed convolution may or may not multiply its filter by the zeros of padding.
+        count = 1 if call.value("transposed") else 2
+        for number, (place, tensor) in enumerate(list(floats(call).items())[:count]):
             flat = tensor.flatten().clone()
             for order, value in enumerate(values, 1):
                 flat[(order * flat.numel() // 3 + number) % flat.numel()] = value
