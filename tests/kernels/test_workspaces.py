@@ -364,7 +364,8 @@ def test_a_device_that_cannot_follow_graphs_says_which_policy_it_can_serve(targe
     for name in POLICIES:
         with target.activate(policy(name)):
             workspace = flagreg.workspace("split-k")
-            workspace._graphs = Graphs(workspace._accelerator)
+            graphs = workspace._graphs
+            workspace._graphs = Graphs(graphs.name, graphs.host, graphs.capturing)
             if name == "keep-alive":
                 assert Job(target).capture().replays_right()
             else:

@@ -85,7 +85,6 @@ MISTAKES = [
         "not a date",
         "2026-03-31",
     ),
-    (drop("nothing"), "nothing", "no inherited", "libdevice"),
     (patch("device-gaurd"), "gaurd", "unknown patch", "`device-guard`"),
     (patch("cpu-arithmetic"), "[[patch]]", "`dtypes` is missing", "add `dtypes`"),
     (patch("device-name"), "device-name", "no name to replace", "vendor-name"),
@@ -104,6 +103,11 @@ def test_mistake(overlay, body, text, message, suggestion):
     assert message in problem.message
     assert suggestion in problem.suggestion
     assert problem.severity != "warning"
+
+
+def test_a_drop_of_an_id_that_is_gone_is_a_warning(overlay):
+    (problem,) = check(overlay(drop("nothing"), extends="gfx950")).problems
+    assert (problem.severity, "no inherited" in problem.message) == ("warning", True)
 
 
 def test_all_problems_come_at_once_and_in_order(overlay):

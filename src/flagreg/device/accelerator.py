@@ -123,7 +123,7 @@ class Accelerator:
         from flagreg.device.graphs import CudaGraphs, Graphs
 
         is_cuda = self.device.dispatch_key == "CUDA" and cuda_runtime.is_available()
-        return (CudaGraphs if is_cuda else Graphs)(self)
+        return (CudaGraphs if is_cuda else Graphs)(self.device.name, self.host, self.is_capturing)
 
     def before_import(self, changes: Changes) -> None:
         """Runs before the provider is imported, ahead of the manifest's patches."""

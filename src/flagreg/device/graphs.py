@@ -1,21 +1,20 @@
 """What a workspace needs from a device: its streams, the life of its graphs, and memory."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flagreg.compat import cuda_runtime, triton_hooks
-from flagreg.device.accelerator import Accelerator
 from flagreg.errors import WorkspaceError
 
 
 class Graphs:
     """Graph capture on a device of which only what PyTorch and Triton tell is known."""
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self.name, self.host = accelerator.device.name, accelerator.host
-        self.capturing = accelerator.is_capturing
+    def __init__(self, name: str, host: Any, capturing: Callable[[], bool]) -> None:
+        self.name, self.host, self.capturing = name, host, capturing
 
     def stream(self, index: int) -> Hashable:
         return triton_hooks.stream_getter()(index)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from flagreg.aten.interfaces import Interface
 from flagreg.aten.schema import Argument, Arguments
+from flagreg.cache import Cache
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.numbers import NUMBERS
 from flagreg.compat.ops import Args, Kwargs
@@ -40,8 +41,6 @@ from flagreg.rules.envelope import (
 
 T = TypeVar("T")
 Test = Callable[[Args, Kwargs], object]
-
-_MOST_VERDICTS = 1024
 
 
 class Schema(Protocol):
@@ -291,9 +290,9 @@ class EnvelopeCheck:
         ]
         clauses = [clause for limit in limits for clause in (limit.clause, *limit.when)]
         self._modulus = max([16, *(c.value for c in clauses if isinstance(c, Alignment))])
-        asks = any(clause.key == "capturing" for clause in clauses)
+        asks = any(clause.asks_stream for clause in clauses)
         self._is_capturing = accelerator.is_capturing if asks else bool
-        self._verdicts: dict[signature.Key, tuple[str, ...]] = {}
+        self._verdicts = Cache[signature.Key, tuple[str, ...]]()
 
     def objections(self, args: Args) -> tuple[str, ...]:
         """Describes every limit that a call breaks. The arguments are the interface's."""
@@ -306,8 +305,6 @@ class EnvelopeCheck:
         parts += self._is_capturing(), torch.are_deterministic_algorithms_enabled()
         key = (*parts, torch_runtime.needs_gradient(tensors))
         if (verdict := self._verdicts.get(key)) is None:
-            if len(self._verdicts) >= _MOST_VERDICTS:
-                self._verdicts.clear()
             verdict = self._verdicts[key] = tuple(self._objections(args))
         return verdict
 

@@ -12,7 +12,15 @@ from flagreg.compat.changes import Changes
 from flagreg.device import patches, random_keys, warm_cache
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.patches import tuning
-from flagreg.dispatch import accounting, actions, borrowed, device_numbers, native, vendored
+from flagreg.dispatch import (
+    accounting,
+    actions,
+    borrowed,
+    device_numbers,
+    native,
+    training,  # noqa: F401  (it defines the ops that `vendored` calls)
+    vendored,
+)
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.checks import Checks, reporting

@@ -1,11 +1,12 @@
 """Recognises the calls that PyTorch refuses, for kernels that do not check their arguments."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from flagreg.cache import Cache
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.compat.symbolic.tensors import on_meta
@@ -13,9 +14,10 @@ from flagreg.dispatch import signature
 from flagreg.dispatch.operands import finder, is_dense, is_expanded, span
 from flagreg.dispatch.replay import tracing
 
+T = TypeVar("T")
 Test = Callable[[Args, Kwargs], bool]
 
-_MOST_VERDICTS = 4096
+_answers = Cache[Hashable, tuple[Any]](2**14)
 _DTYPES = [dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)]
 # PyTorch casts a result only upwards in this order.
 _CATEGORIES: dict[Any, int] = {bool: 0, int: 1, float: 2, complex: 3} | {
@@ -102,27 +104,28 @@ def needs_values(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
 
 
+def remembered(ask: Callable[[Op, Kwargs], T], op: Op, values: Kwargs) -> T:
+    """Asks a question that runs a meta kernel. That is slow, so it is asked once a signature."""
+    if tracing.is_dry():  # its guards have to see every decision
+        return ask(op, values)
+    key = ask, op.key, torch.get_default_dtype(), signature.of((), values)
+    if (found := _answers.get(key)) is None:
+        found = _answers[key] = (ask(op, values),)
+    answer: T = found[0]
+    return answer
+
+
+def _is_refused(op: Op, values: Kwargs) -> bool:
+    try:
+        run_on_meta(op, *op.unbind(values))
+    except Exception as error:
+        return not needs_values(error)
+    return False
+
+
 def refused(op: Op) -> Test:
-    """Tests whether the op's meta kernel raises. That is slow, so it is asked once a signature."""
-    verdicts: dict[signature.Key, bool] = {}
-
-    def ask(args: Args, kwargs: Kwargs) -> bool:
-        try:
-            run_on_meta(op, args, kwargs)
-        except Exception as error:
-            return not needs_values(error)
-        return False
-
-    def test(args: Args, kwargs: Kwargs) -> bool:
-        if tracing.is_dry():
-            return ask(args, kwargs)
-        if (verdict := verdicts.get(key := signature.of(args, kwargs))) is None:
-            if len(verdicts) >= _MOST_VERDICTS:
-                verdicts.clear()
-            verdict = verdicts[key] = ask(args, kwargs)
-        return verdict
-
-    return test
+    """Tests whether the op's meta kernel raises."""
+    return lambda args, kwargs: remembered(_is_refused, op, op.bind(args, kwargs))
 
 
 TESTS = {"unsafe-cast": unsafe_cast, "overlapping": overlapping, "refused": refused}

@@ -27,10 +27,6 @@ DECOMPOSES = Rule(
 )
 """The first rule at each key above the device's own. Its test needs the call's key set."""
 
-_OF_STREAMS = ("capturing", "within")
-_OF_VALUES = ("args.", "inexact-scalar", "refused", "wide-scalar", "within")
-"""The clauses that may depend on a float's value."""
-
 
 class Registration(NamedTuple):
     dispatch_key: str
@@ -72,7 +68,7 @@ class Router:
         op, backend = ops.op(route.key), self.context.accelerator.device.dispatch_key
         # Above the device's own key, a Python kernel has to note what a call has written.
         keys = (backend,) if op.mutates else (backend, f"Autograd{backend}")
-        asks_stream = any(c.key in _OF_STREAMS for r in route.diversions for c in r.condition)
+        asks_stream = any(c.asks_stream for r in route.diversions for c in r.condition)
         for found in self._in_python(route):
             if self.replay and self.replay.compiled and found.dispatch_key in keys:
                 front = self.replay.compiled.route(op, found.dispatch_key, found.call, asks_stream)
@@ -204,7 +200,7 @@ class Router:
         return chain.Repairer(self.context, target, kernel, self.observers).before(rule, step)
 
     def _remembered(self, target: Target, rule: Rule, step: Step) -> Step:
-        """Has a diverted call's signature go the same way again, with less work."""
+        """Caches the routing decision for a diverted call's signature."""
         op, rules = target.op, (DECOMPOSES, *target.route.diversions)
         if not self.replay:
             return step
@@ -225,7 +221,7 @@ class Router:
         earlier = rules[: rules.index(rule)]
         rivals = (r for r in earlier if r.action != PREVIOUS_KERNEL or r in target.route.repairs)
         clauses = (clause for each in (*rivals, rule) for clause in each.condition)
-        reads_floats = any(clause.key.startswith(_OF_VALUES) for clause in clauses)
+        reads_floats = any(clause.reads_numbers for clause in clauses)
         return self.replay.diverted(op, step, for_any_float=not reads_floats)
 
     def _repairs_gradients(self, route: Route) -> bool:

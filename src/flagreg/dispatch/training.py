@@ -3,19 +3,14 @@
 They are two opaque ops, so `torch.compile` traces through both without a break.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flagreg.compat import torch_runtime
+from flagreg.dispatch.vendored import last_activated
 from flagreg.errors import EnvelopeError
-
-if TYPE_CHECKING:
-    from flagreg.dispatch.vendored import LoadedKernel
-
-kernels: "dict[str, LoadedKernel]" = {}
-"""By name, the last that was activated. A backward may run after its activation has closed."""
 
 _ROWS = 128
 _OPTIONS = "bool causal, float scale, str layout, str backend"
@@ -30,7 +25,7 @@ def _stats(q: Tensor, layout: str) -> Tensor:
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, layout: str, backend: str
 ) -> tuple[Tensor, Tensor]:
-    kernel, options = kernels[backend], (causal, scale, layout)
+    kernel, options = last_activated[backend], (causal, scale, layout)
     if objections := kernel.objections((q, k, v, *options), training=True):
         raise EnvelopeError(kernel.label, objections)
     stats = _stats(q, layout)
@@ -39,7 +34,7 @@ def _forward(
 
 def _backward(*given: Any) -> tuple[Tensor, ...]:
     *tensors, causal, scale, layout, backend = given
-    kernel = kernels[backend]
+    kernel = last_activated[backend]
     with kernel.on_device(tensors[0].device):
         return tuple(kernel.backward(*tensors, causal=causal, scale=scale, layout=layout))
 

@@ -18,7 +18,6 @@ from flagreg.compat import features, modules, torch_runtime
 from flagreg.compat.ops import Args, Op, op_of
 from flagreg.device.accelerator import Accelerator
 from flagreg.device.workspaces import Workspace
-from flagreg.dispatch import training
 from flagreg.dispatch.evaluator import EnvelopeCheck
 from flagreg.dispatch.replay import tracing
 from flagreg.errors import ActivationError
@@ -113,7 +112,8 @@ class LoadedKernel:
         if kv_lengths is not None:
             return self.run(args, kv_lengths=kv_lengths)
         if self.spec.backward and self._needs_gradient(args):
-            return training.attention(args, self._declared.name)
+            result: Tensor = torch.ops.flagreg.attention_forward(*args, self._declared.name)[0]
+            return result
         return self.run(args)
 
     def _prepare_trace(self) -> None:
@@ -198,7 +198,7 @@ class Registry:
         global active
         for workspace in self.workspaces.values():
             workspace._open()
-        training.kernels.update(self.kernels.get(ATTENTION.key, {}))
+        last_activated.update(self.kernels.get(ATTENTION.key, {}))
         active = self
 
     def leave(self) -> None:
@@ -209,5 +209,7 @@ class Registry:
 
 
 active = Registry()
+last_activated: dict[str, LoadedKernel] = {}
+"""The attention kernels by name. A backward may run after its activation has closed."""
 operations: dict[str, CustomOp] = {}
 """The custom op of each interface, once `flagreg.kernels` has defined it."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from pydantic import (
     AfterValidator,
@@ -99,46 +99,67 @@ Choices = Annotated[
     WithJsonSchema({"type": ["boolean", "number", "string", "array", "object"]}),
 ]
 
-# How each true-or-false condition reads when it is true, and when it is false.
+
+class Meaning(NamedTuple):
+    """How a true-or-false condition reads, and what it depends on beyond shapes and types."""
+
+    true: str
+    false: str
+    asks_stream: bool = False
+    reads_numbers: bool = False
+
+
 FLAGS = {
-    "mixed-dtypes": ("the operands' dtypes differ", "the operands share one dtype"),
-    "mixed-devices": ("the operands' devices differ", "the operands share one device"),
-    "mixed-shapes": ("the operands' shapes differ", "the operands share one shape"),
-    "contiguous": ("every operand is contiguous", "an operand is not contiguous"),
-    "expanded": ("an operand is expanded (stride 0)", "no operand is expanded"),
-    "aligned": ("every operand is 16-byte aligned", "an operand is not 16-byte aligned"),
-    "dense": ("every operand fills the memory that it spans", "an operand has gaps or repeats"),
-    "aligned-strides": (
+    "mixed-dtypes": Meaning("the operands' dtypes differ", "the operands share one dtype"),
+    "mixed-devices": Meaning("the operands' devices differ", "the operands share one device"),
+    "mixed-shapes": Meaning("the operands' shapes differ", "the operands share one shape"),
+    "contiguous": Meaning("every operand is contiguous", "an operand is not contiguous"),
+    "expanded": Meaning("an operand is expanded (stride 0)", "no operand is expanded"),
+    "aligned": Meaning("every operand is 16-byte aligned", "an operand is not 16-byte aligned"),
+    "dense": Meaning(
+        "every operand fills the memory that it spans", "an operand has gaps or repeats"
+    ),
+    "aligned-strides": Meaning(
         "every stride but 1 is a multiple of 16 bytes",
         "a stride other than 1 is not a multiple of 16 bytes",
     ),
-    "empty": ("an input is empty", "no input is empty"),
-    "broadcasting": ("the inputs' shapes differ", "the inputs share one shape"),
-    "scalar": ("a Python number stands for a tensor", "no Python number stands for a tensor"),
-    "bool-scalar": ("a Python number is a bool", "no Python number is a bool"),
-    "complex-scalar": ("a Python number is complex", "no Python number is complex"),
-    "wide-scalar": (
+    "empty": Meaning("an input is empty", "no input is empty"),
+    "broadcasting": Meaning("the inputs' shapes differ", "the inputs share one shape"),
+    "scalar": Meaning(
+        "a Python number stands for a tensor", "no Python number stands for a tensor"
+    ),
+    "bool-scalar": Meaning("a Python number is a bool", "no Python number is a bool"),
+    "complex-scalar": Meaning("a Python number is complex", "no Python number is complex"),
+    "wide-scalar": Meaning(
         "a Python number is beyond the data's range, or is an int that its dtype would round",
         "no Python number is beyond the data's range, or an int that its dtype would round",
+        reads_numbers=True,
     ),
-    "inexact-scalar": (
+    "inexact-scalar": Meaning(
         "the data's dtype would change a Python number",
         "the data's dtype holds every Python number as it is",
+        reads_numbers=True,
     ),
-    "capturing": ("a graph is being captured", "no graph is being captured"),
-    "lazy-bits": (
+    "capturing": Meaning(
+        "a graph is being captured", "no graph is being captured", asks_stream=True
+    ),
+    "lazy-bits": Meaning(
         "an operand is a conjugate or negative view",
         "no operand is a conjugate or negative view",
     ),
-    "overlapping": (
+    "overlapping": Meaning(
         "a written operand overlaps itself or another operand",
         "no written operand overlaps itself or another operand",
     ),
-    "unsafe-cast": (
+    "unsafe-cast": Meaning(
         "an input cannot be cast to a written operand's dtype",
         "every input can be cast to each written operand's dtype",
     ),
-    "refused": ("PyTorch's meta kernel refuses the call", "PyTorch's meta kernel accepts the call"),
+    "refused": Meaning(
+        "PyTorch's meta kernel refuses the call",
+        "PyTorch's meta kernel accepts the call",
+        reads_numbers=True,
+    ),
 }
 
 

@@ -60,6 +60,7 @@ class Draft:
     """All that could be read of a manifest. It is complete when there are no `problems`."""
 
     problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
     sources: list[Source] = field(default_factory=list)
     device: Device | None = None
     provider: Provider | None = None
@@ -282,7 +283,10 @@ def _apply_drops(result: Draft) -> None:
                 suggestion += f", since {earlier.origin} has dropped that one"
             elif 0 < len(by_handle) < 500:
                 suggestion = choose_from(entry.spec.id, list(by_handle))
-        elif (handle := entry.spec.handle) and by_handle.setdefault(handle, entry) is not entry:
+            # A later release may have done away with the entry, which is all that a drop asks.
+            result.warnings.append(entry.problem(("id",), message, suggestion, "warning"))
+            continue
+        if (handle := entry.spec.handle) and by_handle.setdefault(handle, entry) is not entry:
             if is_bundled(by_handle[handle].source) and not is_bundled(entry.source):
                 # A later release may bundle an id that a user's file has had all along.
                 by_handle[handle] = entry

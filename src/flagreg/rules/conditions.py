@@ -30,6 +30,16 @@ class Clause:
         """The argument or the dimension that it is about."""
         return self.key.partition(".")[2]
 
+    @property
+    def asks_stream(self) -> bool:
+        """Whether it depends on the current stream, which is no part of a call's signature."""
+        return False
+
+    @property
+    def reads_numbers(self) -> bool:
+        """Whether two calls that differ only in the value of a float may differ in meeting it."""
+        return False
+
     def implies(self, other: "Clause") -> bool:
         """Whether every call that meets this clause meets the other."""
         if self.key == other.key and isinstance(self.value, frozenset):
@@ -42,7 +52,15 @@ class Clause:
 
 class Flag(Clause):
     def __str__(self) -> str:
-        return FLAGS[self.key][not self.value]
+        return FLAGS[self.key].true if self.value else FLAGS[self.key].false
+
+    @property
+    def asks_stream(self) -> bool:
+        return FLAGS[self.key].asks_stream
+
+    @property
+    def reads_numbers(self) -> bool:
+        return FLAGS[self.key].reads_numbers
 
 
 class DTypes(Clause):
@@ -89,6 +107,10 @@ class OneOf(Clause):
         first, *others = self.written
         is_bare = not others and not isinstance(first, tuple)
         return f"{self.key} = {_literal(first if is_bare else self.written)}"
+
+    @property
+    def reads_numbers(self) -> bool:
+        return True
 
 
 class Absent(Clause):

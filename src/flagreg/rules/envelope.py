@@ -81,6 +81,14 @@ class Within(Clause):
     def __str__(self) -> str:
         return f"the call is inside the envelope of {self.value.label}"
 
+    @property
+    def asks_stream(self) -> bool:
+        return True  # as a kernel's workspaces do
+
+    @property
+    def reads_numbers(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Limit:

@@ -84,7 +84,7 @@ class Simulator(Accelerator):
     def graphs(self) -> "Graphs":
         from flagreg.sim.graphs import ModelledGraphs
 
-        return ModelledGraphs(self)
+        return ModelledGraphs(self.device.name, self.host, self.is_capturing)
 
     def before_import(self, changes: Changes) -> None:
         from flagreg.sim import machine

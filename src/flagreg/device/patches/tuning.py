@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
+from flagreg.cache import Cache
 from flagreg.compat import tuners
 from flagreg.compat.changes import Changes
 from flagreg.compat.tuners import Request, Search
@@ -12,7 +13,6 @@ from flagreg.device.accelerator import Accelerator
 from flagreg.manifest.patches import Choice, TunedConfigs
 
 _HALVES = {"float16", "bfloat16"}
-_MOST_REMEMBERED = 4096
 
 
 def tuned_configs(spec: TunedConfigs, accelerator: Accelerator, changes: Changes) -> None:
@@ -33,15 +33,13 @@ def chooser(choices: Iterable[Choice], *, always: bool) -> tuners.Chooser:
     by_kernel = defaultdict[str, list[Choice]](list)
     for choice in choices:
         by_kernel[choice.kernel].append(choice)
-    ranked: dict[Request, list[Choice]] = {}
+    ranked = Cache[Request, list[Choice]]()
 
     def choose(search: Search) -> list[int]:
         request = search.request
         if not (always or request.kernel in by_kernel):
             return []
         if (nearest := ranked.get(request)) is None:
-            if len(ranked) >= _MOST_REMEMBERED:
-                ranked.clear()
             listed = by_kernel.get(request.kernel, ())
             nearest = ranked[request] = sorted(listed, key=partial(distance, request))
         # `verify` draws from what the tuner offers, so no other configuration is ever checked.

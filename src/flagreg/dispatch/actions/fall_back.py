@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flagreg.cache import Cache
 from flagreg.compat import cuda_runtime, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch import recovery, signature
@@ -18,7 +19,6 @@ from flagreg.dispatch.replay import tracing
 from flagreg.errors import FlagregWarning
 from flagreg.text import one_line
 
-_MOST_REMEMBERED = 4096
 _DISPATCH = str(Path(__file__).parents[1])
 
 
@@ -26,7 +26,7 @@ class FallBack(Action):
     def build(self, target: Target) -> Step:
         kernel, target = target.kernel, replace(target, previous=self._in_its_place(target))
         # The signatures for which the kernel does not compile. Trying again may take seconds.
-        uncompilable: set[signature.Key] = set()
+        uncompilable = Cache[signature.Key, None]()
 
         def attempt(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if uncompilable and signature.for_compiler(args, kwargs) in uncompilable:
@@ -52,9 +52,7 @@ class FallBack(Action):
             failed = signature.for_compiler(args, kwargs)  # before `out=` is resized
             result = self._fall_back(target, cause, keyset, args, kwargs)
             if is_lasting:
-                if len(uncompilable) >= _MOST_REMEMBERED:
-                    uncompilable.clear()
-                uncompilable.add(failed)
+                uncompilable[failed] = None
             return result
 
         return attempt

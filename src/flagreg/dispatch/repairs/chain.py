@@ -2,13 +2,14 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flagreg.aten.names import family
+from flagreg.cache import Cache
 from flagreg.compat import ops, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch import evaluator, recovery, scalars, signature
@@ -27,8 +28,6 @@ from flagreg.text import one_line
 
 if TYPE_CHECKING:
     from flagreg.dispatch.actions import Context
-
-_MOST_REFUSALS = 1024
 
 
 class _Thread(threading.local):
@@ -74,9 +73,9 @@ class Repairer:
         self._kernel, self._family = kernel, family(target.op.key)
         self._listeners = [partial(observer.repaired, target) for observer in observers]
         self._has_wide_number = scalars.TESTS["wide-scalar"](target.op)
-        self._uncompilable: dict[Repair, set[signature.Key]] = {}
+        self._uncompilable: dict[Repair, Cache[signature.Key, None]] = {}
         self._kernels: dict[Repair, VendoredOp] = {}
-        self._tests: dict[Rule, evaluator.Test] = {}
+        self._matchers: dict[tuple[Rule, ...], Callable[[Args, Kwargs], Rule | None]] = {}
 
     def before(self, rule: Rule, last: Step) -> Step:
         """Returns what tries a rule's repairs, and gives `last` the calls that they all decline."""
@@ -140,21 +139,20 @@ class Repairer:
         return normalise(call, rule.condition, partial(self._route_on, self._kernel, rule, keyset))
 
     def _route_on(self, kernel: Step, own: Rule, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Routes a normalised call. An outright exclusion that normalised it lets it by."""
-        for rule in self._route.diversions:
-            is_met = not rule.condition and (self._op.key, rule) in _thread.pending
-            if not is_met and self._meets(rule, args, kwargs):
-                if rule is own:
-                    raise Declined("it still meets the condition")
-                with self._context.usage.calls.because(self._op, rule):
-                    return self.repair(rule, keyset, args, kwargs)
-        return kernel(keyset, args, kwargs)
-
-    def _meets(self, rule: Rule, args: Args, kwargs: Kwargs) -> object:
-        if rule not in self._tests:
-            accelerator = self._context.accelerator
-            self._tests[rule] = evaluator.any_of([rule.condition], self._op, accelerator)
-        return self._tests[rule](args, kwargs)
+        """Routes a normalised call again, skipping the outright exclusions that normalised it."""
+        pending, key = _thread.pending, self._op.key
+        rules = tuple(r for r in self._route.diversions if r.condition or (key, r) not in pending)
+        if rules not in self._matchers:
+            cases = [(rule.condition, rule) for rule in rules]
+            self._matchers[rules] = evaluator.first_match(
+                cases, self._op, self._context.accelerator
+            )
+        if (rule := self._matchers[rules](args, kwargs)) is None:
+            return kernel(keyset, args, kwargs)
+        if rule is own:
+            raise Declined("it still meets the condition")
+        with self._context.usage.calls.because(self._op, rule):
+            return self.repair(rule, keyset, args, kwargs)
 
     def _run_vendored(self, repair: Repair, call: Call) -> Any:
         context, refused = self._context, self._uncompilable.get(repair)
@@ -174,9 +172,9 @@ class Repairer:
             if not (is_refused and self._context.falls_back):
                 raise
             cause = one_line(f"{type(error).__name__}: {error}", 200)
-        if refused is None or len(refused) >= _MOST_REFUSALS:
-            self._uncompilable[repair] = set()
-        self._uncompilable[repair].add(signature.for_compiler((), call.values))
+        self._uncompilable.setdefault(repair, Cache())[signature.for_compiler((), call.values)] = (
+            None
+        )
         if refused is None:
             message = f"{call.op.key} fell back, because {repair.remedy} does not compile: {cause}"
             warnings.warn(message, FlagregWarning, stacklevel=2)

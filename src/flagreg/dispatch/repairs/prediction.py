@@ -11,9 +11,8 @@ from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
 from flagreg.compat import torch_runtime
 from flagreg.compat.ops import Kwargs, Op
-from flagreg.dispatch import refusals, signature
+from flagreg.dispatch import refusals
 from flagreg.dispatch.operands import is_expanded
-from flagreg.dispatch.replay import tracing
 
 _MOST_REMEMBERED = 8192
 _ABOUT_DTYPES = re.compile(r"not implemented for '(?!Half|BFloat16)|type|bool", re.IGNORECASE)
@@ -56,22 +55,13 @@ class Layout(NamedTuple):
 Layouts = tuple[Layout | None, ...] | None
 """One for each result. It is None where shapes depend on values, or a result is no tensor."""
 
-_known: dict[tuple[str, torch.dtype, signature.Key], Layouts | Declined] = {}
-
 
 def predict(op: Op, values: Kwargs) -> Layouts:
     """A call's results, as PyTorch lays them out.
 
     It declines a call that PyTorch refuses. The previous kernel then raises PyTorch's own error.
     """
-    if tracing.is_dry():
-        found = _ask(op, values)
-    else:
-        if (key := (op.key, torch.get_default_dtype(), signature.of((), values))) not in _known:
-            if len(_known) >= _MOST_REMEMBERED:
-                _known.clear()
-            _known[key] = _ask(op, values)
-        found = _known.get(key, Declined())
+    found = refusals.remembered(_ask, op, values)
     if isinstance(found, Declined):
         raise Declined(*found.args)
     return found

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import ne, or_
 
+from flagreg.cache import Cache
 from flagreg.compat.symbolic.program import Number
 from flagreg.dispatch.replay.trace import Trace
 
@@ -64,15 +65,12 @@ class Family:
 
 
 class Families:
-    """It is emptied when it is full. A race between threads can only delay a dry run."""
+    """The families that have been seen. A race between threads can only delay a dry run."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.known: dict[Hashable, Family] = {}
+        self.known = Cache[Hashable, Family](capacity)
 
     def of(self, key: Hashable, numbers: Sequence[Number]) -> Family:
         if (family := self.known.get(key)) is None or len(family.first) != len(numbers):
-            if len(self.known) >= self._capacity:
-                self.known.clear()
             family = self.known[key] = Family(numbers, [False] * len(numbers))
         return family

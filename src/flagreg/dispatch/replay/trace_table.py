@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from flagreg.cache import Cache
 from flagreg.dispatch.replay.trace import Trace
 from flagreg.dispatch.signature import Key
 
 
 class TraceTable:
-    """Each dict is emptied when it is full. Every use of one is one step, so none has a lock."""
+    """The signatures that have come once, and the traces of those that have come again."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._seen: set[int] = set()
-        self.traces: dict[Key, Trace | None] = {}
+        self._seen = Cache[int, None](capacity)
+        self.traces = Cache[Key, Trace | None](capacity)
         """None for a signature that was traced, and cannot be replayed."""
         self.replays = 0
         """The calls that were replayed."""
@@ -36,12 +36,8 @@ class TraceTable:
         """Whether a signature has come before. From now on it has."""
         if (digest := hash(key)) in self._seen:
             return True
-        if len(self._seen) >= self._capacity:
-            self._seen.clear()
-        self._seen.add(digest)
+        self._seen[digest] = None
         return False
 
     def keep(self, key: Key, trace: Trace | None) -> None:
-        if len(self.traces) >= self._capacity:
-            self.traces.clear()
         self.traces[key] = trace

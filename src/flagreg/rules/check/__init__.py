@@ -67,6 +67,7 @@ def check(
     # An overlay that drops some ops cannot make its parent's entry invalid.
     written = [rule.as_written for rule in excluded]
     versions = installed.versions_for(draft.kept(Justified), inventory.versions)
+    problems += draft.warnings
     problems += _rationale(draft)
     problems += exclusions.names(written, inventory, backend)
     problems += drops.problems(draft, inventory, backend)

@@ -1,7 +1,6 @@
 """Chooses the calls to check, so that their number grows with the logarithm of a run's length."""
 
-from collections import Counter
-
+from flagreg.cache import Cache
 from flagreg.dispatch import signature
 
 _REMEMBERED = 2**15
@@ -12,12 +11,10 @@ _SAME, _SIMILAR = 2, 32
 class _Backoff:
     def __init__(self, free: int) -> None:
         self._free = free
-        self._counts: Counter[int] = Counter()
+        self._counts = Cache[int, int](_REMEMBERED)
 
     def is_due(self, kind: int) -> bool:
-        if len(self._counts) >= _REMEMBERED:
-            self._counts.clear()
-        self._counts[kind] = count = self._counts[kind] + 1
+        self._counts[kind] = count = self._counts.get(kind, 0) + 1
         return count <= self._free or count.bit_count() == 1
 
 
