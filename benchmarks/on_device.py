@@ -3,8 +3,7 @@
     python benchmarks/on_device.py gcu300 --simulate [--defects] [--families]
     python benchmarks/on_device.py my.toml
 
-Each step runs in float32, at the simulator's size, and is compared with the CPU. Calls that
-`cpu-arithmetic` sends to the host are shown apart, and left out of the share.
+Each step runs in float32, at the simulator's size, and is compared with the CPU.
 """
 
 import argparse
@@ -27,7 +26,7 @@ from flagreg.text import one_line
 Step = Callable[[torch.device | str], models.Results]
 
 TOLERANCE = 1e-3
-ROW = "{:34} {:>8} {:>6} {:>9} {:>9} {:>9} {:>6}  {}"
+ROW = "{:34} {:>8} {:>6} {:>9} {:>9} {:>9}  {}"
 
 
 def train(model: nn.Module, batch: families.Batch, device: torch.device | str) -> models.Results:
@@ -63,12 +62,11 @@ def measure(name: str, step: Step, options: argparse.Namespace) -> tuple[str, bo
     error, _ = models.errors(results, step("cpu"))
     places, left = Counter[str](), Counter[str]()
     for call in activation.usage()["calls"]:
-        place = "int64" if "cpu-arithmetic" in call["why"] else call["via"]
-        places[place] += call["count"]
-        left[call["op"]] += call["count"] * (place == "cpu")
-    total = places.total() - places["int64"]
+        places[call["via"]] += call["count"]
+        left[call["op"]] += call["count"] * (call["via"] == "cpu")
+    total = places.total()
     shares = (1 - places["cpu"] / total, places["provider"] / total, places["vendored"] / total)
-    figures = f"{error:.1e}", total, *(f"{share:.1%}" for share in shares), places["int64"]
+    figures = f"{error:.1e}", total, *(f"{share:.1%}" for share in shares)
     return ROW.format(name, *figures, ", ".join(+left)), error < TOLERANCE
 
 
@@ -82,11 +80,7 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    print(
-        ROW.format(
-            "step", "error", "calls", "on device", "FlagGems", "vendored", "int64", "left it"
-        )
-    )
+    print(ROW.format("step", "error", "calls", "on device", "FlagGems", "vendored", "left it"))
     failed = False
     for name, step in steps(with_families=options.families):
         if options.only is None or name in options.only:

@@ -52,6 +52,10 @@ def of_integers(x):
     return on(x, [7, -7, 6, 0], torch.int32), on(x, [2, 2, 3, 5], torch.int32)
 
 
+def wide(x):
+    return on(x, [2**40, -1, 3])
+
+
 def in_range(draws, low, high):
     """Draws differ from the CPU's, so what is compared is that they vary within their range."""
     draws = draws.cpu()
@@ -110,7 +114,7 @@ FORMULAS = {
 TEMPLATES = {
     "transposed": lambda x: x.mT.contiguous(),
     "half precision": lambda x: x.half().permute(2, 0, 1)[::2] * x[0, :, 0].bfloat16(),
-    "int64 as words": lambda x: on(x, [2**40, -1, 3]).flip(0),
+    "int64 as words": lambda x: wide(x).flip(0),
     "index": lambda x: with_gradients(lambda x: x[:, on(x, [2, 0, -1, 2])], x),
     "scatter": lambda x: x.index_copy(1, on(x, [3, 1]), x[:, :2]),
     "scattered extremes": lambda x: x[0, 0].scatter_reduce(0, on(x, [1, 1, 4]), x[1, 0], "amax"),
@@ -176,6 +180,16 @@ ATTENTION = {
         x[None, :2, :1], *[x.repeat(1, 1, 256, 1)[:, :1]] * 2, enable_gqa=True
     ),
 }
+PAIRS = {
+    "arithmetic on pairs": lambda x: (wide(x) * wide(x).flip(0) - 3).abs() // wide(x),
+    "shifts of pairs": lambda x: (wide(x) << 33, wide(x) >> 7, wide(x) < 5),
+    "conversions of pairs": lambda x: (wide(x) / 2, (x * 2**40).sum(0, dtype=torch.int64)),
+    "totals of pairs": lambda x: (wide(x).sum(), wide(x).prod(), wide(x).cumsum(0)),
+    "extremes of pairs": lambda x: (tuple(wide(x).max(0)), wide(x).amin()),
+    "pairs in order": lambda x: torch.searchsorted(wide(x).sort().values, wide(x)),
+    "scattered pairs": lambda x: wide(x).index_add(0, on(x, [1, 1, 0]), wide(x)),
+    "random pairs": lambda x: in_range(torch.randint(2**40, [99], device=x.device), 0, 2**40),
+}
 WIDE = {
     "float64": lambda x: (x.double().sigmoid() * 0.1).sqrt().round().sum(2),
     "float64 draws": lambda x: in_range(
@@ -183,7 +197,7 @@ WIDE = {
     ),
     "float64 sort": lambda x: x.double().sort().indices,
     "float64 product": lambda x: x.double() @ x.double().mT,
-    "int64": lambda x: (on(x, [2**40, -1, 3]) * 3).cumsum(0),
+    "int64": lambda x: (wide(x) * 3).cumsum(0),
 }
 
 # These reach the largest default tiles, so they are only compiled. Each takes a bfloat16 matrix.
@@ -216,7 +230,11 @@ LARGE = {
 }
 
 CHIPS = {
-    "no libdevice": ("libdevice = []", DEFECTS, FUNCTIONS | FORMULAS | TEMPLATES | ATTENTION),
+    "no libdevice": (
+        "libdevice = []",
+        DEFECTS,
+        FUNCTIONS | FORMULAS | TEMPLATES | ATTENTION | PAIRS,
+    ),
     "gcu300": ("", DEFECTS, {name: FUNCTIONS[name] for name in ("exp", "pow")}),
     "64 bits": ("compiler-cannot = []", (), WIDE),
 }
@@ -234,7 +252,7 @@ def portable_only(chip):
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        text = f'schema = 1\nextends = "gcu300"\n{drop("cpu-arithmetic")}\n[device]\n{device}'
+        text = f'schema = 1\nextends = "gcu300"\n{drop("portable-arithmetic")}\n[device]\n{device}'
         (path := Path(folder, "chip.toml")).write_text(text)
         options = {"simulate": True, "record": True, "strict": True, "defects": defects}
         with flagreg.activate(path, **options) as activation:

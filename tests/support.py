@@ -167,3 +167,6 @@ def launches():
     with before_each_launch(lambda launch: names.append(launch.get()["name"])) as hooked:
         assert hooked
         yield names
+
+
+CPU_ARITHMETIC = f'\n[[patch]]\nname = "cpu-arithmetic"\ndtypes = ["int64"]\n{REASON}\n'

@@ -223,7 +223,7 @@ def test_activations_that_differ_only_in_their_patches_are_not_shared(activate):
     first, x = activate(body), torch.arange(3).to("flagos")
     second = activate(body, exclusions=False)
     x.abs()
-    assert first.patches.keys() - second.patches.keys() == {"cpu-arithmetic"}
+    assert first.patches.keys() - second.patches.keys() == {"portable-arithmetic"}
     assert second.stats()["abs.default"] == {"kernel": 1, "diverted": 0}
 
 

@@ -60,12 +60,12 @@ NEEDS = {
     "flush-buffer": (lambda: agrees(torch.mm, (4, 4), (4, 4)), "device string: gcu"),
     "rebind-sub-ops": (launches_the_vendors_bmm, "TILE_M"),
     "unpin-device": (lambda: agrees(torch.abs, 4, device="flagos:1"), "refuses to launch"),
-    "cpu-arithmetic": (adds_int64, "Error"),
+    "portable-arithmetic": (adds_int64, "Error"),
 }
 
 
 def work(path, name):
-    defects = ["int64-widening"] if name == "cpu-arithmetic" else []
+    defects = ["int64-widening"] if name == "portable-arithmetic" else []
     with flagreg.activate(path, simulate=True, strict=True, defects=defects):
         NEEDS[name][0]()
 
@@ -305,7 +305,7 @@ class TestCpuArithmetic:
 
     def test_the_dtypes_are_the_manifests(self, activate):
         patch = f'[[patch]]\nname = "cpu-arithmetic"\ndtypes = ["float64"]\n{REASON}'
-        act = activate(drop("cpu-arithmetic") + patch)
+        act = activate(drop("portable-arithmetic") + patch)
         torch.ones(2, dtype=torch.float64).to("flagos").abs()
         assert act.stats()["abs.default"] == {"kernel": 0, "diverted": 1}
 

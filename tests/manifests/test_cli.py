@@ -89,7 +89,7 @@ def test_explain_shows_every_field_of_an_exclusion(overlay):
         "    symptom: hang",
         "    versions: triton >=3",
         "    evidence: reproduced on card 7, https://example.com/1",
-        "  patch `cpu-arithmetic` sends int64 data to the CPU",
+        "  patch `portable-arithmetic` sends int64 data to the supplies, or else to the CPU",
         "",
     ]
 

@@ -44,6 +44,7 @@ def test_each_kernel_is_right_under_the_defect_models(simulator, portable, monke
         with portable_only(chip) as activation:
             for name, call in calls.items():
                 check(activation, name, call)
+    reached |= {k.fn.__globals__.get("formula") for k in reached}  # on pairs it runs as Python
     missed = [*(kernels - reached), *(g for g in generators if uses(g) == before[g])]
     names = sorted(f"{each.__module__.partition('.')[2]}.{each.__name__}" for each in missed)
     assert generators

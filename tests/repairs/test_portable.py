@@ -64,7 +64,7 @@ def test_a_call_and_its_gradient_stay_on_the_device(repair, name):
         ours, right, check_device=False, equal_nan=True, atol=1e-4, rtol=1e-3
     )
     host = [call for call in act.usage()["calls"] if call["where"] == "host"]
-    assert [call for call in host if "cpu-arithmetic" not in call["why"]] == []
+    assert host == []
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -182,7 +182,7 @@ def test_norms_train_in_bfloat16(repair):
         (right,) = torch.autograd.grad(norm(wide), wide, grad.float())
         norm.bfloat16().to(DEVICE)(ours).backward(grad.to(DEVICE))
         torch.testing.assert_close(ours.grad.cpu().float(), right, atol=0.05, rtol=0.02)
-    assert left_the_device(act) == {"add_.Tensor"}  # batch norm counts its batches in int64
+    assert not left_the_device(act)
 
 
 def test_the_halves_of_an_int64_are_not_taken_for_neighbours(repair, portable):

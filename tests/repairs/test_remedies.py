@@ -165,11 +165,11 @@ def test_no_remedy_takes_a_dropout_mask_that_is_not_bool(repair, dtype, rows):
     assert left_the_device(act) == {"native_dropout_backward.default"}
 
 
-def test_a_cast_comes_before_cpu_arithmetic_and_only_on_request(repair):
+def test_a_cast_comes_before_portable_arithmetic_and_only_on_request(repair):
     x = torch.tensor([3, -4])
     act = repair()
     same(x.to(DEVICE).abs(), x.abs())
-    assert places(act) == {("abs.default", "cpu", "cpu-arithmetic"): 1}
+    assert places(act) == {("abs.default", "vendored", "portable-arithmetic"): 1}
     act = repair(entry("abs", when='dtypes = ["int64"]', instead='{ cast.int64 = "int32" }'))
     same(x.to(DEVICE).abs(), x.abs())
     same(x.to(DEVICE).abs_(), x.abs())

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import exclude, flagreg, places
+from support import CPU_ARITHMETIC, exclude, flagreg, places
 
 from flagreg.dispatch import accounting
 from flagreg.sim import backend
@@ -15,7 +15,7 @@ DEVICE = "flagos"
 
 
 def test_each_call_counts_once_where_its_arithmetic_ran(repair):
-    act = repair(exclude("tanh", more='id = "mine"'))
+    act = repair(exclude("tanh", more='id = "mine"') + CPU_ARITHMETIC)
     before = backend.fallback_calls.total()
     x = torch.rand(4, 4).to(DEVICE)
     x.T.unsqueeze(0).half().cpu(), torch.empty_like(x), x[0, 0].item()

@@ -27,7 +27,12 @@ def table(tmp_path_factory):
         ("sin.default", ["strided"], "strided (my.toml:8)", 'instead = ["normalise"]'),
         ("exp.default", ["enflame-complex"], "enflame-complex (", "a kernel of your own"),
         ("relu.default", ["enflame-nan-dropped"], "enflame-nan", "its repairs decline"),
-        ("add.Tensor", ["decomposed", "cpu-arithmetic"], "cpu-arithmetic (", "the data is int64"),
+        (
+            "add.Tensor",
+            ["decomposed", "portable-arithmetic"],
+            "portable-arithmetic (",
+            "the data is int64",
+        ),
         ("special_entr.out", [], "FlagGems has no kernel", 'ops = ["special_entr"] and'),
         ("mode.default", ["decomposed"], "FlagGems has no kernel", "a kernel of your own"),
         ("abs.default", [], "its kernel raised", "--ops abs.default"),

@@ -57,9 +57,9 @@ def test_int64_fill(activate):
     def filled(dtype):
         return torch.empty(4, dtype=dtype, device="flagos").fill_(42).tolist()
 
-    with activate(RAISE + drop("int64-fill") + drop("cpu-arithmetic"), defects=["int64-fill"]):
+    with activate(RAISE + drop("int64-fill") + drop("portable-arithmetic"), defects=["int64-fill"]):
         assert filled(torch.int32) == [42] * 4 != filled(torch.int64)
-    activate(RAISE + drop("cpu-arithmetic"), defects=["int64-fill"])
+    activate(RAISE + drop("portable-arithmetic"), defects=["int64-fill"])
     assert filled(torch.int64) == [42] * 4
 
 

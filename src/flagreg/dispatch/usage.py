@@ -9,7 +9,7 @@ from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch.accounting import Calls, Totals
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.review.usage.summary import Summary
-from flagreg.rules.rule import PREVIOUS_KERNEL, PROVIDER_KERNEL, VENDORED_KERNEL, Rule
+from flagreg.rules.rule import PROVIDER_KERNEL, VENDORED_KERNEL, Rule
 from flagreg.rules.table import RuleTable
 from flagreg.text import one_line
 
@@ -42,8 +42,6 @@ class Usage(Observer):
         if outcome != "diverted":
             via = "provider" if outcome == "kernel" else outcome
             step = self.calls.counted(op, "device", via, step)
-        elif rule.action != PREVIOUS_KERNEL:  # a patch that diverts a call computes it on the CPU
-            step = self.calls.counted(op, "host", "cpu", step)
         step = self.calls.explained(op, rule, step)
         if outcome == "diverted" and not target.route.routed:
             return step  # `stats` lists only the ops that are on the provider

@@ -29,6 +29,9 @@ class PatchEntry(Justified):
 class ActionPatch(PatchEntry):
     """Adds a rule to every routed op. `flagreg.dispatch.actions` has a module of its name."""
 
+    supplies: ClassVar[bool] = False
+    """Whether the op's supplies get the calls that it takes, before its action does."""
+
     @property
     def condition(self) -> dict[str, Any]:
         """The calls that it takes away from the kernel. With no keys, it wraps the kernel."""
@@ -105,6 +108,17 @@ class CpuArithmetic(ActionPatch):
         return f"sends {' or '.join(self.dtypes)} data to the CPU"
 
 
+class PortableArithmetic(CpuArithmetic):
+    """Keeps data of these dtypes from the provider's kernels, and gives it to the op's supplies."""
+
+    name: Literal["portable-arithmetic"]  # type: ignore[assignment]
+    supplies: ClassVar[bool] = True
+
+    @property
+    def effect(self) -> str:
+        return f"sends {' or '.join(self.dtypes)} data to the supplies, or else to the CPU"
+
+
 class FlushBuffer(PatchEntry):
     """Allocates the autotuner's cache-flush buffer on the current device."""
 
@@ -167,6 +181,7 @@ Patch: TypeAlias = Annotated[
     | RebindSubOps
     | DeviceGuard
     | CpuArithmetic
+    | PortableArithmetic
     | FlushBuffer
     | UnpinDevice
     | FastLaunch

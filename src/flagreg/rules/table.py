@@ -283,7 +283,8 @@ def _build(
 
     everything = _with_leaks(routes, rebound=any(isinstance(e.spec, RebindSubOps) for e in patches))
     is_repairing = manifest.provider.is_repairing(manifest.device)
-    insisting = {rule for rule in exclusions if rule.entry.spec.repairs == "always"}
+    insisting: set[Rule] = {rule for rule in exclusions if rule.entry.spec.repairs == "always"}
+    insisting.update(filter(_supplies_first, patching))
     if is_repairing or (insisting and manifest.provider.repairs != "never"):
         kernels = repairing.overloads(manifest.aten_kernels, inventory)
         remedies = Remedies(inventory, rows, kernels, frozenset(barred))
@@ -292,7 +293,8 @@ def _build(
         stays = on_device if manifest.provider.repairs == "off-device" else None
         for key in sorted(keys.difference(kept)):
             only = None if is_repairing and not (stays and stays(key)) else insisting
-            if only is None or not only.isdisjoint(excluding.get(key, ())):
+            own_rules = (*excluding.get(key, ()), *(patching if key in routes else ()))
+            if only is None or not only.isdisjoint(own_rules):
                 plain = everything.get(key) or _lacking(key, excluding.get(key, ()))
                 found = _repaired(
                     plain, patching, supplying[key], barred[key], remedies, manifest, only
@@ -325,6 +327,14 @@ def _shared_rules(
     around = [rule for rule in reversed(acting) if not rule.condition]
     diverting = [rule for rule in acting if rule.condition]
     return diverting, (*falling_back, *around, Rule(ALWAYS, PROVIDER_KERNEL))
+
+
+def _supplies_first(rule: Rule) -> bool:
+    return (
+        rule.entry is not None
+        and isinstance(spec := rule.entry.spec, ActionPatch)
+        and spec.supplies
+    )
 
 
 def _unusable(key: str, row: Row, why: str, exclusions: Sequence[ExclusionRule]) -> Route:
@@ -363,6 +373,10 @@ def _repaired(
     outright = (n for n, r in enumerate(ordered, 1) if r in written and not r.condition)
     reached = [rule for rule in ordered[: next(outright, None)] if only is None or rule in only]
     repairs = {rule: found for rule in reached if (found := remedies.repairs(rule, route.key))}
+    offered = (repair for rule in supplies for repair in remedies.repairs(rule, route.key))
+    # Normalising would lead back to the provider's kernel, or to a sibling under the same patch.
+    if offers := tuple(dict.fromkeys(r for r in offered if r.remedy.name != "normalise")):
+        repairs |= dict.fromkeys(filter(_supplies_first, reached), offers)
     if not repairs:
         return route
     # A supply takes a call only where the provider has no kernel to offer it to.

@@ -16,4 +16,6 @@ class CpuArithmetic(Action):
         op = target.op
         if op.is_view or op.key in (*_TRANSFERS, *_NOT_ON_THE_CPU):
             return None
-        return lambda keyset, args, kwargs: run_on_cpu(op, args, kwargs)
+        return self.context.usage.calls.counted(
+            op, "host", "cpu", lambda keyset, args, kwargs: run_on_cpu(op, args, kwargs)
+        )
