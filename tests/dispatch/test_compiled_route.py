@@ -225,7 +225,7 @@ def test_a_repair_is_replayed(simulator, tmp_path, compiled):
     with flagreg.activate(path, simulate=True, strict=True) as activation:
         cache = cache_of(activation)
         for name, call in REPAIRED.items():
-            for _ in range(2):
+            for _ in range(3):  # one more for an op that the repair calls
                 call(torch.randn(8, 12).to("flagos"))
             with cache.paused():
                 expected = bits(call(X.to("flagos")))

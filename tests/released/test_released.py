@@ -23,6 +23,7 @@ ANNOUNCED = {
     ("flagreg run", "--strict"): {"default": "True"},
     ("flagreg tune", "argument 2"): {"required": False},
 }
+RENAMED = {"cpu-arithmetic"}
 
 
 def stored(name):
@@ -84,7 +85,7 @@ def test_an_overlay_can_drop_each_bundled_entry(tmp_path, name):
     old, path = stored("ids")[name], tmp_path / "overlay.toml"
     path.write_text(f'schema = 1\nextends = "{name}"\n{"".join(map(support.drop, old["entries"]))}')
     manifest = check(path).manifest
-    assert {entry.label for entry in manifest.dropped} == set(old["entries"])
+    assert {entry.label for entry in manifest.dropped} == set(old["entries"]) - RENAMED
     assert {kernel.label for kernel in manifest.kernels} >= set(old["kernels"])
     assert {workspace.name for workspace in manifest.workspaces} >= set(old["workspaces"])
 

@@ -1,6 +1,5 @@
 """`flagreg tune`."""
 
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -64,7 +63,7 @@ def tune(
 
     with ExitStack() as stack:
         tools.prepare_output(stack, folder, propose, checked)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flagreg-")))
+        (scratch := folder / "drafts").mkdir(exist_ok=True)
         reaching = candidates.write_manifest(checked, scratch)
         try:
             with program.failures_reported():

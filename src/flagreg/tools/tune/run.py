@@ -36,6 +36,10 @@ _STEPS = 2
 """How far from the manifest's tile a search goes."""
 
 
+Timed = Sequence[tuple[Line, Survey]]
+Measured = dict[Problem, tiles.Times]
+
+
 def _weight(line: Line) -> int:
     operands = (item for _, item in line.items() if isinstance(item, Operand))
     return line.calls * (_SMALL_CALL + sum(math.prod(each.shape) for each in operands))
@@ -63,8 +67,16 @@ class Tuner(Rehearsal):
                     f"no call could be timed: {'; '.join({*self.failures.values()})}"
                 )
             tuning.platform = timed[0][1].platform
+            measured = {p: tiles.Times(t) for _, found in timed for p, t in found.tiling.items()}
             least = _NEGLIGIBLE * sum(line.calls * _least(found.signature) for line, found in timed)
-            measured = self._search(pool, timed, time.monotonic() + seconds)
+            try:
+                self._search(pool, timed, measured, time.monotonic() + seconds)
+            finally:  # an interrupt here would lose all that has been timed
+                self._conclude(lines, timed, measured, least, tuning)
+
+    def _conclude(
+        self, lines: Sequence[Line], timed: Timed, measured: Measured, least: float, tuning: Tuning
+    ) -> None:
         tuning.tiles = tiles.rows(measured, least)
         calls, by_op = Counter[str](), defaultdict[str, list[Signature]](list)
         for line in lines:
@@ -102,24 +114,18 @@ class Tuner(Rehearsal):
             timed.append((line, found))
         return timed
 
-    def _search(
-        self, pool: Pool, timed: Sequence[tuple[Line, Survey]], deadline: float
-    ) -> dict[Problem, tiles.Times]:
+    def _search(self, pool: Pool, timed: Timed, measured: Measured, deadline: float) -> None:
         """Takes the calls with the most to gain first, since the time may run out."""
-        measured = {p: tiles.Times(tile) for _, found in timed for p, tile in found.tiling.items()}
         worth = [(line, found) for line, found in timed if _is_worth_a_search(found.signature)]
         worth.sort(key=lambda each: -each[0].calls * _room(each[1].signature))
         for start in range(0, len(worth), _BATCH):
             for _ in range(_STEPS):
                 if time.monotonic() >= deadline:
                     say(f"no time is left for the tiles of {count(len(worth) - start, 'call')}")
-                    return measured
+                    return
                 self._try_tiles(pool, worth[start : start + _BATCH], measured)
-        return measured
 
-    def _try_tiles(
-        self, pool: Pool, some: Sequence[tuple[Line, Survey]], measured: dict[Problem, tiles.Times]
-    ) -> None:
+    def _try_tiles(self, pool: Pool, some: Timed, measured: Measured) -> None:
         untried = [(line, list(_untried(line, found, measured))) for line, found in some]
         shares = [
             (line, [{}, *tilings[at : at + 4]])
