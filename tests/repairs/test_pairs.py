@@ -72,6 +72,20 @@ def test_division_rounds_as_asked(exact):
     exact(lambda x: (x // 7, x % -(2**40), x / 4), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_a_division_by_zero_raises_as_on_the_cpu(repair, dtype):
+    repair()
+    x = torch.arange(5, dtype=dtype).to(DEVICE)
+    for divide in (operator.floordiv, operator.mod, partial(torch.div, rounding_mode="trunc")):
+        for good in (2, 3, 5, 6, x + 1, x + 2, x + 3):  # so that the call is replayed
+            divide(x, good).cpu()
+        for bad in (0, x):
+            with pytest.raises(RuntimeError, match="divided by 0"):
+                divide(x, bad).cpu()
+    assert (x[1:] / 0).isinf().all()
+    assert (x[:0] // 0).tolist() == []
+
+
 def test_shifts_cross_the_words(exact):
     x, by = torch.cartesian_prod(
         torch.tensor(EDGES), torch.tensor([0, 1, 31, 32, 33, 62, 63, 64])

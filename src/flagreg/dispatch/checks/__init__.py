@@ -18,7 +18,7 @@ from flagreg.compat import torch_runtime, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Op, Step
 from flagreg.device.accelerator import Accelerator
 from flagreg.dispatch.checks import faults, scan, words
-from flagreg.dispatch.checks.allowed import Allowed, describer
+from flagreg.dispatch.checks.allowed import Allowed, Describe, describer, division_describer
 from flagreg.dispatch.checks.faults import Complaint
 from flagreg.dispatch.operands import is_dense
 from flagreg.dispatch.replay import tracing
@@ -80,7 +80,13 @@ class Checks:
         self._programs = min(faults.SLOTS, *(accelerator.device.grid_limits or [faults.SLOTS])[:1])
 
     def applies(self, op: Op) -> bool:
-        return self._enabled and describer(op.key) is not None
+        return self._describer(op) is not None
+
+    def _describer(self, op: Op) -> Describe | None:
+        if not self._enabled:
+            return None
+        is_cuda = self._accelerator.device.dispatch_key == "CUDA"
+        return describer(op.key) or (None if is_cuda else division_describer(op.key))
 
     def before(self, op: Op, kernel: Step) -> Step:
         """Puts an op's checks in front of a kernel."""
@@ -138,7 +144,7 @@ class Checks:
         Raises:
             BadValueError: a value that the host has at hand is bad.
         """
-        if not (self._enabled and (describe := describer(op.key))):
+        if not (describe := self._describer(op)):
             return given
         try:
             ranges = list(describe(call := _defaults(op) | given))
@@ -163,7 +169,9 @@ class Checks:
         return is_on_device and allowed.low <= allowed.high and scan.fits(value, allowed)
 
     def _checked(self, key: str, value: Any, allowed: Allowed, **how: Any) -> Any:
-        if isinstance(value, int | float) and not allowed.low <= value <= allowed.high:
+        if isinstance(value, int | float) and (
+            value == allowed.but or not allowed.low <= value <= allowed.high
+        ):
             _refuse(key, allowed, value)
         if not _is_checkable(value, allowed):
             return value

@@ -60,6 +60,21 @@ def describer(key: str) -> Describe | None:
     return None if "dimname" in key.lower() else FAMILIES.get(family(key))
 
 
+def division_describer(key: str) -> Describe | None:
+    """For an integer divided by 0, which the CPU refuses and CUDA does not."""
+    name = family(key)
+    rounds = name in ("floor_divide", "remainder", "fmod") or (name == "div" and "mode" in key)
+    return _divisor if rounds else None
+
+
+def _divisor(call: Kwargs) -> Iterator[Allowed]:
+    dividend, divisor = call["self"], call["other"]
+    dtype = torch.result_type(dividend, divisor)
+    is_empty = isinstance(dividend, Tensor) and not dividend.numel()
+    if call.get("rounding_mode", True) and not (dtype.is_floating_point or is_empty):
+        yield Allowed("other", -math.inf, math.inf, "an integer is divided by 0", "integer", but=0)
+
+
 def _of(*families: str) -> Callable[[Describe], Describe]:
     def register(describe: Describe) -> Describe:
         FAMILIES.update(dict.fromkeys(families, describe))
