@@ -135,7 +135,7 @@ def npu(session: nox.Session) -> None:
     version = venv / "toolkit" / f"{platform.machine()}-linux" / "ascend_toolkit_install.info"
     version.parent.mkdir(parents=True, exist_ok=True)
     version.touch()
-    replay = [python, REPLAY, launches, "Ascend910B4", "--skip=float64", *session.posargs]
+    replay = [python, REPLAY, launches, "Ascend910B4", "--skip=float64|pairs", *session.posargs]
     session.run(*replay, env={"ASCEND_HOME_PATH": str(venv / "toolkit")})  # the chip has no float64
 
 

@@ -36,6 +36,7 @@ def kernel_of(description):
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     scope = {name: kernel_of(callee) for name, callee in description["callees"].items()}
     scope |= {"triton": triton, "tl": tl, "__name__": "portable"}
+    scope["pairs"] = importlib.import_module("portable.templates.pairs_kernel")
     exec(compile(source, file, "exec"), scope)
     return scope[description["name"]]
 

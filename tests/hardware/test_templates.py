@@ -200,3 +200,17 @@ def test_more_than_2_31_elements_stay_on_triton():
         ours = ends()
     torch.testing.assert_close(ours, right, atol=1e-2, rtol=2e-2)
     assert {call["via"] for call in act.usage()["calls"]} <= {"provider", "vendored"}
+
+
+@isolated
+def test_a_padded_average_pool_has_the_cpus_gradient_in_channels_last():
+    x = torch.randn(2, 8, 12, 12).to(memory_format=torch.channels_last)
+    grad = torch.randn(2, 8, 6, 6)
+
+    def gradient(device):
+        leaf = x.to(device).requires_grad_()
+        return torch.autograd.grad(F.avg_pool2d(leaf, 3, 2, 1), leaf, grad.to(device))[0].cpu()
+
+    with flagreg.activate("sm90"):
+        found = gradient("cuda")
+    torch.testing.assert_close(found, gradient("cpu"))

@@ -71,12 +71,13 @@ def test_only_a_bare_device_is_repaired_by_default(over):
     def repaired(manifest):
         return {key for key, route in check(manifest).table.all_routes.items() if route.repairs}
 
-    assert repaired("sm90") == {"mul.Tensor"}  # whose entry has `repairs = "always"`
+    # Their entries have `repairs = "always"`.
+    assert repaired("sm90") == {"mul.Tensor", "avg_pool2d_backward.default"}
     # CUDA has no kernel under its own key for `convolution` or `copy_`, and needs none.
     sm90 = check("sm90")
     table = build_table(sm90.manifest, sm90.inventory, on_device=lambda key: False)
     labels = [rule.entry.label for route in table.all_routes.values() for rule in route.repairs]
-    assert labels == ["hopper-broadcasting"]
+    assert sorted(labels) == ["hopper-broadcasting", "native-average-pool-gradient"]
     assert not repaired(over('[provider]\nrepairs = "never"', "sm90"))
     assert not repaired(over('[provider]\nrepairs = "never"'))
     for manifest in ("gcu300", over('[provider]\nrepairs = "always"', "sm90")):
