@@ -2,8 +2,9 @@
 
     python benchmarks/full_size.py [sm90-bare] [--only llama-train] [--jobs 6] [--kernels 4]
 
-Each step has a process of its own, with empty kernel caches. With `--jobs`, that many compile side
-by side, which needs memory for all. They are then measured one at a time, while the others wait.
+Each step has a process of its own, with empty kernel caches unless `--cache` names one. With
+`--jobs`, that many compile side by side, which needs memory for all. They are then measured one at
+a time, while the others wait.
 """
 
 import argparse
@@ -96,10 +97,10 @@ def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) ->
     return ratio
 
 
-def with_empty_caches(name: str, *arguments: Any) -> float:
+def with_own_caches(name: str, options: argparse.Namespace, *arguments: Any) -> float:
     with tempfile.TemporaryDirectory() as caches:
-        os.environ["TRITON_CACHE_DIR"] = os.environ["FLAGGEMS_CACHE_DIR"] = caches
-        return measure(name, *arguments)
+        os.environ.update(TRITON_CACHE_DIR=options.cache or caches, FLAGGEMS_CACHE_DIR=caches)
+        return measure(name, options, *arguments)
 
 
 def main() -> None:
@@ -108,11 +109,12 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--jobs", type=int, default=1, help="how many steps compile at once")
     parser.add_argument("--kernels", type=int, default=4, help="how many of the costliest to name")
+    parser.add_argument("--cache", help="a folder of Triton's compiled kernels, to use and fill")
     options, ratios = parser.parse_args(), {}
     print(f"{machine()}, {options.manifest}", ROW.format(*HEADINGS), sep="\n", flush=True)
     for start in range(0, len(options.only), options.jobs):
         names = options.only[start : start + options.jobs]
-        ratios |= zip(names, compiled_together(with_empty_caches, names, options), strict=True)
+        ratios |= zip(names, compiled_together(with_own_caches, names, options), strict=True)
     if all(map(ratios.get, SEVEN)):
         print(spread("the seven steps", [ratios[name] for name in SEVEN]))
     raise SystemExit(not all(ratios.values()))

@@ -3,6 +3,7 @@
 torch is imported only in the workers.
 """
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,8 @@ T = TypeVar("T", bound=tuple[Any, ...])
 R = TypeVar("R")
 
 _SECONDS_FOR_A_TASK = 1800
+_MOST_IDLE_BYTES = 2**31
+"""The workers share a device, but freeing its memory after every task is slow."""
 
 
 @dataclass(frozen=True)
@@ -123,4 +126,5 @@ def on_device(accelerator: "Accelerator", line: Line) -> Iterator[Callable[[], "
                 device.exit_after_fault(error)
             raise
         finally:
-            getattr(host, "empty_cache", bool)()  # the other workers share the device
+            if getattr(host, "memory_reserved", lambda: math.inf)() > _MOST_IDLE_BYTES:
+                getattr(host, "empty_cache", bool)()

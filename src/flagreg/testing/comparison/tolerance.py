@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,7 +16,11 @@ _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5}
 _SLACK = 4
 """How many times the reference's own error, or the call's sensitivity, a kernel may be off by."""
 _COARSE_FACTOR, _COARSE_LEAST = 8, 2**-6  # the second is well past TF32's error
-_PIECES, _SMALLEST_PIECE = 32, 2**18
+_PIECES = 32
+
+smallest_piece = 2**18
+"""A process that has memory to spare raises this, to wait for the device less often."""
+_scales = WeakKeyDictionary[Call, float]()
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -28,7 +33,7 @@ def tolerance(dtype: torch.dtype) -> float:
 def pieces(*tensors: Tensor, most: int = 0) -> Iterator[tuple[Tensor, ...]]:
     """Splits tensors of one shape alike, so that arithmetic on them needs little memory."""
     shape, numel = tensors[0].shape, tensors[0].numel()
-    most = most or max(numel // _PIECES, _SMALLEST_PIECE)
+    most = most or max(numel // _PIECES, smallest_piece)
     if numel <= most:
         yield tensors
         return
@@ -58,6 +63,14 @@ def _magnitudes(tensor: Tensor, below: float = math.inf) -> tuple[float, float]:
     return max(tops), typical if math.isfinite(typical) else 0.0
 
 
+def _scale(call: Call) -> float:
+    """The largest magnitude in a call's data. It is cached, as a call may have many results."""
+    if call not in _scales:
+        tops = (_magnitudes(tensor)[0] for tensor in call.data.values() if tensor.numel())
+        _scales[call] = max(tops, default=1.0)
+    return _scales[call]
+
+
 def _tolerance_of_arithmetic(call: Call) -> float:
     """That of the dtype which a pointwise call would give with no `out=`."""
     inputs = {name: v for name, v in call.arguments.items() if not call.argument(name).is_out}
@@ -78,7 +91,7 @@ class Tolerance:
         if coarse:
             self._relative = max(_COARSE_FACTOR * self._relative, _COARSE_LEAST)
         top, typical = _magnitudes(native, self._largest)
-        biggest = max((_magnitudes(t)[0] for t in call.data.values() if t.numel()), default=1.0)
+        biggest = _scale(call)
         unit = min(1.0, biggest)
         if self._pointwise:
             self._floor, self._absolute = max(unit, min(1.0, top)), 0.0

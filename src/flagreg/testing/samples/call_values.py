@@ -19,6 +19,8 @@ _SAMPLE = 2**16
 """The most cells of a tensor that are read, unless it holds indices or a mask."""
 _PERIOD = 65_521
 """It is prime, so that no two nearby rows are the same."""
+_MOST_INDICES = 2**20
+"""Up to this many, indices and masks are drawn in full, since repeats would change their cost."""
 
 
 def outline(tensor: Tensor, *, cpu: bool) -> Operand:
@@ -141,9 +143,13 @@ def draw(operand: Operand, generator: torch.Generator) -> Tensor:
 
 
 def draw_on(device: torch.device, operand: Operand, generator: torch.Generator) -> Tensor:
-    """As `draw`, on a device. A large float tensor repeats a short draw, which is much quicker."""
-    count = math.prod(operand.cells)
-    if count <= _PERIOD or "float" not in operand.dtype or operand.ascending or operand.neg:
+    """As `draw`, on a device. A large tensor repeats a short draw, which is much quicker."""
+    count, is_ordered = math.prod(operand.cells), operand.ascending or operand.distinct
+    if (
+        count <= (_PERIOD if "float" in operand.dtype else _MOST_INDICES)
+        or is_ordered
+        or operand.neg
+    ):
         found = draw(operand, generator)
         memory = torch.empty(operand.offset + span(found.shape, found.stride()), dtype=found.dtype)
         memory[operand.offset :] = calls.cells(found)

@@ -14,13 +14,14 @@ from flagreg.testing.pool import Pool
 from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.supervisor import Inconclusive, Program, Run
 from flagreg.testing.rehearsal import Rehearsal
+from flagreg.testing.samples.call_choice import most_unlike
 from flagreg.testing.samples.call_file import Line, Operand
 from flagreg.text import count, say
 from flagreg.tools.tune import tasks, tiles
 from flagreg.tools.tune.advice import advise
 from flagreg.tools.tune.tasks import Problem, Survey, Tiling
 
-_FEWEST_CALLS, _MOST_CALLS = 4, 64
+_UNLIKE_CALLS, _MOST_CALLS = 4, 64
 """Of one op."""
 _NEARLY_ALL = 0.95
 _SMALL_CALL = 2**22
@@ -46,14 +47,17 @@ def _weight(line: Line) -> int:
 
 
 def _heaviest(lines: Sequence[Line]) -> list[Line]:
-    """Of each op, the calls that make up nearly all of its work, and at least a few."""
+    """Of each op, the calls that make up nearly all of its work, and a few that differ most."""
+    least = _NEGLIGIBLE * sum(map(_weight, lines))
     by_op, found = defaultdict[str, list[Line]](list), list[Line]()
     for line in sorted(lines, key=_weight, reverse=True):
         by_op[line.op].append(line)
     for own in by_op.values():
         totals = list(accumulate(map(_weight, own)))
         enough = bisect_left(totals, _NEARLY_ALL * totals[-1]) + 1
-        found += own[: min(max(enough, _FEWEST_CALLS), _MOST_CALLS)]
+        heavy = [own[0], *(x for x in own[1 : min(enough, _MOST_CALLS)] if _weight(x) > least)]
+        unlike = most_unlike(own[:_MOST_CALLS], _UNLIKE_CALLS)
+        found += {str(line): line for line in (*heavy, *unlike)}.values()
     return sorted(found, key=_weight, reverse=True)
 
 

@@ -60,8 +60,10 @@ def _started(worker: WorkerInfo, settings: Settings) -> "tuple[Switch, Timer]":
 
     switches: list[Switch] = []
     accelerator = rehearsal.install(worker, settings, prepare).accelerator
+    from flagreg.testing.comparison import tolerance
     from flagreg.tools.tune.timer import Timer
 
+    tolerance.smallest_piece = 2**25
     return switches[0], Timer(accelerator)
 
 
