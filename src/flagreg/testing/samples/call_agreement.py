@@ -37,8 +37,11 @@ def _norm(call: Call) -> Derived:
 
 
 def _batch_norm(call: Call) -> Derived:
-    if not call.value("train"):
-        return {}
+    if not call.value("train"):  # one kernel reads the running statistics, and another the saved
+        mean, variance = map(call.value, ("running_mean", "running_var"))
+        if mean is None or variance is None:
+            return {}
+        return {"save_mean": mean, "save_invstd": (variance.double() + call.value("eps")).rsqrt()}
     unused = dict.fromkeys(["weight", "bias", "running_mean", "running_var"])
     results = "save_mean save_invstd"
     return _forward(call, "native_batch_norm.default", results, training=True, momentum=0, **unused)
