@@ -8,6 +8,8 @@ from support import write_overlay
 from targets import gpu
 
 import flagreg
+from flagreg.manifest.lock import Verdicts
+from flagreg.rules import call_forms, precautions
 
 BARE = """schema = 1
 [device]
@@ -81,8 +83,15 @@ def activate(simulator, overlay):
 
 
 @pytest.fixture
-def plant(simulator, monkeypatch):
-    """Puts a row into FlagGems' table, in place of any with its key."""
+def no_envelopes(monkeypatch):
+    """Gives kernels every call that no exclusion takes."""
+    everything = Verdicts(passed=tuple(call_forms.CLAUSES))
+    monkeypatch.setattr(precautions.Envelopes, "_recorded", lambda *_: everything)
+
+
+@pytest.fixture
+def plant(simulator, monkeypatch, no_envelopes):
+    """Puts a row into FlagGems' table, in place of any with its key. It gets every call."""
     import flag_gems
 
     def plant(key, *row):

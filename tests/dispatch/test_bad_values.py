@@ -104,7 +104,8 @@ class TestUnderTheGcusLimits:
         for row in (3, 0, 5, 2):
             index.copy_(torch.tensor([row]))
             graph.replay()
-            with refused(row) if row > 2 else contextlib.nullcontext():
+            raises = pytest.raises(RuntimeError, match=f"index {row} is out of range")
+            with raises if row > 2 else contextlib.nullcontext():
                 assert result.tolist() == [[1, 1]]
 
     def test_a_fault_follows_its_result_to_another_device(self):

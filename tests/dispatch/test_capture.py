@@ -138,7 +138,7 @@ def test_it_is_too_late_to_give_way_after_a_write(activate, plant, write):
         captured(torch.ones(2).to("flagos").abs_)
 
 
-def test_the_guard_stays_for_an_observer_that_sees_errors(activate, monkeypatch):
+def test_the_guard_stays_for_an_observer_that_sees_errors(activate, monkeypatch, no_envelopes):
     class Strict(Observer):
         sees_errors = True
 

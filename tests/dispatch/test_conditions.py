@@ -127,7 +127,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("when", "key", "meets", "misses"), CASES, ids=[c[0] for c in CASES])
-def test_condition(activate, when, key, meets, misses):
+def test_condition(activate, no_envelopes, when, key, meets, misses):
     act = activate(exclude(key, when=when))
     meets()
     assert act.stats()[key] == {"kernel": 0, "diverted": 1}

@@ -81,15 +81,20 @@ def test_explain_shows_every_field_of_an_exclusion(overlay):
         evidence = { status = "reproduced", where = "card 7", url = "https://example.com/1" }
     """
     path = overlay(exclude("gelu", when='args = { approximate = "tanh" }', more=more))
-    assert flagreg("explain", path, "gelu.default").stdout.split("\n") == [
+    lines = flagreg("explain", path, "gelu.default").stdout.split("\n")
+    assert lines[:2] == [
         "gelu.default: conditional",
         "  runs FlagGems' vendor gcu300.ops.gelu:gelu",
+    ]
+    assert lines[2].startswith("  its envelope, in a bundled lock: float32, bfloat16")
+    assert lines[-8:] == [
         '  diverted by `tanh` at overlay.toml:3 when approximate is "tanh"',
         "    reason: Gives the wrong result.",
         "    symptom: hang",
         "    versions: triton >=3",
         "    evidence: reproduced on card 7, https://example.com/1",
         "  patch `portable-arithmetic` sends int64 data to the supplies, or else to the CPU",
+        "  outside the envelope, it tries normalise",
         "",
     ]
 

@@ -33,20 +33,20 @@ def cli(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def upgrade(tmp_path_factory):
-    """Three kernels change, one is new, and the vendor gains its own `slice_backward`."""
+    """Three kernels change, one is new, and the vendor gains its own `vdot`."""
     data = json.loads(inventory.BUNDLED.read_text())
     rows = data["tables"][BACKEND]
     data["tables"] = {BACKEND: rows}
     data["versions"]["flag_gems"], data["source"] = "5.1", CHANGED
     rows["frac.default"] = {"kernel": "flag_gems.ops.frac:frac"}
-    rows["slice_backward.default"]["vendor"] = True
-    for name in ("neg", "abs", "sort", "frac", "slice_backward"):
+    rows["vdot.default"]["vendor"] = True
+    for name in ("neg", "abs", "sort", "frac", "vdot"):
         rows[f"{name}.default"]["digest"] = CHANGED
     (path := tmp_path_factory.mktemp("upgrade") / "new.json").write_text(json.dumps(data))
     return path
 
 
-UNREVIEWED = ("abs.default", "frac.default", "neg.default", "slice_backward.default")
+UNREVIEWED = ("abs.default", "frac.default", "neg.default", "vdot.default")
 
 
 @pytest.fixture
@@ -108,16 +108,15 @@ def test_a_generic_exclusion_holds_until_the_vendors_kernel_is_reviewed(cli, my,
     path = my('[provider]\nunreviewed = "register"')
     routes = check(path, upgrade).table.routes
     assert routes["frac.default"].routed
-    assert "flat-addressing" in labels(routes["slice_backward.default"])
-    assert cli("lock", path, "--ops", "slice_backward", "--inventory", upgrade)[0] == 0
-    own = ["enflame-complex-5.3", "enflame-layouts-5.3"]
-    assert labels(check(path, upgrade).table.routes["slice_backward.default"]) == own
+    assert "scratch-overrun" in labels(routes["vdot.default"])
+    assert cli("lock", path, "--ops", "vdot", "--inventory", upgrade)[0] == 0
+    assert labels(check(path, upgrade).table.routes["vdot.default"]) == []
 
 
 def test_an_overlay_adds_to_its_parents_lock_and_both_releases_hold(cli, my, upgrade):
     path, before = my(), my(name="before.toml")
     assert cli("lock", path, "--inventory", upgrade)[0] == 2
-    for name in ("neg.default", "slice_backward"):
+    for name in ("neg.default", "vdot"):
         assert cli("lock", path, "--ops", name, "--inventory", upgrade, "--note", 'a "b"')[0] == 0
     text = path.with_suffix(".lock").read_text()
     assert (text.count("[[release]]"), text.count(CHANGED)) == (1, 5)
@@ -127,9 +126,9 @@ def test_an_overlay_adds_to_its_parents_lock_and_both_releases_hold(cli, my, upg
 
     status, out, _ = cli("diff", before, path, "--inventory", upgrade, "--strict")
     assert status == 1
-    assert "lets in 2 kernels of FlagGems 5.1: neg.default, slice_backward.default" in out
+    assert "lets in 2 kernels of FlagGems 5.1: neg.default, vdot.default" in out
     assert 'accepted by a "b"' in out
-    assert "so flat-addressing no longer applies" in out
+    assert "so scratch-overrun no longer applies" in out
     assert "lets in 2 kernels" in cli("diff", before, path)[1]  # whichever is installed
     assert "2 ops leave FlagGems until" in cli("diff", path, before, "--inventory", upgrade)[1]
 
@@ -177,7 +176,7 @@ def test_an_inventory_with_no_digests_is_judged_by_its_version(tmp_path):
     ("text", "message"),
     [
         ("", "empty"),
-        ("format = 2", "format 2 is newer"),
+        ("format = 3", "format 3 is newer"),
         ("format = 1\n<<<<<<< HEAD", "my.lock:2: error: invalid TOML"),
         ("[[package]]\nname = 'numpy'", "this is not a lock"),
         ("format = 1\n[[release]]\nversion = '1'\nbackend = 'a'\nkernels.x = 'abc'", "my.lock:5"),

@@ -60,7 +60,7 @@ def test_an_entry_for_other_releases_may_normalise_a_kernel_that_this_one_lacks(
 def test_an_entry_that_changes_the_remedies_is_not_redundant(over):
     assert check(over(exclude("relu"))).problems == ()
     assert check(over(entry("relu", '["decompose"]'), "sm90")).problems == ()
-    assert [p.severity for p in check(over(exclude("mm.out"), "sm90")).problems] == ["redundant"]
+    assert [p.severity for p in check(over(exclude("elu"), "sm90")).problems] == ["redundant"]
 
 
 def test_a_stored_id_still_loads_once_a_bundled_entry_has_it_too(over):

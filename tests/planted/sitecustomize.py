@@ -134,6 +134,10 @@ def goes_unchecked(kernel):
     return kernel
 
 
+def is_wrapped(kernel):
+    return lambda *args, **kwargs: kernel(*args, **kwargs)
+
+
 def _plant(flag_gems):
     plants = dict(plant.split("=") for plant in os.environ["PLANTS"].split())
 

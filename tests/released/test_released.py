@@ -1,4 +1,4 @@
-"""What commit 87fd441 offered still works. That commit wrote the files under stored/.
+"""What each release offered still works. Commits 87fd441 and 413451d wrote the files under stored/.
 
 A release may add to these. It may change only what CHANGELOG.md tells users, so never edit them.
 """
@@ -23,7 +23,6 @@ ANNOUNCED = {
     ("flagreg run", "--strict"): {"default": "True"},
     ("flagreg tune", "argument 2"): {"required": False},
 }
-RENAMED = {"cpu-arithmetic"}
 
 
 def stored(name):
@@ -81,11 +80,11 @@ def test_commands_and_flags(name):
 
 
 @pytest.mark.parametrize("name", stored("ids"))
-def test_an_overlay_can_drop_each_bundled_entry(tmp_path, name):
+def test_an_overlay_that_drops_each_bundled_entry_still_opens(tmp_path, name):
     old, path = stored("ids")[name], tmp_path / "overlay.toml"
     path.write_text(f'schema = 1\nextends = "{name}"\n{"".join(map(support.drop, old["entries"]))}')
     manifest = check(path).manifest
-    assert {entry.label for entry in manifest.dropped} == set(old["entries"]) - RENAMED
+    assert {entry.label for entry in manifest.entries}.isdisjoint(old["entries"])
     assert {kernel.label for kernel in manifest.kernels} >= set(old["kernels"])
     assert {workspace.name for workspace in manifest.workspaces} >= set(old["workspaces"])
 
@@ -102,6 +101,15 @@ def test_a_manifest_an_inventory_and_a_provenance_record_open(folder):
 def test_the_same_files_give_the_same_json(folder, command):
     printed = json.loads(support.flagreg(*command.split(), cwd=folder).stdout)
     assert lost(stored(command.split()[0]), printed) == []
+
+
+def test_a_lock_with_no_envelopes_opens_and_its_kernels_get_the_bundled_ones(tmp_path):
+    shutil.copy(STORED / "amd.toml.txt", tmp_path / "amd.toml")
+    shutil.copy(STORED / "amd.lock", tmp_path)
+    table = check(tmp_path / "amd.toml", inventory.BUNDLED).table
+    routed = {key: route.envelope for key, route in table.routes.items() if route.routed}
+    assert {key: rule.origin for key, rule in routed.items()} == {"neg.default": "bundled"}
+    assert "strided" in routed["neg.default"].tested.passed
 
 
 def test_an_inventory_is_written_back_whole():

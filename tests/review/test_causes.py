@@ -25,7 +25,7 @@ def table(tmp_path_factory):
     [
         ("tanh.default", ["whole"], "whole (my.toml:3)", 'instead = [{ kernel = "portable" }]'),
         ("sin.default", ["strided"], "strided (my.toml:8)", 'instead = ["normalise"]'),
-        ("exp.default", ["enflame-complex"], "enflame-complex (", "a kernel of your own"),
+        ("exp.default", ["outside-envelope"], "outside-envelope", "a kernel of your own"),
         ("relu.default", ["enflame-nan-dropped"], "enflame-nan", "its repairs decline"),
         (
             "add.Tensor",

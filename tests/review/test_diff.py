@@ -287,6 +287,7 @@ def test_an_upgrade_under_a_manifest(cli, manifest, upgraded):
         "newly-excluded": ["msort.default"],
         "withdrawn": ["neg.default"],
         "kernel-changed": ["abs.default"],
+        "envelope": ["abs.default"],
         "versions": [],
     }
     assert texts(found["kernel-changed"]["after"]) == [

@@ -14,9 +14,12 @@ def test_markdown(cli, manifest, results, tmp_path):
         cli("report", "base.toml", manifest(BODY), "--results", results, "-o", "r.md").status == 0
     )
     text = (tmp_path / "r.md").read_text()
-    assert "| 421 | 1 | 2 | 9 |" in text
-    assert "| `gelu.default` | registered | excluded (`wobble`) |" in text
-    assert "| `erf.default` | registered | registered; verify: **failed** |" in text
+    assert "| FlagGems | portable core | other ops | device's own | CPU |" in text
+    assert "| `gelu.default` | FlagGems; registered | device's own; excluded (`wobble`) |" in text
+    assert (
+        "| `erf.default` | FlagGems; registered | FlagGems; registered; verify: **failed** |"
+        in text
+    )
     assert "reported, 2001-02-03" in text
     assert "years ago<br>Retest on my: no longer fails here." in text
     assert "It ran on the simulator, which proves nothing about hardware." in text

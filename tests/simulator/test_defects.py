@@ -53,7 +53,7 @@ def test_float_modulo(activate, function):
     assert torch.equal(function(MULTIPLES.to("flagos")).cpu(), function(MULTIPLES))
 
 
-def test_int64_fill(activate):
+def test_int64_fill(activate, no_envelopes):
     def filled(dtype):
         return torch.empty(4, dtype=dtype, device="flagos").fill_(42).tolist()
 

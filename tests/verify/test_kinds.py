@@ -64,6 +64,7 @@ def test_chosen_kinds_find_a_total_and_a_bad_index(tmp_path):
     options += "--workers", 1, "--json", "-o", tmp_path
     overlay = write_overlay(tmp_path, extends="sm90")  # with the checks, and no generic exclusion
     plants = dict.fromkeys(["index_select.default", "scatter_.src"], "goes_unchecked")
+    plants["cumsum.default"] = "is_wrapped"  # so that it has no envelope
     ran = flagreg("verify", overlay, *options, env=planting(tmp_path, plants))
     results = json.loads(ran.stdout)
     found = {f["op"]: f for f in results["findings"] if f["dtype"] in ("float32", "int32")}

@@ -30,6 +30,10 @@ class Argument:
         return _INDEX.fullmatch(self.name) is not None
 
     @property
+    def is_mask(self) -> bool:
+        return self.name in ("mask", "condition")
+
+    @property
     def is_out(self) -> bool:
         return self.is_written and self.position is None
 

@@ -7,7 +7,7 @@ from flagreg.cli import render_kernels, render_repairs, render_upkeep
 from flagreg.manifest.entries import Justified
 from flagreg.manifest.models import Entry
 from flagreg.manifest.patches import PatchEntry
-from flagreg.rules import composites, precautions
+from flagreg.rules import composites, ordinary, precautions
 from flagreg.rules.rule import ExclusionRule
 from flagreg.rules.table import Route, RuleTable
 from flagreg.text import inert, one_line, paragraph, possessive, table
@@ -37,6 +37,9 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
     routes = {
         key: {
             "status": route.status,
+            "runs_on": ordinary.place(plan, route),
+            "envelope": route.envelope
+            and route.envelope.tested.model_dump(mode="json") | {"origin": route.envelope.origin},
             "kernel": route.row.kernel,
             "vendor": route.row.vendor,
             "exclusions": list(map(exclusion, route.exclusions)),
@@ -81,10 +84,19 @@ def _detail(route: Route) -> str:
     return route.skipped or "; ".join(["vendor" if route.row.vendor else "generic", *unless])
 
 
+def _place(plan: RuleTable, route: Route) -> str:
+    return ordinary.NAMES[ordinary.place(plan, route)] if route.key in plan.inventory.aten else "-"
+
+
 def plan_text(plan: RuleTable) -> str:
     manifest, counts = plan.manifest, plan.counts()
-    rows = [(key, route.status, _detail(route)) for key, route in plan.routes.items()]
-    lines = [table([("op", "status", "kernel, or why not"), *rows]), ""]
+    places = (f"{ordinary.NAMES[at]} {n}" for at, n in ordinary.counts(plan).items() if n)
+    rows = [
+        (key, _place(plan, route), route.status, _detail(route))
+        for key, route in plan.routes.items()
+    ]
+    lines = [f"Where ordinary calls run, by op: {', '.join(places)}", ""]
+    lines += [table([("op", "runs on", "status", "kernel, or why not"), *rows]), ""]
     notes = [f"patch {e.label} ({e.spec.phase}): {e.spec.reason}" for e in plan.patches]
     notes += render_upkeep.summary(plan)
     notes += render_kernels.summary(manifest)
@@ -129,6 +141,8 @@ def _route(plan: RuleTable, route: Route) -> Iterator[str]:
         yield f"is repaired, or else keeps the kernel that it had before {provider}"
     else:
         yield f"keeps the kernel that it had before {provider}"
+    if route.envelope:
+        yield from route.envelope.describe()
     if route.skipped:
         yield route.skipped
     if route.key in plan.unreviewed:

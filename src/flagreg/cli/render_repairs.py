@@ -70,6 +70,8 @@ def explanation(plan: RuleTable, route: Route) -> Iterator[str]:
     for rule, repairs in route.repairs.items():
         steps = (f"{r.remedy}" + f" as {r.key}" * (r.key != route.key) for r in repairs)
         lead = f"under `{_entry(rule).label}`, it tries"
+        if rule is route.envelope:
+            lead = "outside the envelope, it tries"
         if isinstance(rule, SupplyRule) and rule not in route.diversions:
             if not (route.routed and plan.manifest.provider.on_error == "fall-back"):
                 continue

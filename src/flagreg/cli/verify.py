@@ -75,7 +75,11 @@ def verify(
         typer.Option("--unreviewed", help="Test only the kernels that the lock does not hold."),
     ] = False,
     accept: Annotated[
-        bool, typer.Option("--accept", help="Add the kernels that pass to the manifest's lock.")
+        bool, typer.Option("--accept", help="Record in the lock which calls each kernel passes.")
+    ] = False,
+    afresh: Annotated[
+        bool,
+        typer.Option("--afresh", help="With --accept, forget what the kernels were tested on."),
     ] = False,
     no_compile: Annotated[
         bool, typer.Option("--no-compile", help="With --simulate, do not compile for the real GPU.")
@@ -96,6 +100,8 @@ def verify(
     policy, inventory = checked.manifest, checked.inventory
     if no_exclusions and (unreviewed or accept):
         fail("--no-exclusions ignores the lock, which --unreviewed and --accept need", 2)
+    if afresh and not accept:
+        fail("--afresh records envelopes anew, so it needs --accept", 2)
     if accept and kinds:
         fail("--accept needs every kind of sample, so it cannot go with --kinds", 2)
     if accept and not os.access(home := locks.beside(policy.path).parent, os.W_OK):
@@ -112,6 +118,8 @@ def verify(
         depth=depth,
         autotune=autotune,
         timeout=timeout,
+        accept=accept,
+        afresh=afresh,
         calls=_recordings(calls or []),
         kinds=tuple(sorted({kind.strip() for kind in kinds.split(",")})) if kinds else (),
     )

@@ -7,6 +7,7 @@ Its source comes from the templates here. A manifest's values reach it only as c
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from types import CodeType
 from typing import Any, Protocol, TypeVar
 
@@ -20,13 +21,14 @@ from flagreg.compat import ops, torch_runtime
 from flagreg.compat.numbers import NUMBERS
 from flagreg.compat.ops import Args, Kwargs
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch import refusals, scalars, signature
+from flagreg.dispatch import refusals, roles, scalars, signature
 from flagreg.dispatch.bound_call import BoundCall
 from flagreg.dispatch.operands import finder, has_aligned_strides, is_dense, is_expanded, span
 from flagreg.dispatch.replay import tracing
 from flagreg.manifest.conditions import Range
 from flagreg.manifest.dtypes import expand_dtypes
 from flagreg.rules import envelope
+from flagreg.rules.call_forms import Not, Outside
 from flagreg.rules.conditions import ALWAYS, Absent, Clause, Condition, DTypes, Flag, InRange, OneOf
 from flagreg.rules.envelope import (
     Alignment,
@@ -69,7 +71,7 @@ _FLAGS = {
     "empty": ("inputs", "not {t}.numel()", True),
 }
 
-_OF_CALLS: dict[str, Callable[[ops.Op], Test]] = {**refusals.TESTS, **scalars.TESTS}
+_OF_CALLS: dict[str, Callable[[ops.Op], Test]] = {**refusals.TESTS, **roles.TESTS, **scalars.TESTS}
 
 _Some = Callable[[str, str], str]
 """Writes the expression for "some tensor of this group passes this test"."""
@@ -130,6 +132,18 @@ def any_of(conditions: Sequence[Condition], op: Schema, accelerator: Accelerator
     return first_match([(condition, True) for condition in conditions], op, accelerator)
 
 
+def causes(condition: Condition, op: ops.Op, args: Args, kwargs: Kwargs) -> list[str]:
+    """The keys of a condition's clauses, or for an envelope those of the limits that are broken."""
+    limits = condition.get("outside") or ()
+    broken = [x.clause.key for x in limits if not _alone(x.clause, op)(args, kwargs)]
+    return broken or [clause.key for clause in condition]
+
+
+@cache
+def _alone(clause: Clause, op: ops.Op) -> Test:
+    return any_of([Condition(clause)], op, None)
+
+
 @cache
 def _compiled(source: str) -> CodeType:
     return compile(source, "<conditions>", "exec")
@@ -184,8 +198,17 @@ def _source(
             yield holds(
                 some("inputs", f"{{t}}.dtype not in {constant(_torch_dtypes(names))}"), False
             )
-        case DTypes("data", names):
-            yield on_call(_has_data(_torch_dtypes(names), op))
+        case DTypes(key, names):
+            found = on_call(roles.data_dtypes(op.arguments))
+            if key == "data":
+                yield holds(f"{found}.isdisjoint({constant(_torch_dtypes(names))})", False)
+            else:
+                yield f"{found} <= {constant(_torch_dtypes(names))}"
+        case Not(_, inner):
+            yield holds(" and ".join(_source(inner, op, accelerator, some, constant)), False)
+        case Outside(_, limits):
+            parts = (_source(limit.clause, op, accelerator, some, constant) for limit in limits)
+            yield holds(" and ".join(chain.from_iterable(parts)), False)
         case InRange("numel", allowed):
             yield holds(some("inputs", f"{{t}}.numel() >= {constant(allowed.min or 0)}"))
             if allowed.max is not None:
@@ -195,6 +218,9 @@ def _source(
                 " <= ({t}.numel() if {t}.is_contiguous() else span({t}.shape, {t}.stride())) <= "
             )
             yield holds(some("operands", length.join(map(constant, allowed.bounds))))
+        case InRange("size", allowed):
+            inside = " <= size <= ".join(map(constant, allowed.bounds))
+            yield holds(some("inputs", f"any({inside} for size in {{t}}.shape)"))
         case InRange(_, allowed) if clause.name:
             name, dim = clause.name.split(".")
             argument = next(each for each in op.arguments if each.name == name)
@@ -224,18 +250,6 @@ def _source(
 
 def _torch_dtypes(names: Iterable[str]) -> frozenset[torch.dtype]:
     return frozenset(getattr(torch, name) for name in names if hasattr(torch, name))
-
-
-def _has_data(dtypes: frozenset[torch.dtype], op: Schema) -> Test:
-    inputs = [a for a in op.arguments if a.is_tensor and not a.is_out]
-    find = finder([a for a in inputs if not a.is_index] or inputs or op.arguments)
-    requested = [op.getter(a) for a in op.arguments if a.type == "ScalarType"]
-
-    def has_data(args: Args, kwargs: Kwargs) -> bool:
-        found = [get(args, kwargs) for get in requested] + [t.dtype for t in find(args, kwargs)]
-        return not dtypes.isdisjoint(found)
-
-    return has_data
 
 
 def _has_size(get: Test, which: str, allowed: Range) -> Test:

@@ -178,9 +178,8 @@ class Installation:
         find = Installation.find_observer
         self._tool = tool = self._observer or (find(self) if find else None)
         policy = self.manifest.without_fall_back() if tool and tool.sees_errors else self.manifest
-        # A tool that tests kernels needs the rules that they will have once they are accepted.
-        self._policy = replace(policy, lock=None) if tool and tool.sees_excluded_ops else policy
-        self._inventory = snapshot.live(self.provider, self._context.kernels, self._policy.lock)
+        self._policy = replace(policy, is_under_review=bool(tool and tool.sees_excluded_ops))
+        self._inventory = snapshot.live(self.provider, self._context.kernels, policy)
 
     def _follow_program(self) -> None:
         """Registers afresh, if the program has asked the provider for another set of ops."""

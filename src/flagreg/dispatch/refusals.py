@@ -128,5 +128,33 @@ def refused(op: Op) -> Test:
     return lambda args, kwargs: remembered(_is_refused, op, op.bind(args, kwargs))
 
 
-TESTS = {"unsafe-cast": unsafe_cast, "overlapping": overlapping, "refused": refused}
+def _resizes_out(op: Op, values: Kwargs) -> bool:
+    outs = [argument.name for argument in op.arguments if argument.is_out]
+    blanks = {name: torch_runtime.tree_map(_emptied, values[name]) for name in outs}
+    try:
+        results = run_on_meta(op, *op.unbind(values | blanks))
+    except Exception:
+        return True  # no shape can be told to be right
+    given, wanted = (torch_runtime.tree_leaves(x) for x in ([values[k] for k in outs], results))
+    return [each.shape for each in given] != [each.shape for each in wanted if each is not None]
+
+
+def _emptied(tensor: Tensor) -> Tensor:
+    """Resizing a tensor that has elements would warn."""
+    return torch.empty(0, dtype=tensor.dtype, device="meta")
+
+
+def resized_out(op: Op) -> Test:
+    """Tests whether an `out=` tensor may lack the shape of its result."""
+    if not any(argument.is_out for argument in op.arguments):
+        return lambda args, kwargs: False
+    return lambda args, kwargs: remembered(_resizes_out, op, op.bind(args, kwargs))
+
+
+TESTS = {
+    "unsafe-cast": unsafe_cast,
+    "overlapping": overlapping,
+    "refused": refused,
+    "resized-out": resized_out,
+}
 """By the key that a `when` table has for each."""

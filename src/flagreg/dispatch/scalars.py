@@ -13,8 +13,6 @@ import torch
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.dispatch.operands import finder
 
-_MASKS = ("mask", "condition")
-
 
 @cache
 def _bounds(dtype: torch.dtype) -> tuple[float, float]:
@@ -57,9 +55,13 @@ def _is_wide(number: float, dtype: torch.dtype) -> bool:
     return _changes(number, dtype) if isinstance(number, int) else not _is_in_range(number, dtype)
 
 
+def _is_narrowed(number: float, dtype: torch.dtype) -> bool:
+    return dtype not in (torch.float32, torch.float64) and _changes(number, dtype)
+
+
 def _test(misfits: Callable[[float, torch.dtype], bool], op: Op) -> Callable[[Args, Kwargs], bool]:
     """Tests each number against the dtype of each operand that holds data, and any `dtype=`."""
-    data = [a for a in op.arguments if a.is_tensor and not (a.is_index or a.name in _MASKS)]
+    data = [a for a in op.arguments if a.is_tensor and not (a.is_index or a.is_mask)]
     slots = [*data, *(a for a in op.arguments if a.type in ("Scalar", "float"))]
     numbers = [op.getter(a) for a in slots if not (a.is_list or a.is_written)]
     requested = [op.getter(a) for a in op.arguments if a.type == "ScalarType"]
@@ -82,5 +84,9 @@ def _test(misfits: Callable[[float, torch.dtype], bool], op: Op) -> Callable[[Ar
     return test
 
 
-TESTS = {"wide-scalar": partial(_test, _is_wide), "inexact-scalar": partial(_test, _changes)}
+TESTS = {
+    "wide-scalar": partial(_test, _is_wide),
+    "inexact-scalar": partial(_test, _changes),
+    "narrowed-scalar": partial(_test, _is_narrowed),
+}
 """By the key that a `when` table has for each."""

@@ -140,6 +140,11 @@ FLAGS = {
         "the data's dtype holds every Python number as it is",
         reads_numbers=True,
     ),
+    "narrowed-scalar": Meaning(
+        "a dtype other than float32 or float64 would change a Python number",
+        "no dtype other than float32 or float64 would change a Python number",
+        reads_numbers=True,
+    ),
     "capturing": Meaning(
         "a graph is being captured", "no graph is being captured", asks_stream=True
     ),
@@ -154,6 +159,21 @@ FLAGS = {
     "unsafe-cast": Meaning(
         "an input cannot be cast to a written operand's dtype",
         "every input can be cast to each written operand's dtype",
+    ),
+    "broadcast": Meaning(
+        "the inputs of an elementwise op differ in shape", "no input is broadcast"
+    ),
+    "mixed-data": Meaning(
+        "the dtypes of operands other than indices and masks differ",
+        "the operands other than indices and masks share one dtype",
+    ),
+    "odd-index": Meaning(
+        "an index is not int64, or a mask is not bool", "indices are int64, and masks are bool"
+    ),
+    "resized-out": Meaning(
+        "an `out=` tensor has to be resized",
+        "each `out=` tensor has its result's shape",
+        reads_numbers=True,
     ),
     "refused": Meaning(
         "PyTorch's meta kernel refuses the call",
@@ -211,10 +231,16 @@ class When(Conditions):
     complex_scalar: StrictBool | None = _flag("complex-scalar")
     wide_scalar: StrictBool | None = _flag("wide-scalar")
     inexact_scalar: StrictBool | None = _flag("inexact-scalar")
+    narrowed_scalar: StrictBool | None = _flag("narrowed-scalar")
     lazy_bits: StrictBool | None = _flag("lazy-bits")
     overlapping: StrictBool | None = _flag("overlapping")
     unsafe_cast: StrictBool | None = _flag("unsafe-cast")
     refused: StrictBool | None = _flag("refused")
+    broadcast: StrictBool | None = _flag("broadcast")
+    mixed_data: StrictBool | None = _flag("mixed-data")
+    odd_index: StrictBool | None = _flag("odd-index")
+    resized_out: StrictBool | None = _flag("resized-out")
+    size: Range | None = Field(None, description="Some input has a dimension of this size.")
     span: Range | None = Field(
         None, description="Some operand reaches over this many elements, its gaps included."
     )

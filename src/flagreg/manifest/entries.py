@@ -86,6 +86,9 @@ class Exclusion(Justified):
     repairs: Literal["always"] | None = Field(
         None, description="Use `instead` even where the device has a kernel of its own."
     )
+    kernels: Literal["all", "generic"] | None = Field(
+        None, description="Whether it holds for a vendor's own kernels. The file has a default."
+    )
     symptom: Symptom | None = None
     when: When | None = Field(None, description="Leave this out to exclude every call.")
     instead: Remedies = Field(

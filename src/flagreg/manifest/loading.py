@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,17 @@ def shipped(name: str) -> Path:
 def bundled() -> dict[str, Path]:
     """The manifests that ship with flagreg, by name."""
     return dict(sorted((path.stem, path) for path in shipped("configs").glob("*.toml")))
+
+
+def bundled_locks() -> dict[str, Lock]:
+    """The locks that ship with flagreg, by the name of their vendor's table."""
+    return _locks_in(shipped("configs"))
+
+
+@cache
+def _locks_in(folder: Path) -> dict[str, Lock]:
+    found = (Lock(*locks.read(path)) for path in sorted(folder.glob("*.lock")))
+    return {lock.releases[0].backend: lock for lock in found if lock.releases}
 
 
 def find(reference: Reference, relative_to: Path = Path()) -> Path:

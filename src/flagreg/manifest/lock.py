@@ -1,27 +1,65 @@
-"""Locks, which record the kernels that a manifest was reviewed against."""
+"""Locks, which record the kernels that a manifest was reviewed against, and their envelopes."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from flagreg.errors import ManifestError
 from flagreg.manifest import source as sources
 from flagreg.manifest.source import Source
 from flagreg.text import one_line
 
-FORMAT = 1
-"""It covers how a digest is worked out, as well as the file's keys."""
+FORMAT = 2
+"""It covers how a digest is worked out, as well as the file's keys. Format 1 has no envelopes."""
+_DIGEST_FORMAT = 1
 DIGEST_LENGTH = 16
 
 _Digest = Annotated[str, Field(pattern=f"^[0-9a-f]{{{DIGEST_LENGTH}}}$")]
 Digests = Mapping[str, str]
 """By key."""
+
+
+_Words = Annotated[
+    tuple[str, ...], BeforeValidator(lambda text: text.split() if isinstance(text, str) else text)
+]
+
+
+class Verdicts(BaseModel):
+    """The dtypes and forms of call that a kernel was tested on. Its envelope is what passed."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    passed: _Words = ()
+    failed: _Words = ()
+
+    @field_validator("failed")
+    @classmethod
+    def _apart(cls, failed: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if both := [word for word in failed if word in info.data.get("passed", ())]:
+            raise ValueError(f"`{both[0]}` has both passed and failed")
+        return failed
+
+    @classmethod
+    def common(cls, records: Sequence["Verdicts"]) -> "Verdicts":
+        """What passed in all of some records, and what failed in any."""
+        passed = (w for w in records[0].passed if all(w in each.passed for each in records))
+        failed = dict.fromkeys(word for each in records for word in each.failed)
+        return cls(passed=tuple(passed), failed=tuple(failed))
 
 
 class Release(BaseModel):
@@ -39,6 +77,8 @@ class Release(BaseModel):
     """How its kernels came to be accepted."""
     kernels: dict[str, _Digest] = {}
     unreviewed: dict[str, _Digest] = {}
+    envelopes: dict[str, Verdicts] = {}
+    """By key, for the kernel that this build has."""
 
 
 class _Document(BaseModel):
@@ -64,6 +104,23 @@ class Lock:
                 found.setdefault(key, set()).add(digest)
         return found
 
+    @cached_property
+    def envelopes(self) -> dict[tuple[str, str], Verdicts]:
+        """By key and digest. A later record replaces an earlier one."""
+        return {
+            (key, digests[key]): tested
+            for release, digests in self.builds()
+            for key, tested in release.envelopes.items()
+            if key in digests
+        }
+
+    def digest_in(self, version: str | None, key: str) -> str | None:
+        """For an inventory from before there were digests, which has only its version to go by."""
+        found = (
+            digests.get(key) for release, digests in self.builds() if release.version == version
+        )
+        return next((digest for digest in found if digest and self.holds(key, digest)), None)
+
     def holds(self, key: str, digest: str) -> bool:
         return digest in self._reviewed.get(key, ())
 
@@ -87,7 +144,7 @@ def builds(releases: Iterable[Release]) -> Iterator[tuple[Release, Digests]]:
 def seal(source: str, backend: str, functions: Mapping[str, str], digests: Digests) -> str:
     """A checksum that ties digests to the files and the functions that they were taken from."""
     rows = sorted((key, function, digests.get(key)) for key, function in functions.items())
-    text = json.dumps([FORMAT, source, backend, rows])
+    text = json.dumps([_DIGEST_FORMAT, source, backend, rows])
     return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
@@ -122,8 +179,8 @@ def dumps(releases: Iterable[Release]) -> str:
         return json.dumps(one_line(text), ensure_ascii=False)
 
     lines = [
-        "# The kernels that the manifest beside this file was reviewed against.",
-        "# `flagreg verify --accept` and `flagreg lock` write it.",
+        "# The kernels that the manifest beside this file was reviewed against. Each gets only the",
+        "# calls that it has passed. `flagreg verify --accept` and `flagreg lock` write this file.",
         f"format = {FORMAT}",
     ]
     for release in releases:
@@ -134,4 +191,11 @@ def dumps(releases: Iterable[Release]) -> str:
         for name, digests in (("kernels", release.kernels), ("unreviewed", release.unreviewed)):
             lines += ["", f"[release.{name}]"] if digests else []
             lines += [f'{quoted(key)} = "{digest}"' for key, digest in sorted(digests.items())]
+        lines += ["", "[release.envelopes]"] if release.envelopes else []
+        for key, tested in sorted(release.envelopes.items()):
+            lines += [
+                f"{quoted(key)}.{name} = {quoted(' '.join(words))}"
+                for name, words in tested
+                if words or name == "passed"
+            ]
     return "\n".join(lines) + "\n"

@@ -207,7 +207,8 @@ class Entry(Generic[Spec]):
 
     @property
     def generic_only(self) -> bool:
-        return self.source.data.get("kernels") == "generic"
+        own = self.spec.kernels if isinstance(self.spec, Exclusion) else None
+        return (own or self.source.data.get("kernels")) == "generic"
 
     @property
     def label(self) -> str:
@@ -268,8 +269,10 @@ class Manifest:
     supplies: tuple[Entry[Supply], ...] = ()
     aten_kernels: tuple[Declaration[AtenKernel], ...] = ()
     is_guarded: bool = True
-    """Whether kernels are kept from bad values, and from spoiling a graph that is captured."""
+    """Whether kernels are kept to their envelopes, from bad values, and from spoiling a graph."""
     lock: Lock | None = None
+    is_under_review: bool = False
+    """Whether unreviewed kernels have the rules that they will have once they are accepted."""
 
     @property
     def path(self) -> Path:

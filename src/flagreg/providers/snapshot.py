@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from flagreg.aten.schema import Arguments
 from flagreg.compat import decompositions, ops
-from flagreg.manifest.lock import Lock
+from flagreg.manifest.models import Manifest
 from flagreg.providers.base import Function, Implementation, Provider, name_of
 from flagreg.providers.digests.kernels import build, computed
 from flagreg.rules import installed
@@ -19,10 +19,10 @@ class _Live(Inventory):
 
 
 def live(
-    provider: Provider, kernels: Mapping[str, Implementation], lock: Lock | None = None
+    provider: Provider, kernels: Mapping[str, Implementation], manifest: Manifest
 ) -> Inventory:
-    """What an activation builds its rule table from. It has digests only for a lock to hold."""
-    found = build(provider, kernels, lock).digests if lock else {}
+    """What an activation builds its rule table from. Stock kernels need no digests."""
+    found = build(provider, kernels, manifest.lock).digests if manifest.is_guarded else {}
     rows = {key: _row(kernel, found.get(key)) for key, kernel in kernels.items()}
     tables = {provider.spec.backend: rows}
     return _Live(

@@ -2,14 +2,14 @@
 
 import fcntl
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from flagreg import files
 from flagreg.manifest import lock as locks
-from flagreg.manifest.lock import Digests, Release
+from flagreg.manifest.lock import Digests, Release, Verdicts
 from flagreg.manifest.models import Manifest
 from flagreg.rules.inventory import Inventory
 
@@ -39,8 +39,14 @@ class Build:
         return sorted(key for key in keys if not (lock and lock.holds(key, self.digests[key])))
 
 
-def accept(manifest: Manifest, build: Build, keys: Collection[str], review: str) -> Path:
-    """Records some kernels as reviewed, and returns the file. Raises `OSError`."""
+def accept(
+    manifest: Manifest,
+    build: Build,
+    keys: Collection[str],
+    review: str,
+    envelopes: Mapping[str, Verdicts] | None = None,
+) -> Path:
+    """Records some kernels as reviewed, and some envelopes. Returns the file. Raises `OSError`."""
     path, backend = locks.beside(manifest.path), manifest.provider.backend
     with _exclusive(path.parent):  # the shards of a run may finish together
         own = list(locks.read(path)[1]) if path.exists() else []
@@ -51,6 +57,9 @@ def accept(manifest: Manifest, build: Build, keys: Collection[str], review: str)
         earlier = [r for r in (*inherited, *own[:place]) if r.backend == backend]
         blank = Release(version=build.version, backend=backend, seal=build.seal)
         release = _extended([*own, blank][place], earlier, build.digests, keys, review)
+        release = release.model_copy(
+            update={"envelopes": {**release.envelopes, **(envelopes or {})}}
+        )
         text = locks.dumps([*own[:place], release, *own[place + 1 :]])
         files.replace(path, text.encode())
     return path

@@ -10,7 +10,7 @@ from flagreg.text import closest
 
 _NUMBERS = ("int", "SymInt", "float", "Scalar")
 _NEED_AN_OPERAND = ("dtypes", "expanded", "lazy-bits", "span")
-_NEED_AN_INPUT = ("all-dtypes", "rank", "numel", "empty")
+_NEED_AN_INPUT = ("all-dtypes", "rank", "numel", "size", "empty")
 
 
 def contradiction(condition: Condition) -> str | None:
@@ -45,11 +45,17 @@ def obstacle(condition: Condition, arguments: Arguments) -> str | None:
     for keys, tensors in ((_NEED_AN_OPERAND, operands), (_NEED_AN_INPUT, inputs)):
         if not tensors and any(map(get, keys)):
             return "has no tensor input (for a factory's dtype, write args.dtype)"
-    if any(map(get, ("mixed-dtypes", "mixed-devices", "mixed-shapes"))) and _single(operands):
+    if any(map(get, ("mixed-dtypes", "mixed-data", "mixed-devices", "mixed-shapes"))) and _single(
+        operands
+    ):
         return "has fewer than two tensor operands"
     if (get("overlapping") or get("unsafe-cast")) and not any(a.is_written for a in operands):
         return "writes to no operand"
-    if get("broadcasting") and _single(inputs):
+    if get("resized-out") and operands == inputs:
+        return "has no `out=`"
+    if get("odd-index") and not any(a.is_index or a.is_mask for a in inputs):
+        return "has no index or mask"
+    if (get("broadcasting") or get("broadcast")) and _single(inputs):
         return "has fewer than two tensor inputs"
     if get("scalar") and all(argument.is_list for argument in inputs):
         return "has no tensor input that a number could stand for"

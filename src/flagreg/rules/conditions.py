@@ -66,11 +66,13 @@ class Flag(Clause):
 class DTypes(Clause):
     """Tests operands' dtypes.
 
-    The key `data` is for patches. It looks at a dtype argument, and at inputs other than indices.
+    The keys `data` and `all-data` are for patches and locks. They look at a dtype argument, and at
+    the inputs other than indices and masks.
     """
 
     def __str__(self) -> str:
         subject = {"dtypes": "an operand", "all-dtypes": "every input", "data": "the data"}
+        subject["all-data"] = "all of the data"
         return f"{subject[self.key]} is {' or '.join(self.written)}"
 
     def toml(self) -> str:
@@ -83,6 +85,8 @@ class InRange(Clause):
     def __str__(self) -> str:
         if self.key == "numel":
             return f"the largest input has {self.value} elements"
+        if self.key == "size":
+            return f"an input has a size of {self.value}"
         if self.key == "span":
             return f"an operand spans {self.value} elements"
         if self.name:

@@ -14,10 +14,11 @@ from flagreg.rules.inventory import Inventory, Rows
 from flagreg.rules.rule import AtenKernels, ExclusionRule, Rule
 
 # The value that each of these has for a plain call.
-_PLAIN = {"contiguous": True, "dense": True, "aligned": True} | dict.fromkeys(
+PLAIN_FLAGS = {"contiguous": True, "dense": True, "aligned": True} | dict.fromkeys(
     (
         *("expanded", "lazy-bits", "empty", "scalar", "broadcasting"),
         *("mixed-dtypes", "mixed-devices", "mixed-shapes", "overlapping", "unsafe-cast", "refused"),
+        *("broadcast", "mixed-data", "resized-out"),
     ),
     False,
 )
@@ -41,9 +42,9 @@ def can_normalise(clause: Clause) -> bool:
         return not _PROMOTED.isdisjoint(clause.value)
     if clause.key == "rank":
         return bool(clause.value.bounds[1] == 0)
-    if clause.key == "span":
+    if clause.key in ("span", "outside"):
         return True
-    return clause.key in DIMENSIONS or _PLAIN.get(clause.key, clause.value) != clause.value
+    return clause.key in DIMENSIONS or PLAIN_FLAGS.get(clause.key, clause.value) != clause.value
 
 
 def instead(rule: Rule) -> tuple[Remedy, ...]:

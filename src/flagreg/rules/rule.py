@@ -1,12 +1,13 @@
 """A rule: a condition, an action, and the manifest entry that they came from."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from flagreg.aten.names import family
 from flagreg.manifest.entries import Drop, Exclusion, Supply
 from flagreg.manifest.kernels import Kernel
+from flagreg.manifest.lock import Verdicts
 from flagreg.manifest.models import Declaration, Entry
 from flagreg.manifest.patches import ActionPatch
 from flagreg.rules.applicability import obstacle
@@ -58,6 +59,26 @@ class ExclusionRule(Rule):
     def spares(self, row: Row) -> bool:
         """Whether the entry is about generic kernels, and this is a vendor's own."""
         return self.entry.generic_only and row.vendor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EnvelopeRule(Rule):
+    """Keeps from a kernel the calls that it has not passed."""
+
+    entry: Entry[Exclusion]
+    tested: Verdicts
+    origin: Literal["lock", "bundled", "untested"]
+    """The manifest's own locks, those that come with flagreg, or none."""
+
+    def describe(self) -> Iterator[str]:
+        passed, failed = (", ".join(words) for _, words in self.tested)
+        if self.origin == "untested":
+            yield "no envelope is recorded, so it gets only plain calls in float32"
+            return
+        whose = "a bundled lock" if self.origin == "bundled" else "the lock"
+        yield f"its envelope, in {whose}: {passed or 'nothing'}"
+        if failed:
+            yield f"it failed: {failed}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -13,6 +13,7 @@ from flagreg.manifest.entries import Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel
 from flagreg.manifest.models import Declaration, Entry, Manifest
 from flagreg.manifest.patches import ActionPatch, Patch, RebindSubOps
+from flagreg.manifest.repairs import NORMALISE
 from flagreg.rules import installed, precautions
 from flagreg.rules import repairs as repairing
 from flagreg.rules import rule as rules
@@ -23,6 +24,7 @@ from flagreg.rules.rule import (
     FALL_BACK,
     PREVIOUS_KERNEL,
     PROVIDER_KERNEL,
+    EnvelopeRule,
     ExclusionRule,
     Rule,
     SupplyRule,
@@ -61,6 +63,8 @@ class Route:
     """What a rule tries before its action. A supply that is no diversion is for kernels' errors."""
     precautions: tuple[ExclusionRule, ...] = ()
     """The exclusions that last only while its kernel is unreviewed, or the program refuses it."""
+    envelope: EnvelopeRule | None = None
+    """The last of `diversions`, if the kernel gets any call."""
 
     @property
     def supplies(self) -> list[SupplyRule]:
@@ -221,14 +225,34 @@ def build_table(
     unreviewed = tuple(
         key
         for key, row in reached.items()
-        if lock and not precautions.is_reviewed(lock, key, row, version)
+        if lock
+        and not manifest.is_under_review
+        and not precautions.is_reviewed(lock, key, row, version)
     )
     implied = []
     if lock and unreviewed and manifest.provider.unreviewed != "register":
         implied.append(precautions.for_unreviewed(unreviewed, lock))
     if refused := [key for key in reached if key in left_out]:
         implied.append(precautions.for_left_out(refused, manifest))
-    return build(unreviewed, tuple(implied)) if unreviewed or implied else table
+    table = build(unreviewed, tuple(implied)) if unreviewed or implied else table
+    return _with_envelopes(table, on_device) if manifest.is_guarded else table
+
+
+def _with_envelopes(table: RuleTable, on_device: Callable[[str], bool] | None) -> RuleTable:
+    """Gives the calls outside a kernel's envelope to the op's supplies, or has them normalised."""
+    manifest, routes = table.manifest, dict(table.routes)
+    envelopes = precautions.Envelopes(manifest, table.inventory)
+    stays = on_device if manifest.provider.repairs == "off-device" else None
+    for key, route in table.routes.items():
+        if not route.reaches_kernel:
+            continue
+        rule, repairs = envelopes.rule(key, route.row), dict(route.repairs)
+        if manifest.provider.is_repairing(manifest.device) and not (stays and stays(key)):
+            supplied = (repair for supply in route.supplies for repair in repairs[supply])
+            repairs[rule] = tuple(dict.fromkeys([*supplied, Repair(NORMALISE, key)]))
+        diversions = (*route.diversions, rule)
+        routes[key] = replace(route, diversions=diversions, repairs=repairs, envelope=rule)
+    return replace(table, routes=routes)
 
 
 def _build(

@@ -27,6 +27,8 @@ class Trial(BaseModel):
     dtype: str = ""
     kinds: tuple[str, ...] = ()
     facts: frozenset[Fact] = frozenset()
+    forms: frozenset[str] = frozenset()
+    """Its dtypes and forms, as an envelope names them."""
     ordinary: bool = False
     statistical: bool = False
     """It failed a test of its distribution, which a smaller sample passes for want of draws."""

@@ -136,7 +136,8 @@ class Repairer:
             return call.as_sibling(op, _dispatch)
         if self._kernel is None:
             raise Declined("the provider's kernel cannot take it")
-        return normalise(call, rule.condition, partial(self._route_on, self._kernel, rule, keyset))
+        keys = evaluator.causes(rule.condition, op, *op.unbind(call.values))
+        return normalise(call, keys, partial(self._route_on, self._kernel, rule, keyset))
 
     def _route_on(self, kernel: Step, own: Rule, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Routes a normalised call again, skipping the outright exclusions that normalised it."""

@@ -18,13 +18,13 @@ from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import predict
 from flagreg.dispatch.scalars import is_inexact
-from flagreg.rules.conditions import Condition
 from flagreg.rules.repairs import DIMENSIONS
 
 _EVERYTHING = frozenset(
     {"contiguous", "aligned", "lazy-bits", "scalar", "mixed-devices", "mixed-dtypes", "rank"}
     | {"broadcasting", *DIMENSIONS}
 )
+_ENDED_AS = {"all-data": "dtypes", "mixed-data": "mixed-dtypes", "broadcast": "broadcasting"}
 # A 0-dim operand that gains dimensions would count for more in promotion, so that is settled first.
 _PROMOTING = frozenset(
     {"scalar", "mixed-devices", "mixed-dtypes", "dtypes", "all-dtypes"}
@@ -32,12 +32,11 @@ _PROMOTING = frozenset(
 )
 # As comparisons do, these round a number to the common dtype. Other arithmetic does not.
 _ROUND_NUMBERS = ("fmod", "remainder", "pow")
-_SELECTORS = ("condition", "mask")
 
 
-def normalise(call: Call, condition: Condition, kernel: Kernel) -> Any:
-    """Runs a kernel on a call that has been rewritten as far as an entry's condition requires."""
-    device, needs = call.device, {clause.key for clause in condition} or _EVERYTHING
+def normalise(call: Call, keys: Collection[str], kernel: Kernel) -> Any:
+    """Runs a kernel on a call that is rewritten to end the clauses with these keys, or else all."""
+    device, needs = call.device, {_ENDED_AS.get(key, key) for key in keys} or _EVERYTHING
     layouts = [layout for layout in call.layouts or () if layout]
     if layouts and not any(layout.shape.numel() for layout in layouts):
         empty = call.targets() if call.writes_results else [x.allocate(device) for x in layouts]
@@ -79,7 +78,7 @@ class _Plain:
         self._dtypes = self._promotion(call, [value for value in data if value is not None])
 
     def _is_data(self, argument: Argument) -> bool:
-        return not (argument.is_index or argument.name in _SELECTORS)
+        return not (argument.is_index or argument.is_mask)
 
     def _promotion(self, call: Call, data: list[Any]) -> tuple[torch.dtype, ...]:
         """The dtypes that each data operand is cast to in turn."""

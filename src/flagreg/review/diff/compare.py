@@ -50,6 +50,7 @@ def stock(manifest: Manifest) -> Manifest:
         supplies=(),
         aten_kernels=(),
         lock=None,
+        is_guarded=False,
     )
 
 

@@ -1,9 +1,11 @@
 """Compares two manifests' locks, and the kernels that they keep off."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from flagreg.manifest.lock import Lock, Release
 from flagreg.review.diff.model import Change, Fact
+from flagreg.rules import call_forms
 from flagreg.rules.table import RuleTable
 from flagreg.text import count
 
@@ -31,10 +33,43 @@ def changes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
         title = "Kernels that the lock does not hold are registered"
         yield Change(kind="lock", title=title, callouts=["lock removed"], ops=[*new.unreviewed])
 
+    yield from _envelopes(old, new)
     routed = {key for key, route in old.routes.items() if route.routed}
     if left := [key for key in new.unreviewed if key in routed and not new.routes[key].routed]:
         title = f"{count(len(left), 'op')} {'leaves' if len(left) == 1 else 'leave'} FlagGems"
         yield Change(kind="unreviewed", title=f"{title} until reviewed", ops=left)
+
+
+def _envelopes(old: RuleTable, new: RuleTable) -> Iterator[Change]:
+    """One change for the envelopes that grow, and one for those that shrink."""
+    pairs = {
+        key: (set(before.envelope.tested.passed), set(after.envelope.tested.passed))
+        for key, after in new.routes.items()
+        if (before := old.routes.get(key)) and before.envelope and after.envelope
+    }
+    # The locks also speak of kernels that are not in this inventory, such as another release's.
+    was, now = (plan.manifest.lock.envelopes if plan.manifest.lock else {} for plan in (old, new))
+    for key, digest in sorted(was.keys() & now.keys()):
+        if key not in new.routes or new.routes[key].row.digest != digest:
+            sides = set(was[key, digest].passed), set(now[key, digest].passed)
+            pairs[f"{key} (kernel {digest})"] = sides
+    for verb, side in (("grow", 1), ("shrink", 0)):
+        by_words = defaultdict[tuple[str, ...], list[str]](list)
+        for key, pair in pairs.items():
+            if words := call_forms.in_order(pair[side] - pair[1 - side]):
+                by_words[words].append(key)
+        if keys := sorted(key for some in by_words.values() for key in some):
+            facts = [
+                Fact(text=f"{', '.join(some)}: {'gains' if side else 'loses'} {', '.join(words)}")
+                for words, some in by_words.items()
+            ]
+            yield Change(
+                kind="envelope",
+                title=f"{count(len(keys), 'envelope')} {verb}{'s' * (len(keys) == 1)}",
+                callouts=["envelope widened"] if side else [],
+                ops=list(dict.fromkeys(key.partition(" ")[0] for key in keys)),
+                after=facts,
+            )
 
 
 def _registers(plan: RuleTable) -> bool:

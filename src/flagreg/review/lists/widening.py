@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from flagreg.rules import precautions
 from flagreg.rules.check import Checked
 from flagreg.rules.rule import ExclusionRule
 from flagreg.rules.table import RuleTable, build_table
@@ -29,6 +30,12 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
     plan = build_table(unlocked, checked.inventory, exclusions=checked.exclusions, versions={})
     asked = [(key, rule) for key, route in plan.routes.items() for rule in route.all_exclusions]
     asked += [(key, rule) for key, route in exact.routes.items() for rule in route.precautions]
+    envelopes = {key: route.envelope for key, route in exact.routes.items() if route.envelope}
+    faulty = [
+        key for key, each in envelopes.items() if each.origin == "lock" and each.tested.failed
+    ]
+    narrow = precautions.for_faulty(faulty, checked.manifest)
+    asked += [(key, narrow) for key in faulty]
     if by_key:  # Torch-FL brings its own FlagGems, which may have kernels that this one lacks
         asked += [(k, rule) for rule in plan.exclusions for k in rule.keys if k not in plan.routes]
 
@@ -36,7 +43,9 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
         return key.removesuffix(".default") if by_key else plan.routes[key].row.function
 
     owners: dict[str, ExclusionRule] = {}
-    position = {rule: number for number, rule in enumerate((*plan.exclusions, *exact.implied))}
+    position = {
+        rule: number for number, rule in enumerate((*plan.exclusions, *exact.implied, narrow))
+    }
     for key, rule in sorted(asked, key=lambda pair: (bool(pair[1].condition), position[pair[1]])):
         owners.setdefault(spelt(key), rule)
     names: dict[ExclusionRule, list[str]] = {rule: [] for rule in position}
@@ -50,6 +59,8 @@ def widen(checked: Checked, *, by_key: bool) -> Widened:
             if route.exclusions:
                 rule = route.exclusions[0]
                 cause = f"{rule.entry.label} diverts only the calls where {rule.condition}"
+            elif key in faulty:
+                cause = "a list has no envelopes, and its kernel has failed some forms of call"
             elif lapsed := plan.routes[key].all_exclusions:
                 entry = lapsed[0].entry
                 cause = f"a list has no versions, though {entry.label} {exact.lapsed[entry]}"
@@ -74,6 +85,7 @@ def _omissions(plan: RuleTable, *, by_key: bool) -> Iterator[str]:
         )
     if manifest.lock:
         yield "The lock: the list lets in whatever kernels the runtime's own FlagGems has."
+    yield "Envelopes: unless its own lock has a failure for a kernel, that kernel gets every call."
     if plan.patches:
         yield f"Patches: {', '.join(entry.label for entry in plan.patches)}."
     if manifest.kernels:

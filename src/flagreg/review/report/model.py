@@ -13,6 +13,7 @@ from flagreg.review.matrix.model import Matrix
 from flagreg.review.report.ages import Age, Ages
 from flagreg.review.report.usage import ProgramUsage
 from flagreg.review.results.verify import Finding, Results
+from flagreg.rules import ordinary
 from flagreg.rules.conditions import Condition
 from flagreg.rules.table import Route, RuleTable
 from flagreg.text import count
@@ -42,6 +43,10 @@ class Column:
             "registered": counts["registered"] - counts["conditional"],
             **{status: counts[status] for status in ("conditional", "excluded", "skipped")},
         }
+
+    @cached_property
+    def places(self) -> dict[ordinary.Place, int]:
+        return ordinary.counts(self.plan)
 
     @cached_property
     def matrix(self) -> Matrix | None:
@@ -121,6 +126,12 @@ class Cell:
         return self.route.status if self.route else "absent"
 
     @property
+    def place(self) -> ordinary.Place | None:
+        route = self.route or self.column.plan.other_routes.get(self.key)
+        is_known = route and self.key in self.column.plan.inventory.aten
+        return ordinary.place(self.column.plan, route) if route and is_known else None
+
+    @property
     def verified(self) -> str | None:
         result = self.column.results.ops.get(self.key) if self.column.results else None
         return result.status if result and result.status != "excluded" else None
@@ -143,6 +154,8 @@ class Cell:
         elif route.routed:
             kind = "vendor" if route.row.vendor else "generic"
             yield f"Runs the {kind} kernel {route.row.kernel}."
+            for line in route.envelope.describe() if route.envelope else ():
+                yield f"{line.capitalize()}."
             for leak in route.leaks:
                 yield f"It calls {leak.reaches}'s kernel directly, despite {leak.exclusion.label}."
         if results and self.verified:

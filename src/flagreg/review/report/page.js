@@ -2,7 +2,7 @@
 
 // Without this script the page shows everything. The filters live in the address, to be shared.
 const form = document.querySelector("form");
-const FILTERS = ["manifest", "status", "evidence", "verify", "state", "dtype", "core", "place"];
+const FILTERS = ["manifest", "runs", "status", "evidence", "verify", "state", "dtype", "core", "place"];
 const sections = [...document.querySelectorAll("main > section")].map((element) => ({
   element,
   items: [...element.querySelectorAll(".item")].map((item) => ({

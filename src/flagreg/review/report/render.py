@@ -12,7 +12,7 @@ from flagreg.review import markdown as md
 from flagreg.review.matrix.model import STATES
 from flagreg.review.report.model import Cell, Column, Rationale, Report
 from flagreg.review.report.usage import ProgramUsage
-from flagreg.rules import envelope
+from flagreg.rules import envelope, ordinary
 from flagreg.text import duration, printable, size
 
 
@@ -34,6 +34,7 @@ def as_html(report: Report) -> str:
         report=report,
         limits_of=envelope.of_kernel,
         states=STATES,
+        places=ordinary.NAMES,
         duration=duration,
         size=size,
         assets={kind: Markup(files[kind]) for kind in ("css", "js")},
@@ -55,19 +56,19 @@ def _hash(text: str) -> str:
 
 
 def as_markdown(report: Report) -> str:
-    statuses = list(report.columns[0].statuses)
     summary = (
         [
             md.code(column.name),
             md.text(f"{column.device}; {column.versions}"),
-            *map(str, column.statuses.values()),
+            *map(str, column.places.values()),
         ]
         for column in report.columns
     )
     blocks = [
         "# FlagGems registration",
         f"Written by `flagreg report` on {report.today}.",
-        md.table(["Manifest", "Device", *map(str.capitalize, statuses)], summary),
+        "The number of ops whose ordinary calls run in each place:",
+        md.table(["Manifest", "Device", *ordinary.NAMES.values()], summary),
     ]
     if report.is_verified:
         blocks.append("## What verify found")
@@ -148,4 +149,5 @@ def _kernels(column: Column) -> Iterator[list[str]]:
 def _cell(cell: Cell) -> str:
     labels = md.codes(rationale.entry.label for rationale in cell.rationales)
     verified = f"; verify: **{cell.verified}**" * bool(cell.verified)
-    return f"{cell.status}{f' ({labels})' * bool(labels)}{verified}"
+    place = f"{ordinary.NAMES[cell.place]}; " if cell.place else ""
+    return f"{place}{cell.status}{f' ({labels})' * bool(labels)}{verified}"

@@ -9,6 +9,7 @@ from pydantic import BaseModel, computed_field
 
 from flagreg import files
 from flagreg.manifest.entries import Symptom
+from flagreg.manifest.lock import Verdicts
 
 FORMAT = 1
 
@@ -68,6 +69,10 @@ class OpResult(BaseModel):
     note: str | None = None
     asks_for: tuple[str, ...] = ()
     """What its kernels do that the manifest says the compiler cannot. This is advisory."""
+    envelope: Verdicts | None = None
+    """With `--accept`, the dtypes and forms of call that its kernel has passed and failed."""
+    outside: dict[str, str] = {}
+    """A failing call for each of those that it failed in this run."""
 
 
 class Retest(BaseModel):

@@ -42,6 +42,8 @@ class Causes:
             return Cause(label, "review its kernel, with `flagreg verify --unreviewed --accept`")
         if label == precautions.LEFT_OUT:
             return Cause(label, f"let the program's own call to {self._provider.title} enable it")
+        if label == precautions.OUTSIDE:
+            return Cause(label, self._if_repairing(self._outside(key)))
         if entry := self._entries.get(label or ""):
             return Cause(f"{entry.label} ({entry.origin})", self._advice(entry, key))
         if label:
@@ -54,11 +56,19 @@ class Causes:
         )
         return Cause(f"{self._provider.title} has no kernel", self._if_repairing(supply))
 
+    def _outside(self, key: str) -> str:
+        route = self._table.routes.get(key)
+        if route and route.envelope and route.envelope.origin != "lock":
+            return f"test its kernel on more calls, with `flagreg verify --accept --ops {key}`"
+        return f"its kernel has not passed such calls and no repair takes them, so {_OWN_KERNEL}"
+
     def _label(self, calls: Calls) -> str | None:
         """The last reason, unless that only explains the call which this one is a part of."""
+        route = self._table.all_routes.get(calls.op)
+        if precautions.OUTSIDE in calls.why[-1:] and not (route and route.envelope):
+            return None
         if not calls.why or not (entry := self._entries.get(label := calls.why[-1])):
             return next(reversed(calls.why), None)
-        route = self._table.all_routes.get(calls.op)
         rules = (*route.diversions, *route.repairs) if route else ()
         is_own = isinstance(entry.spec, ActionPatch) or any(rule.entry is entry for rule in rules)
         return label if is_own else None

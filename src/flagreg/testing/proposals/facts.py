@@ -8,6 +8,7 @@ from itertools import product
 from flagreg.compat import ops
 from flagreg.dispatch import evaluator
 from flagreg.manifest.conditions import Range
+from flagreg.rules import call_forms
 from flagreg.rules.applicability import obstacle
 from flagreg.rules.conditions import Absent, Clause, Condition, one_of
 from flagreg.testing.calls import Call
@@ -60,6 +61,12 @@ def _about_arguments(call: Call) -> Iterator[Clause]:
         elif name in call.inputs:
             for (dim, size), least in product(enumerate(value.shape), _GRID_LIMITS):
                 yield from [in_range(f"shape.{name}.{dim}", least)] * (size >= least)
+
+
+def forms(call: Call) -> frozenset[str]:
+    """The dtypes and forms of a call that PyTorch accepts, as an envelope names them."""
+    clauses = (clause for clause in call_forms.CLAUSES.values() if clause != REFUSED)
+    return call_forms.of(set(_holding(call, clauses)))
 
 
 def facts(call: Call, *, refused: bool = False) -> frozenset[Clause]:

@@ -256,6 +256,8 @@ class SampleGenerator:
         call, grown = self._base(ordinary), self.grown(ordinary)
         single = list(self._steps(ordinary))
         halves = [SampleSpec(name) for name in ("float16", "bfloat16") if name in self.dtypes]
+        if any(argument.name.startswith("scales") for argument in call.op.arguments):
+            yield from (ordinary.then(*size, "scale-factor") for size in ([], grown[:1]))
         if call.value("ignore_index") is not None:
             yield ordinary.then("ignored-target")
         if forms.is_random(call):

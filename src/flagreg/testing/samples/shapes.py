@@ -46,6 +46,17 @@ def _shapes(call: Call) -> list[list[int]]:
     return tensors + [value for value in named if isinstance(value, list)]
 
 
+def with_scale_factors(call: Call, target: str) -> Call:
+    """Gives an interpolation factors that round down to its sizes, and are not their ratios."""
+    names = [a.name for a in call.op.arguments if a.name.startswith("scales") and not a.is_list]
+    before = call.value("input_size") or call.value("self").shape
+    pairs = zip(names, before[2:], call.value("output_size"), strict=True)
+    factors: dict[str, float] = {name: (after + 0.7) / size for name, size, after in pairs}
+    return call.having(
+        factors | {"align_corners": False} if call.value("align_corners") else factors
+    )
+
+
 def room(call: Call, grown: list[int], elements: int) -> int:
     """The largest that some sizes can all be, before a shape in the call has this many elements."""
     limits = [

@@ -162,6 +162,7 @@ KINDS = {
     "fractions": Kind(Stage.TYPE, _fractions),
     "mixed-dtypes": Kind(Stage.TYPE, _mixed, may_be_refused=True),
     "conversion": Kind(Stage.VALUE, lambda call, to: _mixed(values.fractional(call, to), to)),
+    "scale-factor": Kind(Stage.TYPE, shapes.with_scale_factors),
     "absent": Kind(Stage.TYPE, lambda call, name: call.having({name: None})),
     "default": Kind(Stage.TYPE, _defaults),
     "dim": Kind(Stage.TYPE, lambda call, dim: call.having({"dim": int(dim)})),

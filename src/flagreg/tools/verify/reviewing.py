@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
+from flagreg.manifest.lock import Verdicts
 from flagreg.manifest.models import Manifest
 from flagreg.review.results.verify import OpResult, Results
 from flagreg.rules import acceptance
@@ -19,18 +20,26 @@ class Review:
         self.unreviewed = set(self.build.unreviewed(self._is_routed, manifest))
 
     def accept(self, results: Results, doubtful: Collection[str]) -> None:
-        """Adds the kernels that passed to the lock. Raises `OSError`."""
-        passed = {
+        """Adds the kernels that passed to the lock, with their envelopes. Raises `OSError`."""
+        shown = {
             key
-            for key in self.unreviewed.intersection(results.ops).difference(doubtful)
+            for key in (self._is_routed.keys() & results.ops.keys()).difference(doubtful)
             if is_shown(results.ops[key], is_routed=self._is_routed[key])
         }
-        if not passed:
+        passed, envelopes = shown & self.unreviewed, dict[str, Verdicts]()
+        known = self._manifest.lock.envelopes if self._manifest.lock else {}
+        for key in self._is_routed.keys() & results.ops.keys():
+            before, found = known.get((key, self.build.digests[key])), results.ops[key].envelope
+            if found and key not in shown:  # it gains nothing, and still loses what it failed
+                found = before and Verdicts.common([before, found])
+            envelopes |= {key: found} if found and found != before else {}
+        if not (passed or envelopes):
             say("no kernel was added to the lock")
             return
         review = f"verify on {results.platform}"
-        path = acceptance.accept(self._manifest, self.build, passed, review)
+        path = acceptance.accept(self._manifest, self.build, passed, review, envelopes)
         self.unreviewed -= passed
+        say(f"recorded {count(len(envelopes), 'envelope')}")
         say(
             f"added {count(len(passed), 'kernel')} to {path}; {len(self.unreviewed)} left to review"
         )

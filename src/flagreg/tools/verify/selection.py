@@ -74,6 +74,7 @@ def _routing(manifest: Manifest, inventory: Inventory) -> dict[str, set[object]]
             (rule.condition, getattr(rule.entry.spec.evidence, "probe", None))
             for rule in route.all_exclusions
         }
+        | {route.envelope and route.envelope.condition}
         | {(rule.condition, repairs) for rule, repairs in route.repairs.items()}
         for key, route in build_table(manifest, inventory).all_routes.items()
     }

@@ -23,5 +23,9 @@ class Settings:
     """Files of a user's own calls."""
     kinds: tuple[str, ...] = ()
     """If there are any, only the samples of these kinds are tried, and no exclusion is retested."""
+    accept: bool = False
+    """Whether kernels get the calls outside their envelopes, which are then worked out again."""
+    afresh: bool = False
+    """Whether they also get those that the lock says they have failed."""
     proposed: Candidates | None = None
     """While conditions are on trial, no exclusion is retested."""

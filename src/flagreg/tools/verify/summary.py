@@ -26,6 +26,12 @@ def _findings(results: Results) -> Iterator[str]:
     yield from (paragraph(f"INCIDENT {incident}") for incident in results.incidents)
 
 
+def _outside(results: Results) -> Iterator[str]:
+    for key, result in results.ops.items():
+        if result.outside:
+            yield paragraph(f"OUTSIDE the envelope of {key}: {', '.join(result.outside)}")
+
+
 def _untested(results: Results) -> Iterator[str]:
     reasons: dict[str | None, list[str]] = {}
     for key, result in results.ops.items():
@@ -50,7 +56,7 @@ def _untested(results: Results) -> Iterator[str]:
 def _unreviewed(results: Results) -> Iterator[str]:
     advice = {
         "passed": "`--accept` adds them to the lock",
-        "failed": "add entries for them, as `--propose` does, and run with `--accept` again",
+        "failed": "run with `--accept`, and add entries for what is left, as `--propose` does",
     }
     groups: dict[str, list[str]] = {}
     for key in results.unreviewed:
@@ -132,5 +138,5 @@ def _totals(results: Results) -> Iterator[str]:
 
 
 def text(results: Results) -> str:
-    sections = (_findings, _untested, _unreviewed, _exclusions, _advisories, _totals)
+    sections = (_outside, _findings, _untested, _unreviewed, _exclusions, _advisories, _totals)
     return inert("\n\n".join(filter(None, ("\n".join(each(results)) for each in sections))))

@@ -18,7 +18,7 @@ from flagreg.dispatch.observer import Observer, Target
 from flagreg.manifest.models import Manifest
 from flagreg.manifest.repairs import Remedy
 from flagreg.review.results.verify import Place
-from flagreg.rules.rule import PREVIOUS_KERNEL, PROVIDER_KERNEL, ExclusionRule, Rule
+from flagreg.rules.rule import PREVIOUS_KERNEL, PROVIDER_KERNEL, EnvelopeRule, ExclusionRule, Rule
 from flagreg.testing.calls import Call, snapshot
 from flagreg.testing.proposals.facts import meets
 from flagreg.testing.proposals.vocabulary import Candidates
@@ -41,6 +41,8 @@ class Observation:
     mode: Mode
     is_enlarged: bool = False
     has_bad_values: bool = False
+    is_admitted: bool = False
+    """Whether the op's kernel gets the call, if only its envelope would keep it away."""
     ran: set[str] = field(default_factory=set)
     """The ops that reached their kernel."""
     repairs: int = 0
@@ -116,9 +118,22 @@ class TrialObserver(Observer):
             self._current = current
 
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
+        usual = self._wrap(target, rule, step)
+        if rule is not target.route.envelope:
+            return usual
+        kernel = self._wrap(target, target.route.kernel_path[-1], target.kernel)
+
+        def run(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
+            is_admitted = (seen := self._current) and seen.is_admitted and seen.key == target.op.key
+            return (kernel if is_admitted else usual)(keyset, args, kwargs)
+
+        return run
+
+    def _wrap(self, target: Target, rule: Rule, step: Step) -> Step:
         key, is_kernel = target.op.key, rule.action == PROVIDER_KERNEL
         is_repair = rule in target.route.repairs
-        if rule.action == PREVIOUS_KERNEL and not (isinstance(rule, ExclusionRule) or is_repair):
+        is_exclusion = isinstance(rule, ExclusionRule | EnvelopeRule)
+        if rule.action == PREVIOUS_KERNEL and not (is_exclusion or is_repair):
             return partial(self._unless_bad_values, key, step)
         reference = self._reference(target)
 
@@ -130,7 +145,7 @@ class TrialObserver(Observer):
                 seen.ran.update([key] * is_tested)
                 return target.kernel if is_tested else reference
             candidates = self.candidates.get(key)
-            if (isinstance(rule, ExclusionRule) and not is_repair) or (
+            if (is_exclusion and not is_repair) or (
                 candidates and self._test(key, *candidates)(args, kwargs)
             ):
                 seen.left |= self.unaided.get(key) == "cpu"

@@ -2,16 +2,19 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
+from flagreg.manifest.lock import Verdicts
 from flagreg.review.results.verify import Finding
 from flagreg.testing import reproducer
 from flagreg.testing.calls import Call, cells
+from flagreg.testing.proposals.facts import forms, meets
 from flagreg.testing.samples import indices, offsets, shapes
 from flagreg.testing.samples.bad_values import has_bad_values
 from flagreg.testing.samples.enlargement import Enlargement
@@ -24,6 +27,7 @@ from flagreg.testing.trial import Trial
 from flagreg.tools.verify.journal import Report
 from flagreg.tools.verify.settings import Settings
 from flagreg.tools.verify.worker import coverage
+from flagreg.tools.verify.worker.envelopes import Learner
 from flagreg.tools.verify.worker.trials import Sample, TrialRunner
 
 ENLARGED = ("large-stride", "large-index", "past-2^31")
@@ -52,6 +56,22 @@ class OpTest:
         self._samples: dict[SampleSpec, Sample | None] = {}
         self._distinct: dict[tuple[str, int], Sample] = {}
         self._trials: dict[str, Trial] = {}
+        self._envelope, self._learner = runner.observer.routes[self.key].envelope, None
+        if self._envelope and settings.accept:
+            is_known = self._envelope.origin != "untested" and not settings.afresh
+            self._learner = Learner(self._envelope.tested if is_known else Verdicts())
+        runner.admits = self._admits
+
+    def _admits(self, call: Call, words: frozenset[str]) -> bool:
+        """A kernel with no envelope yet is tried on every call, so that its faults are known."""
+        if call.key != self.key or not self._envelope:
+            return False
+        return self._learner.admits(words) if self._learner else self._envelope.origin == "untested"
+
+    def _is_diverted(self, call: Call) -> bool:
+        is_outside = self._envelope is not None and meets(call, [self._envelope.condition])
+        is_kept_out = is_outside and not self._admits(call, forms(call))
+        return is_kept_out or self.runner.observer.excludes(call)
 
     def _is_chosen(self, kinds: tuple[str, ...]) -> bool:
         return not self.settings.kinds or any(kind in self.settings.kinds for kind in kinds)
@@ -81,7 +101,7 @@ class OpTest:
         usable = [(s, each) for s, each in samples if each and not is_random(each.call)]
         if not usable:
             return
-        spec, small = min(usable, key=lambda pair: self.runner.observer.excludes(pair[1].call))
+        spec, small = min(usable, key=lambda pair: self._is_diverted(pair[1].call))
 
         def enlarged(sample: Sample, how: Enlargement) -> tuple[Sample, Sample]:
             name = f"{sample.id} {how}"
@@ -107,20 +127,26 @@ class OpTest:
                 return
 
     def run(self) -> Report:
-        failures, note = [], None
+        failures, outside, note = list[_Failure](), list[_Failure](), None
         for spec in self._chosen:
             if note := self._reason_to_stop():
                 break
-            failures += [
-                self._simplest(f) for each in self._reaching(spec) for f in self._failures(each)
-            ]
+            for each in self._reaching(spec):
+                for failure in map(self._simplest, self._failures(each)):
+                    (failures if self._is_inside(failure) else outside).append(failure)
         for tile, whole in () if note or not self._is_chosen(ENLARGED) else self.past_2_31():
             if (
                 self._is_chosen(whole.kinds)
-                and not self.runner.observer.excludes(whole.whole)
+                and not self._is_diverted(whole.whole)
                 and self._try(tile).verdict == "passed"
             ):
-                failures += self._check(whole)
+                failures += (f for f in self._check(whole) if self._is_inside(f, tile))
+        for trial in list(self._trials.values()) if self._learner else ():
+            if trial.verdict == "failed":  # some were only tried in search of a simpler failure
+                self._blame(trial, ())
+        is_plain = (not t.kinds and t.verdict == "passed" for t in self._on_kernel())
+        if self._learner and outside and not any(is_plain):  # it is wrong in every dtype
+            failures, self._learner = failures + outside, None
 
         groups: dict[object, dict[str, _Failure]] = {}
         for failure in failures:
@@ -131,28 +157,54 @@ class OpTest:
         simplest = {failure.trial.id for failure in failures}
         evidence = [
             trial.model_copy(update={"explained": trial.id not in simplest})
-            for trial in self._trials.values()
+            for trial in self._counted()
             if trial.verdict in ("passed", "failed")
             # Stock FlagGems has no checks in front of it, which no exclusion should make up for.
             and (self.settings.exclusions or not has_bad_values(trial.kinds))
         ]
-        own = [trial for trial in self._trials.values() if trial.key == self.key]
+        own = [trial for trial in self._counted() if trial.key == self.key]
         result = coverage.op_result(
             own, self.runner.observer, self.key, note, is_partial=bool(self.settings.kinds)
         )
+        if self._learner and not note:
+            result.envelope = self._learner.result(own, result)
+            result.outside = {word: why for word, why in self._learner.failed.items() if why}
         return Report(result=result, findings=findings, evidence=evidence)
+
+    def _is_inside(self, failure: _Failure, *parts: Sample) -> bool:
+        """Narrows the envelope to leave a failure out, if it can. `parts` are simpler samples."""
+        simpler = map(self.sample, failure.spec.simpler() if failure.spec else ())
+        return not self._blame(failure.trial, filter(None, chain(simpler, parts)))
+
+    def _blame(self, failure: Trial, simpler: Iterable[Sample]) -> bool:
+        if not (self._learner and (ordinary := self.sample(self.specs[0]))):
+            return False
+        return self._learner.blame(failure, map(self._try, simpler), self._try(ordinary))
+
+    def _on_kernel(self) -> Iterator[Trial]:
+        """The trials that its kernel got, and that the envelope still admits."""
+        own = (t for t in self._trials.values() if t.key == self.key and not t.repaired)
+        return (trial for trial in own if not self._learner or self._learner.admits(trial.forms))
+
+    def _counted(self) -> list[Trial]:
+        """The trials, but for the kernel's failures on calls that it will no longer get."""
+
+        def is_outside(trial: Trial) -> bool:
+            is_own = trial.key == self.key and trial.verdict == "failed" and not trial.repaired
+            return is_own and not (self._learner is None or self._learner.admits(trial.forms))
+
+        return [trial for trial in self._trials.values() if not is_outside(trial)]
 
     def _reaching(self, spec: SampleSpec) -> Iterator[SampleSpec]:
         """A spec, and a long one again in float32 if an exclusion of its dtype hides its size."""
         yield spec
         if "long" in spec.kinds and "float32" in self.samples.dtypes:
             own, wide = self.sample(spec), replace(spec, dtype="float32")
-            excludes = self.runner.observer.excludes
-            if own and excludes(own.call) and (other := self.sample(wide)):
-                yield from [wide] * (not excludes(other.call))
+            if own and self._is_diverted(own.call) and (other := self.sample(wide)):
+                yield from [wide] * (not self._is_diverted(other.call))
 
     def _reason_to_stop(self) -> str | None:
-        deaths = [t for t in self._trials.values() if t.died and t.verdict == "failed"]
+        deaths = [t for t in self._counted() if t.died and t.verdict == "failed"]
         if len(deaths) >= _MOST_DEATHS or any(trial.symptom == "hang" for trial in deaths):
             return "the remaining samples were left out, because this op keeps killing workers"
         return None

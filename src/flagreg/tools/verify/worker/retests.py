@@ -56,8 +56,12 @@ def retest(test: OpTest, rule: ExclusionRule) -> tuple[Retest, Trial | None]:
 def _samples(test: OpTest, rule: ExclusionRule) -> Iterator[Sample]:
     """Yields the samples that an exclusion covers, with extra ones for a rare defect."""
     spec, observer, samples = rule.entry.spec, test.runner.observer, test.samples
-    rules = observer.routes[test.key].all_exclusions
-    others = [other.condition for other in rules if other is not rule and other.condition]
+    route = observer.routes[test.key]
+    others = [
+        each.condition for each in route.all_exclusions if each is not rule and each.condition
+    ]
+    if route.envelope and route.envelope.origin != "untested":
+        others.append(route.envelope.condition)
     seen: set[str] = set()
     shared: list[Sample] = []
 

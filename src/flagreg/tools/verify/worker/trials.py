@@ -20,7 +20,8 @@ from flagreg.testing.comparison.compare import compare
 from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.mismatch import Mismatch
 from flagreg.testing.comparison.outcome import Outcome, named, observe, observe_replays
-from flagreg.testing.proposals.facts import facts
+from flagreg.testing.proposals.facts import facts, forms
+from flagreg.testing.proposals.vocabulary import REFUSED
 from flagreg.testing.samples.bad_values import cpu_checks, has_bad_values
 from flagreg.testing.samples.enlargement import Enlargement, room_on_device
 from flagreg.testing.samples.forms import is_random
@@ -64,6 +65,8 @@ class TrialRunner:
     ) -> None:
         self.observer, self.journal = observer, journal
         self._info, self._settings = worker, settings
+        self.admits: Callable[[Call, frozenset[str]], bool] = lambda call, forms: False
+        """Whether a call with these forms is tried on the kernel, even outside its envelope."""
 
     def prepare(self, key: str, name: str, build: Callable[[], Any]) -> Any:
         """Makes a sample, or returns None. That runs the op on the CPU, which can crash too."""
@@ -85,6 +88,7 @@ class TrialRunner:
                 dtype=sample.dtype,
                 kinds=sample.kinds,
                 facts=facts(sample.whole),
+                forms=forms(sample.whole),
                 ordinary=sample.ordinary,
                 retest=mode == "forced",
             )
@@ -102,6 +106,7 @@ class TrialRunner:
                 scanning = scan and self._settings.simulate
                 asks_for = stack.enter_context(_scanning()) if scanning else set()
                 seen = Observation(sample.call.key, mode, is_enlarged=bool(sample.enlargement))
+                seen.is_admitted = self.admits(sample.call, trial.forms)
                 found = self._run(sample, trial, seen)
                 found |= {"repaired": seen.repairs > 0, "ran_on": self.observer.place(seen)}
             self.journal.add(
@@ -112,6 +117,7 @@ class TrialRunner:
     def inner_calls(self, sample: Sample) -> list[Call]:
         """The calls that an op's kernel makes to other routed ops."""
         seen = Observation(sample.call.key, "alone", captured=[])
+        seen.is_admitted = self.admits(sample.call, forms(sample.call))
 
         def capture() -> None:
             observe(sample.call, self.observer.device, partial(self.observer.observing, seen))
@@ -213,7 +219,9 @@ class TrialRunner:
         if not (why := refusal.reason(call)) or not refusal.error_of(call, observer.device):
             return None
         self._leave_if_broken(why)
-        known = {"facts": facts(call, refused=True)}
+        holding = facts(call, refused=True)
+        words = trial.forms.union(["refused"] * (REFUSED in holding))
+        known, seen.is_admitted = {"facts": holding, "forms": words}, self.admits(call, words)
         self.journal.set_status(trial.model_copy(update=known | {"verdict": "failed"}))
         error = refusal.error_of(call, observer.device, partial(observer.observing, seen))
         if error:
