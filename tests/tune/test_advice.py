@@ -45,6 +45,12 @@ def test_layouts_and_dtypes_are_told_apart():
     assert advice(half, single) == [('dtypes = ["float16", "bfloat16"]', "portable")]
 
 
+def test_the_devices_own_kernel_keeps_float32_if_only_half_precision_was_timed():
+    half = timed(9, 200, 100, dtypes=["bfloat16"], runs_on="previous")
+    assert advice(half) == [('dtypes = ["float16", "bfloat16"]', "portable")]
+    assert advice(half.model_copy(update={"runs_on": "kernel"})) == [("", "portable")]
+
+
 def test_a_clause_must_be_worth_writing():
     assert advice(timed(100, 20, 30), timed(10**5, 300, 100), least=1000) == [("", "portable")]
 

@@ -29,7 +29,7 @@ def place(plan: RuleTable, route: Route) -> Place:
             return dtype is None
         return rule.action != VENDORED_KERNEL and all(_holds(c, dtype) for c in rule.condition)
 
-    if (rule := next(filter(takes, route.diversions), None)) is None:
+    if not (rule := next((each for each in route.diversions if takes(each)), None)):
         return "flaggems"
     for repair in route.repairs.get(rule, ()):
         if repair.remedy.name == "kernel":

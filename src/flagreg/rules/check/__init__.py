@@ -18,6 +18,7 @@ from flagreg.rules import installed
 from flagreg.rules import inventory as inventories
 from flagreg.rules.check import drops, exclusions, ineffective, kernels, repairs, upkeep
 from flagreg.rules.inventory import Inventory
+from flagreg.rules.repairs import overloads
 from flagreg.rules.rule import ExclusionRule, for_exclusion
 from flagreg.rules.table import RuleTable, build_table
 from flagreg.text import one_line
@@ -76,7 +77,8 @@ def check(
     are_repaired = bool(provider and draft.device and provider.is_repairing(draft.device))
     takers = [k for k in draft.aten_kernels if are_repaired and k.spec.differentiable]
     taken = {key for kernel in takers for op in kernel.spec.ops for key in inventory.resolve(op)}
-    problems += ineffective.problems(in_force, inventory, backend, barring, taken)
+    served = overloads(draft.aten_kernels, inventory)
+    problems += ineffective.problems(in_force, inventory, backend, barring, taken, served)
     problems += exclusions.near_misses(excluded, inventory, backend)
     problems += exclusions.out_forms(excluded, inventory, backend)
     whole = [rule for rule in excluded if rule.entry not in draft.partial]

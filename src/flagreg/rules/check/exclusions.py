@@ -141,6 +141,8 @@ def shadows(rules: Sequence[ExclusionRule], *, are_repaired: bool) -> Iterator[P
         instead = name.entry.spec.instead
         if instead != first.entry.spec.instead and (instead or are_repaired):
             continue  # it changes what becomes of those calls
+        if name.entry.spec.repairs and not first.entry.spec.repairs:
+            continue
         same = (first.keys, first.scope) == (name.keys, name.scope)
         verb = "is a duplicate of" if same else "is shadowed by"
         message = f"`{name}` {verb} `{first}` at {first.entry.origin}"

@@ -16,7 +16,7 @@ from flagreg.rules.applicability import obstacle
 from flagreg.rules.conditions import Condition
 from flagreg.rules.inventory import Inventory
 from flagreg.rules.precautions import is_reviewed
-from flagreg.rules.rule import ExclusionRule
+from flagreg.rules.rule import AtenKernels, ExclusionRule
 
 _MAX_COMPARISONS = 32  # it keeps the work linear in the number of entries
 
@@ -27,6 +27,7 @@ def problems(
     backend: str,
     lock: Lock | None,
     taken: Set[str],
+    kernels: AtenKernels,
 ) -> Iterator[Problem]:
     """One problem for each entry with such names, unless their parts are excluded too.
 
@@ -38,10 +39,11 @@ def problems(
     parts_of = cache(partial(composites.of_name, inventory=inventory, backend=backend))
     for rule in rules:
         left: dict[str, list[str]] = {}
+        served = {key for each in rule.entry.spec.instead for key in kernels.get(each.kernel, ())}
         for name, matched in zip(rule.entry.spec.ops, rule.matched, strict=True):
             # Vendors share a file of generic defects, and some leave a kernel in it unused.
             is_shared = rule.entry.generic_only and not rows.keys().isdisjoint(matched)
-            is_split = matched and taken.isdisjoint(matched)
+            is_split = matched and taken.isdisjoint(matched) and served.isdisjoint(matched)
             parts = parts_of(name) if is_split and not is_shared else composites.Parts()
             routed = [key for key in parts.keys if is_routed(key, rule)]
             routed = [k for k in routed if not lock or is_reviewed(lock, k, rows[k], version)]

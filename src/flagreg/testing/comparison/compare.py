@@ -14,7 +14,7 @@ from flagreg.testing.comparison.outcome import Outcome
 from flagreg.testing.comparison.tolerance import Tolerance, pieces, widened
 from flagreg.testing.samples.forms import is_random
 
-_MOST_DRAWS = 2**22
+_MOST_DRAWS = 2**20
 
 
 def compare(

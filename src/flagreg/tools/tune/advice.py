@@ -85,7 +85,10 @@ def _best(
 def advise(key: str, signatures: Sequence[Signature], untimed: int, least: float) -> OpCost:
     """`least` is the microseconds that it is worth writing a clause for."""
     now = sum(each.calls * each.now.total for each in signatures if each.now)
-    diversions = _best(signatures, (), least)[1]
+    # A device may have far better code for float32 than for half precision, as for products.
+    is_own = any(each.runs_on == "previous" for each in signatures)
+    is_half = not any(set(_HALF).isdisjoint(each.dtypes) for each in signatures)
+    diversions = _best(signatures, (dtypes("dtypes", *_HALF),) * (is_own and is_half), least)[1]
     saving = sum(each.before - each.after for each in diversions)
     return OpCost(
         op=key,

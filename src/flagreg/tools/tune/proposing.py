@@ -1,15 +1,16 @@
 """Turns a tuning's choices into manifest data, with the figures that they rest on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from flagreg.aten.names import family
+from flagreg.aten.names import alphabetical, family
 from flagreg.review.results.tune import Diversion, OpCost, Tuning
 from flagreg.rules.check import Checked
 from flagreg.rules.conditions import Condition
 from flagreg.testing.proposals.writing import Proposal, Tiles, evidence_from, slug
 from flagreg.tools.tune import candidates
 
+_MOST_FIGURES = 12
 _NAMES = {"portable": "the portable kernel", "previous": "the previous kernel"}
 
 
@@ -22,6 +23,16 @@ def tiles(tuning: Tuning) -> Tiles:
     for each in tuning.tiles:
         found[each.template].append((each.tile, f"{_change(each.before, each.after)} ms"))
     return found
+
+
+def _figures(members: Sequence[tuple[str, Diversion]]) -> str:
+    """Those of the ops that gain most, and the total of the rest."""
+    rows = [(key.removesuffix(".default"), each.before, each.after) for key, each in members]
+    rows.sort(key=lambda row: row[2] - row[1])
+    if len(rest := rows[_MOST_FIGURES:]) > 1:
+        before, after = sum(row[1] for row in rest), sum(row[2] for row in rest)
+        rows[_MOST_FIGURES:] = [(f"{len(rest)} more ops,", before, after)]
+    return "; ".join(f"{name} {_change(before, after)}" for name, before, after in rows)
 
 
 def _name(cost: OpCost, diversion: Diversion, tuning: Tuning, checked: Checked) -> str:
@@ -56,23 +67,19 @@ def entries(tuning: Tuning, checked: Checked) -> list[Proposal]:
     for cost in tuning.ops:
         for each in cost.diversions:
             name = _name(cost, each, tuning, checked)
-            has_remedy = bool(candidates.remedies(checked, name))
-            groups[each.when, each.to, each.wrong, has_remedy].append((name, cost.op, each))
+            groups[each.when, each.to, each.wrong].append((name, cost.op, each))
     provider, found = checked.manifest.provider, []
-    for (text, to, wrong, _), members in groups.items():
+    for (text, to, wrong), members in groups.items():
         when = Condition.parse(text)
         names = [name for name, _, _ in members]
-        figures = "; ".join(
-            f"{key.removesuffix('.default')} {_change(each.before, each.after)}"
-            for _, key, each in members
-        )
+        figures = _figures([(key, each) for _, key, each in members])
         reason = f"With {_NAMES[to]}, the milliseconds of the recorded calls go from: {figures}."
         # Without `repairs = "always"`, these serve only an overload that the device lacks.
         instead = (each for name in names for each in candidates.remedies(checked, name))
         found.append(
             Proposal(
                 id=slug(" ".join(["wrong" if wrong else "faster", to, *_label(when)])),
-                keys=tuple(dict.fromkeys(names)),
+                keys=tuple(sorted(set(names), key=alphabetical)),
                 when=when,
                 symptom="wrong-result" if wrong else "slow",
                 reason=f"It is wrong: {wrong}." if wrong else reason,

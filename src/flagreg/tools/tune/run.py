@@ -27,7 +27,9 @@ _NEARLY_ALL = 0.95
 _SMALL_CALL = 2**22
 """A call takes the host about as long as this many elements take the device."""
 _NEGLIGIBLE = 2e-4
-"""A share of the program's time that is not worth a clause, or a row of tiles."""
+"""A share of the program's time that is not worth timing, or a row of tiles."""
+_ROWS_TO_A_CLAUSE = 5
+"""A clause costs a reviewer more than a row does, and may be fitted to noise."""
 _WITHIN_REACH = 2.5
 """How much slower than the best a portable kernel may be, for other tiles to be worth trying."""
 _USUAL_GAIN = 0.03
@@ -89,7 +91,8 @@ class Tuner(Rehearsal):
             _apply_tiles(line, found, measured, tuning)
             by_op[line.op].append(found.signature)
         for key, own in by_op.items():
-            tuning.ops.append(advise(key, own, calls[key] - sum(s.calls for s in own), least))
+            untimed = calls[key] - sum(signature.calls for signature in own)
+            tuning.ops.append(advise(key, own, untimed, _ROWS_TO_A_CLAUSE * least))
         tuning.ops.sort(key=lambda cost: (-cost.saving, -cost.now, cost.op))
         for key, cause in sorted(self.failures.items()):
             tuning.untimed.setdefault(cause, []).append(key)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from flagreg.compat.ops import Args, Kwargs, Step
-from flagreg.dispatch import native
+from flagreg.dispatch import device_numbers, native
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.dispatch.router import DECOMPOSES
@@ -61,7 +61,7 @@ class Switch(Observer):
             self._targets.append(target)
             self._portable[id(target)] = step
         key, previous = target.op.key, self.wrap_unrepaired(target, target.previous)
-        if cache := self.installation.replay_cache:
+        if (cache := self.installation.replay_cache) and not device_numbers.is_affected(target.op):
             previous = cache.diverted(target.op, previous, for_any_float=True)
         is_plain = rule.action == PREVIOUS_KERNEL and rule not in target.route.repairs
         on: Choice | None = "kernel" if rule.action == PROVIDER_KERNEL else None
