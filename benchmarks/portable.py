@@ -229,6 +229,7 @@ KINDS = {
 def write_manifest(folder: Path) -> Path:
     kernels = {kernel.name: kernel.spec.ops for kernel in check(BARE).manifest.aten_kernels}
     whole = ["sum.default", "mean.default", "sort.default", "conv2d", "rms_norm", "index_put"]
+    whole += ["embedding", "embedding_backward"]
     (path := folder / "portable.toml").write_text(
         f"schema = 1\nextends = {BARE!r}\n[[exclude]]\nops = {[*kernels['portable'], *whole]}\n"
         'instead = [{ kernel = "portable" }]\nreason = "So that they can be timed."\n'
