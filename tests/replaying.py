@@ -1,34 +1,32 @@
 """What the tests of `fast-launch` share."""
 
-import pytest
 import torch
 from support import write_overlay
 
 import flagreg
 
 X = torch.linspace(-4, 4, 96).view(8, 12)
-EITHER_ROUTE = pytest.mark.parametrize("compiled", [False, True], ids=["Python", "compiled"])
 
 
 def cache_of(activation):
     return activation._installation.replay_cache
 
 
-def patch(compiled, capacity=4096):
+def patch(capacity=4096):
     body = f'[[patch]]\nname = "fast-launch"\ncapacity = {capacity}\nreason = "It is faster."\n'
-    return f"{body}compiled = {str(compiled).lower()}\n"
+    return f"{body}compiled = true\n"
 
 
-def repairing(target, compiled, more=""):
+def repairing(target, more=""):
     """The bundled manifest, with every call repaired that can be."""
-    body = patch(compiled) + more
+    body = patch() + more
     activation = target.activate(f'{body}[provider]\nrepairs = "always"\n')
     return activation, cache_of(activation)
 
 
-def fast(target, capacity=4096, compiled=False, more=""):
+def fast(target, capacity=4096, more=""):
     """With no exclusions in the way. Returns the activation, and what the patch remembers."""
-    body = patch(compiled, capacity)
+    body = patch(capacity)
     path = write_overlay(target.folder, body + more, target.manifest)
     activation = flagreg.activate(path, simulate=target.simulated, strict=True)
     return activation, cache_of(activation)
@@ -51,7 +49,7 @@ def replays_like_stock(cache, call, make):
     with cache.paused():
         expected = bits(call(*make()))
     torch.set_rng_state(state)
-    table = cache.compiled or cache.ops
+    table = cache.compiled
     operands, before = make(), table.replays
     result = call(*operands)
     replayed = table.replays > before

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 ON_THE_CPU = {"bernoulli", "repeats", "total of repeats"}
 # PyTorch trusts these, since its own forward op has checked or made them.
 TRUSTED = {"embedding's gradient", "pooling's gradient"}
-FAST = '[[patch]]\nname = "fast-launch"\nreason = "To test it."\ncompiled = {}\n'
+FAST = '[[patch]]\nname = "fast-launch"\nreason = "To test it."\ncompiled = true\n'
 
 
 def lookup(*rows, device="flagos"):
@@ -244,9 +244,8 @@ def test_the_table_names_arguments_that_every_overload_has():
         assert {each.argument for each in allowed.describer(op.key)(call)} <= {*call}, op.key
 
 
-@pytest.mark.parametrize("compiled", ["false", "true"])
-def test_a_replayed_call_is_checked_without_python(activate, compiled, monkeypatch):
-    activate(FAST.format(compiled), record=False)
+def test_a_replayed_call_is_checked_without_python(activate, monkeypatch):
+    activate(FAST, record=False)
     for _ in range(4):
         lookup(0).cpu()
     monkeypatch.setattr(Checks, "sanitised", None)
@@ -260,7 +259,7 @@ def test_a_replayed_call_is_checked_without_python(activate, compiled, monkeypat
 def test_a_kernel_that_launches_nothing_is_not_replayed_for_its_check(activate, plant):
     calls = []
     plant("scatter_.src", lambda x, *others: calls.append(1) or x)
-    activate(FAST.format("false"), record=False)
+    activate(FAST, record=False)
     x, index = torch.ones(2).to("flagos"), torch.tensor([0]).to("flagos")
     for _ in range(5):
         x.scatter_(0, index, x[:1].clone())

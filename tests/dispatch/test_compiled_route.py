@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
-from replaying import EITHER_ROUTE, X, bits, cache_of, fast, patch
+from replaying import X, bits, cache_of, fast, patch
 from support import exclude, python
 from targets import BOTH, HARDWARE, on
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,7 +35,7 @@ from flagreg.testing.calls import Call
 from flagreg.testing.comparison.outcome import observe
 from flagreg.tools.verify.worker import replay_check
 
-PATCH = patch(compiled=True)
+PATCH = patch()
 
 
 def python_calls(work):
@@ -51,7 +51,7 @@ def python_calls(work):
 
 @on(*BOTH)
 def test_a_diverted_call_asks_python_once_whatever_its_float(target):
-    activation, cache = fast(target, compiled=True, more=exclude("sub", when="contiguous = false"))
+    activation, cache = fast(target, more=exclude("sub", when="contiguous = false"))
     (x,) = target.put(X)
     with activation:
         for _ in range(3):  # the simulator's own kernel makes further calls
@@ -68,7 +68,7 @@ def test_a_diverted_call_asks_python_once_whatever_its_float(target):
 @on(*BOTH)
 def test_a_condition_on_a_floats_value_is_still_tested(target):
     more = exclude("sub.Tensor", when="args.alpha = 0.5")
-    activation, _ = fast(target, compiled=True, more=more)
+    activation, _ = fast(target, more=more)
     (x,) = target.put(X)
     with activation, target.launches() as launched:
         for alpha in (0.5, 0.5, 0.25, 0.5):
@@ -79,7 +79,7 @@ def test_a_condition_on_a_floats_value_is_still_tested(target):
 @on(*BOTH)
 def test_only_the_numbers_that_do_not_fit_leave_the_kernel(target):
     more = exclude("eq", when="inexact-scalar = true") + exclude("mul", when="wide-scalar = true")
-    activation, _ = fast(target, compiled=True, more=more)
+    activation, _ = fast(target, more=more)
     (x,) = target.put(values := torch.tensor([0.0, 0.1, 0.5]).half())
     with activation, target.launches() as launched:
         for fits, other in [(0.5, 0.1), (0.25, 0.3)] * 3:
@@ -92,7 +92,7 @@ def test_only_the_numbers_that_do_not_fit_leave_the_kernel(target):
 
 @on(*BOTH)
 def test_a_condition_on_capture_is_still_tested(target):
-    activation, _ = fast(target, compiled=True, more=exclude("neg", when="capturing = true"))
+    activation, _ = fast(target, more=exclude("neg", when="capturing = true"))
     (x,) = target.put(X)
     with activation, target.launches() as launched:
         for _ in range(2):
@@ -109,7 +109,7 @@ def test_modes_transforms_and_gradients_see_what_they_would(target):
             seen.append(str(func))
             return func(*args, **(kwargs or {}))
 
-    (activation, cache), seen = fast(target, compiled=True), []
+    (activation, cache), seen = fast(target), []
     x, y = target.put(X, X.flip(0))
     with activation:
         for _ in range(4):
@@ -135,14 +135,14 @@ def test_modes_transforms_and_gradients_see_what_they_would(target):
 def test_its_tables_are_bounded_and_closing_restores_the_dispatcher(target):
     owner = partial(ops.op("neg.default").owner, "PrivateUse1" if target.simulated else "CUDA")
     before, (x,) = owner(), target.put(torch.ones(100))
-    activation, cache = fast(target, 8, True, exclude("abs", when="contiguous = true"))
+    activation, cache = fast(target, 8, exclude("abs", when="contiguous = true"))
     with activation:
         for n in range(1, 30):
             x[:n].neg(), x[:n].neg(), x[:n].abs(), x[n:].neg()
         route, sizes = cache.compiled, cache.compiled.counts()
         assert all(0 < sizes[name] <= 8 for name in ("traces", "seen", "families"))
         assert (owner() != before, activation.audit()) == (True, [])
-    assert (owner(), route.counts()["traces"], cache.compiled) == (before, 0, None)
+    assert (owner(), route.counts()["traces"], cache_of(activation)) == (before, 0, None)
     assert (x.neg().sum().item(), route.replays) == (-100, sizes["replays"])
 
 
@@ -156,14 +156,14 @@ def test_closing_while_threads_make_calls_loses_none(target):
     with ThreadPoolExecutor(3) as pool:
         results = pool.map(work, range(3))
         for _ in range(2):
-            with fast(target, compiled=True)[0]:
+            with fast(target)[0]:
                 x.neg(), x.neg(), x.neg()
         assert all(results)
 
 
 @on(HARDWARE)
 def test_a_replay_on_an_nvidia_gpu_runs_no_python(target):
-    activation, _ = fast(target, compiled=True, more=exclude("mul", when="contiguous = false"))
+    activation, _ = fast(target, more=exclude("mul", when="contiguous = false"))
     x, y = target.put(*torch.randn(2, 64, 64))
     calls = (
         lambda: x + y,
@@ -200,7 +200,7 @@ def test_a_new_kernel_is_launched_before_tritons_launcher_is_built(target):
 
     expected = torch.arange(2 * 3 * 4 * 5 * 6 * 7, dtype=torch.int16).view(2, 3, 4, 5, 6, 7)
     (x,) = target.put(expected)
-    with mock.patch.object(driver, "launcher_cls", slow), fast(target, compiled=True)[0]:
+    with mock.patch.object(driver, "launcher_cls", slow), fast(target)[0]:
         assert torch.equal((x[..., ::2] - 3).cpu(), expected[..., ::2] - 3)
         may_build.set()
         with target.launches() as launched:  # a hook needs Triton's launcher
@@ -218,9 +218,8 @@ REPAIRED = {
 }
 
 
-@EITHER_ROUTE
-def test_a_repair_is_replayed(simulator, tmp_path, compiled):
-    text = f'schema = 1\nextends = "gcu300"\n{patch(compiled)}'
+def test_a_repair_is_replayed(simulator, tmp_path):
+    text = f'schema = 1\nextends = "gcu300"\n{patch()}'
     (path := tmp_path / "fast.toml").write_text(text)
     with flagreg.activate(path, simulate=True, strict=True) as activation:
         cache = cache_of(activation)
@@ -234,8 +233,7 @@ def test_a_repair_is_replayed(simulator, tmp_path, compiled):
             assert bits(results[0]) == expected, name
 
 
-@EITHER_ROUTE
-def test_what_a_kernel_leaves_to_pytorch_unseen_is_not_replayed(activate, plant, compiled):
+def test_what_a_kernel_leaves_to_pytorch_unseen_is_not_replayed(activate, plant):
     import flag_gems
 
     def kernel(x):
@@ -246,14 +244,13 @@ def test_what_a_kernel_leaves_to_pytorch_unseen_is_not_replayed(activate, plant,
 
     hidden = ops.op("sin.default").previous("PrivateUse1")
     plant("sin", kernel)
-    activate(patch(compiled), record=False)
+    activate(patch(), record=False)
     with pytest.warns(flagreg.FlagregWarning, match="fell back"):  # noqa: PT031
         for values in (*torch.randn(4, 5), *torch.randn(4, 2, 5)):
             torch.testing.assert_close(values.to("flagos").sin().cpu(), values.sin())
 
 
-@EITHER_ROUTE
-def test_a_replay_keeps_a_kernels_assertions(activate, plant, compiled):
+def test_a_replay_keeps_a_kernels_assertions(activate, plant):
     import flag_gems
 
     def kernel(x):
@@ -261,12 +258,12 @@ def test_a_replay_keeps_a_kernels_assertions(activate, plant, compiled):
         return flag_gems.ops.neg(x)
 
     plant("sin", kernel)
-    body = f'{patch(compiled)}[provider]\non-error = "raise"\n'
+    body = f'{patch()}[provider]\non-error = "raise"\n'
     cache = cache_of(activate(body, record=False))
     good, bad, table = (
         torch.ones(3).to("flagos"),
         torch.zeros(3).to("flagos"),
-        cache.compiled or cache.ops,
+        cache.compiled,
     )
     good.sin(), good.sin()
     before = table.replays
@@ -275,10 +272,7 @@ def test_a_replay_keeps_a_kernels_assertions(activate, plant, compiled):
     assert table.replays > before
 
 
-@EITHER_ROUTE
-def test_an_error_in_a_replay_falls_back_unless_an_operand_may_have_changed(
-    activate, monkeypatch, compiled
-):
+def test_an_error_in_a_replay_falls_back_unless_an_operand_may_have_changed(activate, monkeypatch):
     from flagreg.sim.interpreter.launch import Interpreter
 
     def launch(*args):
@@ -286,8 +280,8 @@ def test_an_error_in_a_replay_falls_back_unless_an_operand_may_have_changed(
             stock(*args)
         raise error
 
-    cache = cache_of(activate(patch(compiled), record=False))
-    x, table = X.to("flagos"), cache.compiled or cache.ops
+    cache = cache_of(activate(patch(), record=False))
+    x, table = X.to("flagos"), cache.compiled
     x.neg(), x.neg(), x.abs(), x.abs(), x.neg_(), x.neg_()
     stock, error, is_late = Interpreter.launch, ZeroDivisionError, False
     monkeypatch.setattr(Interpreter, "launch", launch)
@@ -311,7 +305,7 @@ def test_an_error_in_a_replay_falls_back_unless_an_operand_may_have_changed(
 def test_counting_calls_keeps_them_in_python(activate):
     activation, x = activate(PATCH), X.to("flagos")
     x.neg(), x.neg(), x.neg(), x.neg()
-    assert (cache_of(activation).compiled, activation.stats()["neg.default"]["kernel"]) == (None, 4)
+    assert (cache_of(activation), activation.stats()["neg.default"]["kernel"]) == (None, 4)
 
 
 def test_verify_holds_it_to_the_stock_path(activate, plant):

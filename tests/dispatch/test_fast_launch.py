@@ -6,47 +6,41 @@ import itertools
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from replaying import CALLS, EITHER_ROUTE, X, bits, cache_of, fast, patch, replays_like_stock
+from replaying import CALLS, X, bits, cache_of, fast, patch, replays_like_stock
 from targets import BOTH, SIMULATED, on
 
 import flagreg
-from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.testing.calls import Call
-from flagreg.testing.comparison.outcome import Outcome, observe
+from flagreg.testing.comparison.outcome import Outcome
 from flagreg.tools.verify.worker import replay_check
 
-PATCH = '[[patch]]\nname = "fast-launch"\ncompiled = false\nreason = "Speed."'
 
-
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_trace_gives_the_stock_paths_bits(target, compiled):
-    activation, cache = fast(target, compiled=compiled)
+def test_a_trace_gives_the_stock_paths_bits(target):
+    activation, cache = fast(target)
     with activation:
         for name, call in CALLS.items():
             assert replays_like_stock(cache, call, lambda: target.put(*torch.randn(2, 8, 12))), name
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_matrix_product_has_a_trace(target, compiled):
+def test_a_matrix_product_has_a_trace(target):
     from triton.runtime import Autotuner
 
     with pytest.MonkeyPatch.context() as changed:
         # Hopper's takes descriptors, and has 200 configurations. No program has this shape.
         changed.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[:1])
-        activation, cache = fast(target, compiled=compiled)
+        activation, cache = fast(target)
         with activation:
             assert replays_like_stock(cache, torch.mm, lambda: target.put(*torch.randn(2, 24, 24)))
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_calls_that_differ_in_anything_but_values_do_not_share_a_trace(target, compiled):
+def test_calls_that_differ_in_anything_but_values_do_not_share_a_trace(target):
     (x,) = target.put(X)
     flat, negated = x.view(-1), torch._neg_view(x)
     calls = [
@@ -58,13 +52,13 @@ def test_calls_that_differ_in_anything_but_values_do_not_share_a_trace(target, c
         *(lambda y=y: x - y for y in (x, x + 1)),
         *(lambda k=k: x.sum(0, keepdim=k) for k in (False, True)),
     ]
-    activation, cache = fast(target, compiled=compiled)
+    activation, cache = fast(target)
     with activation:
         with cache.paused():
             expected = [bits(call()) for call in calls]
         for _ in range(4):
             assert [bits(call()) for call in calls] == expected
-        assert (cache.compiled or cache.ops).replays > len(calls)
+        assert cache.compiled.replays > len(calls)
 
         zeros = [torch.zeros(3, device=x.device) for _ in range(3)]
         torch.set_default_dtype(torch.half)
@@ -78,9 +72,8 @@ NUMBERS = (0.5, 2.0, 0.0, -0.0, 1e-42, math.inf, math.nan, 1.0, 3, 1, 0, -7, 32)
 LARGE = (2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**40, 2**40 + 1, 2**63 - 1)
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_trace_that_takes_other_numbers_gives_the_stock_paths_bits(target, compiled):
+def test_a_trace_that_takes_other_numbers_gives_the_stock_paths_bits(target):
     x, y = target.put(X, X.flip(0))
     whole = x.long()
     calls = [
@@ -91,12 +84,12 @@ def test_a_trace_that_takes_other_numbers_gives_the_stock_paths_bits(target, com
         *(lambda n=n: y.clone().sub_(x, alpha=n) for n in NUMBERS),
         *(lambda n=n: whole - n for n in (*NUMBERS, *LARGE)),
     ]
-    activation, cache = fast(target, compiled=compiled)
+    activation, cache = fast(target)
     with activation:
         with cache.paused():
             expected = [bits(call()) for call in calls]
         assert [bits(call()) for call in calls] == expected
-        assert (cache.compiled or cache.ops).replays > 10
+        assert cache.compiled.replays > 10
 
 
 @on(*BOTH)
@@ -108,7 +101,7 @@ def test_an_optimisers_changing_numbers_cost_no_further_trace(target):
         optimiser = torch.optim.Adam(weights, foreach=False)
         for _ in range(steps):
             optimiser.step()
-            known.append(len(cache.ops.traces) + len(cache.ops._seen))
+            known.append(cache.compiled.counts()["questions"])
         return bits([weight.detach() for weight in weights])
 
     (activation, cache), known = fast(target), []
@@ -130,16 +123,16 @@ def test_what_depends_on_values_or_state_takes_the_stock_path(target):
             assert x.fill_(torch.tensor(float(n))).cpu().tolist() == [n] * 4
         if not target.simulated:
             assert len({torch.rand(4, device="cuda")[0].item() for _ in range(5)}) == 5
-        assert not [key for key, trace in cache.ops.traces.items() if trace and "nonzero" in key[0]]
 
 
 @pytest.mark.parametrize("smuggle", ["a module's buffer", "an address", "a value", "a draw"])
 def test_a_kernel_that_does_more_than_launch_has_no_trace(activate, plant, smuggle):
     import flag_gems
 
-    table = X.to("flagos")
+    table, calls = X.to("flagos"), []
 
     def kernel(x):
+        calls.append(None)
         if smuggle == "an address":
             return flag_gems.ops.add(x, x.data_ptr())
         if smuggle == "a value":
@@ -147,44 +140,26 @@ def test_a_kernel_that_does_more_than_launch_has_no_trace(activate, plant, smugg
         return flag_gems.ops.add(x, table if smuggle == "a module's buffer" else torch.rand_like(x))
 
     plant("sin", kernel)
-    cache = cache_of(activate(PATCH))
-    x = X.to("flagos")
-    for _ in range(3):
-        x.sin(), x.cos()
-    traces = {key[0]: trace for key, trace in cache.ops.traces.items()}
-    assert (traces["sin.default"], bool(traces["cos.default"])) == (None, True)
-
-
-def test_verify_holds_a_trace_to_the_stock_path(activate, plant):
-    import flag_gems
-
-    plant("sin", lambda x: flag_gems.ops.add(x, 2.0))
-    cache = cache_of(activate(PATCH))
-    call = Call("sin.default", {"self": X})
-    attempt = partial(observe, call, torch.device("flagos", 0))
-    with cache.paused():
-        stock = attempt()
-    assert replay_check.check(cache, call, attempt, stock) == replay_check.ReplayResult(
-        identical=True
-    )
-
-    (trace,) = (trace for key, trace in cache.ops.traces.items() if "sin" in key[0])
-    trace.steps[-1].arguments[1] = 2.5
-    assert (
-        "differs under fast-launch" in replay_check.check(cache, call, attempt, stock).mismatch.text
-    )
+    route, x = cache_of(activate(patch(), record=False)).compiled, X.to("flagos")
+    for _ in range(4):
+        x.sin()
+    x.cos(), x.cos()
+    before = route.replays
+    x.cos()
+    assert (len(calls), route.replays - before) == (4, 1)
 
 
 def checked(weights, reduction=1):
     """Checks a loss whose total weight is 77 at first, and then takes these values in turn."""
-    cache, weights = ReplayCache("cpu", 8), itertools.chain(weights, itertools.repeat(77.0))
+    cache, weights = mock.MagicMock(), itertools.chain(weights, itertools.repeat(77.0))
+    cache.compiled.replays = 0
     call = Call("nll_loss2d_forward.default", {"reduction": reduction})
 
     def outcome(weight):
         return Outcome.of(call, (torch.tensor(1.0), torch.tensor(weight)))
 
     def attempt():
-        cache.ops.replays += 1
+        cache.compiled.replays += 1
         return outcome(next(weights))
 
     return replay_check.check(cache, call, attempt, outcome(77.0))
@@ -212,12 +187,11 @@ def test_nothing_is_traced_where_a_trace_would_be_blind(target):
     activation, cache = fast(target)
     with activation:
         made = [torch.tensor([n], device=target.device) for n in range(3)]
-        assert cache.ops.traces == {}
+        assert cache.compiled.counts()["traces"] == 0
     assert [tensor.item() for tensor in made] == [0, 1, 2]
 
 
-@EITHER_ROUTE
-def test_a_replay_frees_large_scratch_after_its_last_use(activate, plant, monkeypatch, compiled):
+def test_a_replay_frees_large_scratch_after_its_last_use(activate, plant, monkeypatch):
     import flag_gems
 
     from flagreg.dispatch.replay import tracing
@@ -236,18 +210,17 @@ def test_a_replay_frees_large_scratch_after_its_last_use(activate, plant, monkey
 
     plant("sin", kernel)
     monkeypatch.setattr(tracing, "_MOST_BYTES", 0)
-    cache, x = cache_of(activate(patch(compiled), record=False)), X.to("flagos")
+    cache, x = cache_of(activate(patch(), record=False)), X.to("flagos")
     x.sin(), x.sin()
     stock, seen, alive = Interpreter.launch, weakref.WeakSet(), []
     monkeypatch.setattr(Interpreter, "launch", launch)
     assert torch.equal(x.sin().cpu(), X.abs() + X)
-    assert ((cache.compiled or cache.ops).replays, alive) == (1, [2, 3, 4, 4, 4])
+    assert (cache.compiled.replays, alive) == (1, [2, 3, 4, 4, 4])
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target, compiled):
-    activation, cache = fast(target, compiled=compiled)
+def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target):
+    activation, cache = fast(target)
     with activation:
         for _ in range(4):
             x = target.put(X)[0].requires_grad_()
@@ -258,52 +231,49 @@ def test_a_trace_keeps_no_tensor_alive_and_autograd_intact(target, compiled):
             del x, y
             gc.collect()
             assert [storage() for storage in remains] == [None, None]
-        assert (cache.compiled or cache.ops).replays
+        assert cache.compiled.replays
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_streams_capture_and_profilers_are_respected(target, compiled):
+def test_streams_capture_and_profilers_are_respected(target):
     (x,), graph, host = target.put(X), target.host.CUDAGraph(), target.host
-    activation, cache = fast(target, compiled=compiled)
+    activation, cache = fast(target)
     with activation:
         x.neg(), x.neg()
         with target.launches() as launched:
             x.neg()
         with host.graph(graph):  # which is on another stream
             y = x.neg()
-        assert ((cache.compiled or cache.ops).replays, len(launched)) == (2, 1)
+        assert (cache.compiled.replays, len(launched)) == (2, 1)
     for n in (2, 3):
         x.copy_(X * n)
         graph.replay()
         assert torch.equal(y.cpu(), X * -n)
 
 
-@EITHER_ROUTE
 @on(SIMULATED)
-def test_each_device_has_its_own_traces(target, compiled):
-    activation, cache = fast(target, compiled=compiled)
+def test_each_device_has_its_own_traces(target):
+    activation, cache = fast(target)
     with activation:
         for index in (0, 0, 0, 1, 1, 1):
             with target.host.device(index):
                 assert X.to(f"flagos:{index}").neg().device.index == index
-        assert (cache.compiled or cache.ops).replays == 2
+        assert cache.compiled.replays == 2
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_threads_share_a_small_cache(target, compiled):
+def test_threads_share_a_small_cache(target):
     def work(seed):
         for n in range(20 if target.simulated else 500):
             values = torch.full((1 + (n + seed) // 4 % 6,), float(n + seed))
             assert torch.equal(target.put(values)[0].neg().cpu(), -values)
 
-    activation, cache = fast(target, capacity=4, compiled=compiled)
+    activation, cache = fast(target, capacity=4)
     with activation, ThreadPoolExecutor(4) as pool:
         for _ in range(2):  # so that some call is replayed, however the threads take turns
             target.put(torch.ones(1))[0].neg()
         list(pool.map(work, range(4)))
-        assert (cache.compiled or cache.ops).replays
+        assert cache.compiled.replays
 
 
 @on(*BOTH)
@@ -317,28 +287,26 @@ def test_every_table_is_bounded_and_closing_undoes_the_patch(target):
             x[:n].tan(), x[:n].tan()
         entries = [e for e in gc.get_objects() if type(e) is LibEntry]
         sizes = [len(e.kernel_cache[0]) for e in entries if "tan_" in e.jit_function.__name__]
-        tables = [cache.ops._seen, cache.ops.traces, cache.families.known]
-        assert 0 < max(*sizes, *map(len, tables)) <= 9
+        assert 0 < max(*sizes, len(cache.families.known)) <= 9
         bounded = LibEntry.key
-    assert (LibEntry.run is inspect.unwrap(patched), any(tables)) == (True, False)
+    assert LibEntry.run is inspect.unwrap(patched)
     assert LibEntry.key is inspect.unwrap(bounded)
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_an_integer_does_not_get_the_kernel_that_was_compiled_for_a_bool(target, compiled):
-    values = torch.randn(7, 11 + compiled)
+def test_an_integer_does_not_get_the_kernel_that_was_compiled_for_a_bool(target):
+    values = torch.randn(7, 12)
     (x,) = target.put(values)
-    activation, _ = fast(target, compiled=compiled)
+    activation, _ = fast(target)
     with activation:
         for number in (True, 10, 3, False, 1) * 3:
             assert bits(x * number) == bits(values * number)
 
 
 def test_an_overlays_patch_replaces_the_one_that_it_inherits(simulator, tmp_path):
-    (path := tmp_path / "own.toml").write_text(f'schema = 1\nextends = "gcu300"\n{patch(True)}')
+    (path := tmp_path / "own.toml").write_text(f'schema = 1\nextends = "gcu300"\n{patch()}')
     for manifest, compiled in (("gcu300", False), (path, True)):
         with flagreg.activate(manifest, simulate=True, strict=True) as activation:
             actions = [name for name, _ in activation._installation.actions]
             assert actions.count("fast-launch") == 1
-            assert bool(cache_of(activation).compiled) == compiled
+            assert bool(cache_of(activation)) == compiled

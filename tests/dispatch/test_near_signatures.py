@@ -6,7 +6,7 @@ import warnings
 from unittest import mock
 
 import torch
-from replaying import EITHER_ROUTE, X, bits, cache_of, patch, repairing
+from replaying import X, bits, cache_of, patch, repairing
 from targets import BOTH, on
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._mode_utils import no_dispatch
@@ -51,11 +51,10 @@ def outcome(target, call, dtype, strides, offset, other, number, out, lazy, mode
     return bits([returned.cpu().resolve_conj().resolve_neg(), memory, result]), returned.stride()
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_call_that_differs_in_one_thing_gets_its_own_result(target, compiled):
-    draw = random.Random(compiled)
-    activation, cache = repairing(target, compiled)
+def test_a_call_that_differs_in_one_thing_gets_its_own_result(target):
+    draw = random.Random(1)
+    activation, cache = repairing(target)
     with activation, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name, call in list(CALLS.items()) * (1 if target.simulated else 2):
@@ -66,15 +65,14 @@ def test_a_call_that_differs_in_one_thing_gets_its_own_result(target, compiled):
                     expected = outcome(target, call, **how)
                 for _ in range(3):  # it is seen, traced and replayed
                     assert outcome(target, call, **how) == expected, (name, how)
-        assert (cache.compiled or cache.ops).replays > len(CALLS)
+        assert cache.compiled.replays > len(CALLS)
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_declined_repair_reaches_the_previous_kernel_while_it_is_traced(target, compiled):
+def test_a_declined_repair_reaches_the_previous_kernel_while_it_is_traced(target):
     cases = [("mv", torch.float32), ("baddbmm", torch.float32), ("sum", torch.int32)]
     usual = {key: choices[0] for key, choices in CHOICES.items()}
-    with repairing(target, compiled)[0]:
+    with repairing(target)[0]:
         for name, dtype in (*cases, ("sub", torch.complex64)):
             first, *later = (
                 outcome(target, CALLS[name], **usual | {"dtype": dtype}) for _ in "1234"
@@ -123,18 +121,17 @@ def flags():
         )
 
 
-@EITHER_ROUTE
-def test_a_kernel_that_reads_a_global_flag_is_traced_for_each_setting(activate, plant, compiled):
+def test_a_kernel_that_reads_a_global_flag_is_traced_for_each_setting(activate, plant):
     import flag_gems
 
     plant("sin", lambda x: flag_gems.ops.add(x, float(is_changed())))
-    cache, x = cache_of(activate(patch(compiled), record=False)), X.to("flagos")
+    cache, x = cache_of(activate(patch(), record=False)), X.to("flagos")
     for number, (changed, is_changed) in enumerate(flags()):  # noqa: B007
         cache.clear()
         assert all(torch.equal(x.sin().cpu(), X) for _ in range(3))
         with changed:
             assert torch.equal(x.sin().cpu(), X + 1), number
-    assert (cache.compiled or cache.ops).replays > number
+    assert cache.compiled.replays > number
 
 
 class Passing(TorchDispatchMode):
@@ -142,14 +139,13 @@ class Passing(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_no_dispatch_hides_a_mode_from_every_kind_of_call(target, compiled):
+def test_no_dispatch_hides_a_mode_from_every_kind_of_call(target):
     def work():
         return bits([x.neg(), x.digamma(), torch.view_as_real(z - 2), x.int().sum(0)])
 
     x, z = target.put(X, X * 1j)
-    with repairing(target, compiled)[0]:
+    with repairing(target)[0]:
         expected, *_ = (work() for _ in range(3))
         with Passing() as mode, mock.patch.object(Passing, "__torch_dispatch__"), no_dispatch():
             assert (work(), mode.__torch_dispatch__.called) == (expected, False)

@@ -9,11 +9,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from replaying import EITHER_ROUTE, X, bits, cache_of, fast, patch, repairing
+from replaying import X, bits, cache_of, fast, patch, repairing
 from support import exclude
 from targets import BOTH, on
 
-from flagreg.compat.symbolic import numbers
+from flagreg.compat.symbolic import numbers, program
 from flagreg.compat.symbolic.program import Recorder, Register
 
 PLANS = [
@@ -32,6 +32,19 @@ PLANS = [
 ]
 
 
+def run(recorded, inputs):
+    """A program's registers, or None if a guard fails."""
+    own = [*inputs, *recorded.registers[len(inputs) :]]
+    for name, left, right, result in recorded.instructions:
+        if result:
+            own[result] = program.ARITHMETIC[name](own[left], own[right])
+        if not (
+            program.fits(own[result]) if result else program.GUARDS[name](own[left], own[right])
+        ):
+            return None
+    return own
+
+
 def drawn(draw):
     return [draw.randint(1, 70), draw.randint(1, 70), draw.choice([2.5, -draw.random(), 40.0])]
 
@@ -46,7 +59,7 @@ def test_a_program_gives_what_python_does_wherever_its_guards_pass(plan):
             numbers.in_register(each) if numbers.is_symbolic(each) else each for each in results
         ]
         for inputs in (drawn(draw) for _ in range(100)):
-            if (registers := recorder.program().run(inputs)) is not None:
+            if (registers := run(recorder.program(), inputs)) is not None:
                 found = tuple(registers[p.at] if isinstance(p, Register) else p for p in places)
                 assert repr(found) == repr(plan(*inputs))
                 served += 1
@@ -144,51 +157,46 @@ def unserved(target, cache, calls, seed):
     return found
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_the_portable_kernels_are_replayed_at_new_sizes(target, compiled):
-    activation, cache = repairing(target, compiled, PORTABLE)
+def test_the_portable_kernels_are_replayed_at_new_sizes(target):
+    activation, cache = repairing(target, PORTABLE)
     with activation:
-        calls = dict(list(CALLS.items())[compiled::2]) if target.simulated else CALLS
-        assert (slow := unserved(target, cache, calls, int(compiled))) == [], slow
+        assert (slow := unserved(target, cache, CALLS, 1)) == [], slow
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_flag_gems_kernels_are_replayed_at_new_sizes_and_numbers(target, compiled):
+def test_flag_gems_kernels_are_replayed_at_new_sizes_and_numbers(target):
     calls = {
         "a number": lambda x, y, n, f: torch.sub(x, f, alpha=n),
         "broadcast": lambda x, y, n, f: x.t() * y[:, 0],
     }
-    activation, cache = fast(target, compiled=compiled)
+    activation, cache = fast(target)
     with activation:
-        assert (slow := unserved(target, cache, calls, int(compiled))) == [], slow
+        assert (slow := unserved(target, cache, calls, 1)) == [], slow
 
 
-@EITHER_ROUTE
-def test_a_kernels_own_python_is_followed_at_each_size_and_number(activate, plant, compiled):
+def test_a_kernels_own_python_is_followed_at_each_size_and_number(activate, plant):
     import flag_gems
 
     def kernel(x, slope):
         return flag_gems.ops.add(x, float(0) + sum(plan(x.size(0), x.stride(0), slope)[:3]))
 
     plant("leaky_relu", kernel)
-    cache, draw = cache_of(activate(patch(compiled), record=False)), random.Random(0)
+    cache, draw = cache_of(activate(patch(), record=False)), random.Random(0)
     memory = torch.zeros(5000).to("flagos")
     for plan in PLANS[:5]:
         cache.clear()
         for size, stride, slope in (drawn(draw) for _ in range(25)):
             found = F.leaky_relu(memory.as_strided([size], [stride]), slope)
             assert found.cpu()[0] == torch.tensor(float(sum(plan(size, stride, slope)[:3])))
-    assert (cache.compiled or cache.ops).replays > 10
+    assert cache.compiled.replays > 10
 
 
-@EITHER_ROUTE
-def test_a_branch_that_a_symbolic_number_would_skip_is_not_skipped(activate, plant, compiled):
+def test_a_branch_that_a_symbolic_number_would_skip_is_not_skipped(activate, plant):
     import flag_gems
 
     plant("leaky_relu", lambda x, n: flag_gems.ops.add(x, -n if type(n) is float and n > 9 else n))
-    activate(patch(compiled), record=False)
+    activate(patch(), record=False)
     x = torch.zeros(1).to("flagos")
     assert [F.leaky_relu(x, float(n)).item() for n in range(2, 12)] == [*range(2, 10), -10, -11]
 
@@ -196,7 +204,7 @@ def test_a_branch_that_a_symbolic_number_would_skip_is_not_skipped(activate, pla
 @on(*BOTH)
 def test_a_number_that_a_manifest_diverts_is_diverted_after_many_that_it_does_not(target):
     (x,) = target.put(torch.full((3,), 2.0**-10).half())
-    with repairing(target, True)[0]:
+    with repairing(target)[0]:
         for number in (*(2.0 + n for n in range(8)), 65536.0, *range(2, 10), 65536):
             assert (x * number).cpu().tolist() == [number / 1024] * 3
 
@@ -204,7 +212,7 @@ def test_a_number_that_a_manifest_diverts_is_diverted_after_many_that_it_does_no
 @on(*BOTH)
 def test_a_diverted_call_of_a_new_size_asks_python_only_where_a_condition_may_change(target):
     more = exclude("neg", when="numel = { min = 50 }")
-    (activation, cache), (x,) = fast(target, compiled=True, more=more), target.put(torch.ones(200))
+    (activation, cache), (x,) = fast(target, more=more), target.put(torch.ones(200))
     with activation, target.launches() as launched:
         for size in range(199, 49, -1):
             x[:size].neg()
@@ -213,28 +221,26 @@ def test_a_diverted_call_of_a_new_size_asks_python_only_where_a_condition_may_ch
         assert len(launched) == 1
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_list_of_many_tensors_is_replayed_with_new_floats(target, compiled):
+def test_a_list_of_many_tensors_is_replayed_with_new_floats(target):
     count = 24 if target.simulated else 300
     expected, ones = list(X.flatten().repeat(7)[: 2 * count].view(-1, 2)), torch.ones(2)
     weights, (others,) = target.put(*expected), target.put(ones)
-    activation, cache = repairing(target, compiled)
+    activation, cache = repairing(target)
     with activation:
         for step in range(2, 7):
             factors = [step / (at + 9) for at in range(count)]
-            before = (cache.compiled or cache.ops).replays
+            before = cache.compiled.replays
             torch._foreach_addcmul_(weights, [others] * count, [others] * count, factors)
             expected = [each + factor for each, factor in zip(expected, factors, strict=True)]
-        assert (cache.compiled or cache.ops).replays == before + 1
+        assert cache.compiled.replays == before + 1
     torch.testing.assert_close([weight.cpu() for weight in weights], expected)
 
 
-@EITHER_ROUTE
 @on(*BOTH)
-def test_a_call_that_pytorch_refuses_is_refused_after_many_like_it(target, compiled):
+def test_a_call_that_pytorch_refuses_is_refused_after_many_like_it(target):
     (x,) = target.put(torch.ones(400))
-    with repairing(target, compiled, PORTABLE)[0]:
+    with repairing(target, PORTABLE)[0]:
         for n in range(35, 50, 2):
             x[:n].add(x[100 : 100 + n]), x[:n].add_(x[100 : 100 + n]), x[:n].fill_(n / 7)
         with pytest.raises(RuntimeError, match="must match"):

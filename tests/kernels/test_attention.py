@@ -10,7 +10,7 @@ import sdpa
 import torch
 import torch.nn.functional as F
 from attending import gluon, is_right, operands, reference, strided, vendored_module
-from replaying import EITHER_ROUTE, repairing
+from replaying import repairing
 from support import ROOT, execute
 from targets import BOTH, HARDWARE, SIMULATED, decibels, on
 
@@ -556,7 +556,7 @@ def test_a_pinned_call_is_replayed_unless_it_needs_a_gradient(target, backend, q
     def attend(tensors):
         return flagreg.attention(*tensors, causal=True, backend=backend)
 
-    activation, cache = repairing(target, compiled=True)
+    activation, cache = repairing(target)
     with activation:
         given = [operands(Sq=queries, Skv=300, Hq=1) for _ in range(3)]
         placed = [target.put(*tensors) for tensors in given]
@@ -574,7 +574,7 @@ def test_a_pinned_call_is_replayed_unless_it_needs_a_gradient(target, backend, q
 def test_a_growing_cache_is_replayed(target, backend):
     q, k, v = (x.transpose(1, 2) for x in operands(Sq=1, Skv=60))
     seen = torch.arange(60) > 4 * (backend == "aten") - 1
-    activation, cache = repairing(target, compiled=True)
+    activation, cache = repairing(target)
     with activation, torch.inference_mode():
         for keys in range(35, 47):
             cpu = [x.contiguous() for x in (q, k[:, :, :keys], v[:, :, :keys], seen[None, :keys])]
@@ -590,12 +590,11 @@ def test_a_growing_cache_is_replayed(target, backend):
 
 
 @on(*BOTH)
-@EITHER_ROUTE
-def test_a_training_call_of_tiled_attention_is_replayed(target, compiled):
-    activation, cache = repairing(target, compiled)
+def test_a_training_call_of_tiled_attention_is_replayed(target):
+    activation, cache = repairing(target)
     with activation:
         for _ in range(3):
-            before = (cache.compiled or cache.ops).replays
+            before = cache.compiled.replays
             tensors = sdpa.operands(B=1, H=1, dtype=torch.float16)
             sdpa.compare(target.device, *tensors, torch.randn(37, 50), learns=True)
-        assert (cache.compiled or cache.ops).replays == before + 3  # two forwards, a backward
+        assert cache.compiled.replays == before + 3  # two forwards, a backward

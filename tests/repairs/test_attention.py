@@ -8,7 +8,7 @@ import sdpa
 import torch
 import torch.nn.functional as F
 from attending import reference
-from replaying import cache_of
+from replaying import cache_of, patch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -224,13 +224,13 @@ def test_a_device_with_a_fused_kernel_keeps_it(repair):
 
 
 def test_a_replay_neither_loses_a_gradient_nor_repeats_a_draw(repair):
-    act = repair('[[patch]]\nname = "fast-launch"\nreason = "Speed."', record=False)
+    act = repair(patch(), record=False)
     tensors, cache = leaves(Sq=4, Skv=8), cache_of(act)
     right = attend(*(x.detach().cpu() for x in tensors))
     with torch.no_grad():
-        before = (cache.compiled or cache.ops).replays
+        before = cache.compiled.replays
         found = [attend(*tensors) for _ in range(4)]
-        assert (cache.compiled or cache.ops).replays - before >= 2
+        assert cache.compiled.replays - before >= 2
         dropped = {tuple(attend(*tensors, dropout_p=0.5).cpu().flatten().tolist()) for _ in "abcd"}
     torch.testing.assert_close(found[-1].cpu(), right)
     assert len(dropped) == 4

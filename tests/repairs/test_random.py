@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from replaying import patch
 from support import left_the_device
 from templating import DEFECTS, DEVICE, PORTABLE
 
@@ -49,14 +50,14 @@ def test_no_uniform_draw_is_rounded_up_to_its_bound(repair, dtype):
 
 
 def test_a_replayed_call_draws_what_the_stock_path_would(repair):
-    act, x = repair(PORTABLE, record=False), torch.ones(256).to(DEVICE)
+    act, x = repair(PORTABLE + patch(), record=False), torch.ones(256).to(DEVICE)
     cache, runs = act._installation.replay_cache, []
     for _ in range(2):
         torch.manual_seed(1)
         runs.append(torch.stack([F.dropout(x, 0.5).cpu() for _ in range(4)]))
     assert runs[0].equal(runs[1])
     assert are_all_different(runs[0])
-    assert cache.ops.replays >= 6
+    assert cache.compiled.replays >= 6
 
 
 @pytest.mark.parametrize("name", DRAWS)

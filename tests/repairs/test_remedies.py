@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 from support import exclude, left_the_device, places
 
+import flagreg
 from flagreg import FlagregWarning
+from flagreg.aten.names import family
 from flagreg.compat import ops
+from flagreg.dispatch import traits
 from flagreg.dispatch.repairs.prediction import Declined, predict
 
 DEVICE = "flagos"
@@ -238,3 +241,27 @@ def test_a_power_of_bools_is_declined_since_the_meta_kernel_has_its_dtype_wrong(
     assert predict(power, {"self": flags, "exponent": 2})[0].dtype == flags.pow(2).dtype
     with pytest.raises(Declined, match="int64"):
         predict(power, {"self": flags, "exponent": True})
+
+
+def test_each_op_that_has_a_trait_exists():
+    known = {name for op in ops.everything() for name in (op.key, family(op.key))}
+    for trait, names in traits.OPS.items():
+        lacking = set(names) - known
+        # That list pairs each forward with a backward, of which some are composites.
+        assert not lacking or trait is traits.Trait.KEEPS_CHANNELS_LAST, lacking
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.nn.functional.pad(x.half(), (1, 1), value=65536),
+        lambda x: x.index_add(0, x.new_zeros(2, dtype=torch.long), x[0, :2]),
+        lambda x: x.index_add(1, x.new_zeros(2, dtype=torch.long), x[:1, :2]),
+        lambda x: torch.normal(0.0, x.view(-1)[1:], out=x.view(-1)[:-1]),
+    ],
+)
+def test_a_call_that_only_a_real_kernel_refuses_is_refused(simulator, call):
+    with flagreg.activate("gcu300", simulate=True, strict=True) as act:
+        for device in ("cpu", act.device):
+            with pytest.raises(RuntimeError):
+                call(torch.ones(3, 4, device=device))

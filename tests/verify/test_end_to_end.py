@@ -10,8 +10,9 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+import tomlkit
 from fault_kinds import check_every_kind
-from support import ROOT, exclude, execute, flagreg, forked, interruptible, planting
+from support import ROOT, exclude, execute, flagreg, forked, interruptible, planting, python
 
 
 @pytest.fixture
@@ -120,6 +121,27 @@ def test_a_proposal_is_narrow_and_cures_the_findings(bare, tmp_path):
     assert results["ops"]["neg.default"]["ordinary"] == "float32"
     assert results["ops"]["neg.default"]["repaired"] > 0
     assert list(standings(results).values()) == ["still fails"]
+
+
+def test_accepting_a_kernel_records_what_it_passed_and_keeps_the_rest_from_it(bare, tmp_path):
+    bare.write_text(bare.read_text().partition("[[exclude]]")[0])
+    env = planting(tmp_path, {"neg.default": "wrong_when_strided"})
+    ops = ("--ops", "neg.default", "--no-compile")
+    result, results = verify(bare, tmp_path, *ops, "--accept", env=env)
+    assert (result.returncode, results["findings"]) == (0, []), result.stdout
+    (release,) = tomlkit.loads(bare.with_suffix(".lock").read_text())["release"]
+    passed, failed = (release["envelopes"]["neg.default"][k].split() for k in ("passed", "failed"))
+    assert ({"float32", "int32", "empty"} <= set(passed), "strided" in failed) == (True, True)
+
+    program = """
+        import sys, torch, flagreg
+        act, x = flagreg.activate(sys.argv[1], simulate=True, record=True), torch.randn(3, 5)
+        assert torch.equal(x.to(act.device).neg().cpu(), -x)
+        assert torch.equal(x.to(act.device).t().neg().cpu(), -x.t())
+        print(act.stats()["neg.default"]["diverted"])
+    """
+    ran = python(program, bare, env=env)
+    assert ran.stdout == "1\n", ran.stderr
 
 
 @pytest.mark.long

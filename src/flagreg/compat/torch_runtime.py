@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -160,14 +160,6 @@ def dispatch_key(device: torch.device) -> str:
 def without_key(name: str) -> AbstractContextManager[object]:
     """Makes this thread's calls skip a dispatch key."""
     return torch._C._ExcludeDispatchKeyGuard(_keyset(name))
-
-
-def allocator(like: torch.Tensor) -> Callable[[Any, Any], torch.Tensor]:
-    """Returns what makes such tensors from sizes and strides, while their device is current."""
-    direct, dtype = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None), like.dtype
-    if like.is_cuda and direct:  # it skips the dispatcher
-        return lambda sizes, strides: direct(sizes, strides, dtype)
-    return partial(torch.empty_strided, dtype=dtype, device=like.device)
 
 
 def device_getter(host: Any) -> Callable[[], int]:

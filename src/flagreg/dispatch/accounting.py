@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePath
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -42,8 +42,22 @@ class Site(NamedTuple):
     source: str | None
 
 
-Totals = Counter[tuple[Site, str]]
-"""Each site's `count`, `bytes` and `nanoseconds`."""
+class Place(NamedTuple):
+    """Calls that one rule of an op took, whether a program or a kernel made them."""
+
+    key: str
+    outcome: str
+    """`kernel`, `vendored`, `diverted`, `fallback`, `repaired`, `native` or `host`."""
+    why: str = ""
+
+
+Totals = Counter[tuple[Site | Place, str]]
+"""The `count` of each, and a site's `bytes` and `nanoseconds`."""
+T = TypeVar("T", Site, Place)
+
+
+def counts(totals: Totals, kind: type[T]) -> Counter[T]:
+    return Counter({k: n for (k, of), n in totals.items() if of == "count" and isinstance(k, kind)})
 
 
 @dataclass(slots=True)
@@ -60,7 +74,7 @@ class _Thread(threading.local):
 
 
 class Calls:
-    """Unless it is enabled, it counts nothing and wraps nothing."""
+    """The one table of counts. Unless it is enabled, it wraps nothing."""
 
     def __init__(self, *, enabled: bool) -> None:
         self._enabled, self._thread, self._lock = enabled, _Thread(), threading.Lock()
@@ -68,6 +82,12 @@ class Calls:
 
     def read(self) -> Totals:
         return Counter(dict.copy(self._totals))  # with no lock, which a fork may have inherited
+
+    def add(self, place: Place, calls: int = 1) -> int:
+        """Returns the place's new count."""
+        with self._lock:
+            self._totals[place, "count"] += calls
+            return self._totals[place, "count"]
 
     @contextmanager
     def _inside(self, frame: _Frame) -> Iterator[None]:
@@ -161,7 +181,7 @@ def computing_ops(backend: str) -> list[Op]:
 
 def as_data(totals: Totals) -> dict[str, Any]:
     """What `Activation.usage` returns. The calls that left the device come first."""
-    sites = [site for site, measure in totals if measure == "count"]
+    sites = list(counts(totals, Site))
     sites.sort(key=lambda site: (site.where != "host", site.op, site.why, site.source or ""))
     calls = [
         site._asdict()

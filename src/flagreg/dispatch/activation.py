@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from flagreg.dispatch.accounting import Totals
     from flagreg.dispatch.installation import Installation
-    from flagreg.dispatch.usage import Counts
     from flagreg.review.usage.summary import Summary
 
 _lock = threading.RLock()
@@ -32,7 +31,7 @@ class Activation:
     def __init__(self, name: str, installation: "Installation | None", reason: str | None) -> None:
         self._name, self._installation, self._reason = name, installation, reason
         self._start = self._read()
-        self._end: tuple[Counts, Totals] | None = None
+        self._end: Totals | None = None
 
     @property
     def active(self) -> bool:
@@ -63,7 +62,7 @@ class Activation:
 
         Without `record=True`, only fallbacks are counted.
         """
-        return self._installation.usage.stats(self._counts()[0]) if self._installation else {}
+        return self._installation.usage.stats(self._counts()) if self._installation else {}
 
     def usage(self) -> dict[str, Any]:
         """Each computing call, by op, reason and line, and whether it left the device.
@@ -77,7 +76,7 @@ class Activation:
             raise ValueError("calls are counted only with record=True")
         from flagreg.dispatch import accounting
 
-        return accounting.as_data(self._counts()[1])
+        return accounting.as_data(self._counts())
 
     def report(self) -> str:
         """Which ops ran where, and why, as text."""
@@ -87,7 +86,7 @@ class Activation:
 
     def _summary(self) -> "Summary":
         assert self._installation is not None
-        return self._installation.usage.summary(self._installation.table, *self._counts())
+        return self._installation.usage.summary(self._installation.table, self._counts())
 
     def audit(self) -> list[str]:
         """Each way in which the dispatcher differs from the plan now. Empty when they agree."""
@@ -114,14 +113,11 @@ class Activation:
 
         faults.raise_last()
 
-    def _read(self) -> "tuple[Counts, Totals]":
-        if self._installation is None:
-            return Counter(), Counter()
-        return self._installation.usage.read(), self._installation.usage.calls.read()
+    def _read(self) -> "Totals":
+        return self._installation.usage.calls.read() if self._installation else Counter()
 
-    def _counts(self) -> "tuple[Counts, Totals]":
-        counts, totals = self._end or self._read()
-        return counts - self._start[0], totals - self._start[1]
+    def _counts(self) -> "Totals":
+        return (self._read() if self._end is None else self._end) - self._start
 
     def _restart_counts(self) -> None:
         self._start = self._read()

@@ -312,9 +312,8 @@ class EnvelopeCheck:
         """Describes every limit that a call breaks. The arguments are the interface's."""
         if torch.compiler.is_compiling() or tracing.is_dry():
             return tuple(self._objections(args))
-        parts: list[Any] = []
-        tensors: list[Tensor] = []
-        signature.extend(parts, args, tensors, {})
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        parts: list[Any] = [*signature.of(args, {})]
         parts += [(tensor.device, tensor.data_ptr() % self._modulus) for tensor in tensors]
         parts += self._is_capturing(), torch.are_deterministic_algorithms_enabled()
         key = (*parts, torch_runtime.needs_gradient(tensors))

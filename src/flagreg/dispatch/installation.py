@@ -129,9 +129,13 @@ class Installation:
         self._undo.close()
 
     @property
+    def fast_launch(self) -> FastLaunch | None:
+        return next((a for a in self.actions.values() if isinstance(a, FastLaunch)), None)
+
+    @property
     def replay_cache(self) -> ReplayCache | None:
-        """That of the `fast-launch` patch."""
-        return next((a.cache for a in self.actions.values() if isinstance(a, FastLaunch)), None)
+        """That of the `fast-launch` patch, if calls take the compiled route."""
+        return self.fast_launch.cache if self.fast_launch else None
 
     def unreviewed_notice(self) -> str | None:
         if not self.table.unreviewed:
@@ -210,10 +214,10 @@ class Installation:
             return self._action(rule.action, rule.entry)
 
         routes = self.table.all_routes.values()
-        repaired, replay = {family(r.key) for r in routes if r.repairs}, None
-        if self.replay_cache and all(observer.tests_replay for observer in observers):
+        if self.fast_launch and all(observer.tests_replay for observer in observers):
             self._unregister.callback((changes := Changes()).undo)
-            (replay := self.replay_cache).start_compiled(changes, warm_cache.folder())
+            self.fast_launch.start(changes)
+        repaired, replay = {family(r.key) for r in routes if r.repairs}, self.replay_cache
         router = Router(self._context, action, observers, repaired, replay, lent)
         wanted = {r.key: list(router.registrations(r)) for r in routes if router.is_needed(r)}
         find_others = accounting.computing_ops if self.usage.record else device_numbers.affected
@@ -225,9 +229,7 @@ class Installation:
         self._registered = {key: [r.dispatch_key for r in found] for key, found in wanted.items()}
         self._add([(ops.op(key), found) for key, found in wanted.items()])
         if replay:
-            # Only the compiled route tells streams apart, as a workspace needs.
-            custom = self._vendored.replayable_ops() if replay.compiled else []
-            custom += vendored.custom_ops(self.table)
+            custom = self._vendored.replayable_ops() + vendored.custom_ops(self.table)
             self._add([(op, list(router.replaying(op, run))) for op, run in custom])
 
     def _add(self, wanted: list[tuple[ops.Op, list[Registration]]]) -> None:

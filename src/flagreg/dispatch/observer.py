@@ -27,7 +27,7 @@ class Observer(ABC):
     sees_excluded_ops: ClassVar[bool] = False
     """Whether the ops that are excluded outright are registered too."""
     tests_replay: ClassVar[bool] = False
-    """Whether repairs are replayed and the compiled route is used, which hide calls from it."""
+    """Whether the compiled route is used, which hides calls from it."""
 
     @abstractmethod
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:

@@ -13,6 +13,7 @@ from flagreg.compat.symbolic.tensors import on_meta
 from flagreg.dispatch import signature
 from flagreg.dispatch.operands import finder, is_dense, is_expanded, span
 from flagreg.dispatch.replay import tracing
+from flagreg.dispatch.traits import Trait, traits
 
 T = TypeVar("T")
 Test = Callable[[Args, Kwargs], bool]
@@ -99,9 +100,13 @@ def run_on_meta(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return op.dispatch(*args, **kwargs)
 
 
-def needs_values(error: Exception) -> bool:
+def needs_values(op: Op, error: Exception) -> bool:
     """Whether `run_on_meta` raised only for want of data, or of a meta kernel."""
-    return isinstance(error, NotImplementedError) or "meta" in str(error).lower()
+    # The meta kernel of a generated `out=` form may be the functional one's, which has no `out`.
+    is_lacking = isinstance(error, TypeError) and torch.Tag.generated in op.overload.tags
+    return (
+        is_lacking or isinstance(error, NotImplementedError) or Trait.SIZED_BY_VALUES in traits(op)
+    )
 
 
 def remembered(ask: Callable[[Op, Kwargs], T], op: Op, values: Kwargs) -> T:
@@ -119,7 +124,7 @@ def _is_refused(op: Op, values: Kwargs) -> bool:
     try:
         run_on_meta(op, *op.unbind(values))
     except Exception as error:
-        return not needs_values(error)
+        return not needs_values(op, error)
     return False
 
 

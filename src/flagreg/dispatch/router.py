@@ -70,7 +70,7 @@ class Router:
         keys = (backend,) if op.mutates else (backend, f"Autograd{backend}")
         asks_stream = any(c.asks_stream for r in route.diversions for c in r.condition)
         for found in self._in_python(route):
-            if self.replay and self.replay.compiled and found.dispatch_key in keys:
+            if self.replay and found.dispatch_key in keys:
                 front = self.replay.compiled.route(op, found.dispatch_key, found.call, asks_stream)
                 yield found._replace(route=front)
             else:
@@ -115,7 +115,7 @@ class Router:
         backend = self.context.accelerator.device.dispatch_key
         previous = device_numbers.previous(op, backend)
         step, front = self.context.usage.calls.previous(op, backend, previous), None
-        if self.replay and self.replay.compiled and not device_numbers.is_affected(op):
+        if self.replay and not device_numbers.is_affected(op):
             step = self.replay.diverted(op, step, for_any_float=True)
             front = self.replay.compiled.route(op, backend, step, False)
         kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
@@ -124,7 +124,7 @@ class Router:
     def replaying(self, op: Op, function: Kernel) -> Iterator[Registration]:
         """Gives a custom op's calls straight to its function and replays them, unless watched."""
         backend = self.context.accelerator.device.dispatch_key
-        compiled = self.replay and self.replay.compiled
+        assert self.replay is not None
 
         def plain(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             return function(*args, **kwargs)
@@ -132,7 +132,7 @@ class Router:
         for key in (backend, f"Autograd{backend}"):
             step = self._replayed_unless_watched(op, plain, op.previous(key))
             kernel = first_that_holds([(ALWAYS, step)], op, self.context.accelerator)
-            yield Registration(key, kernel, route=compiled and compiled.route(op, key, step, True))
+            yield Registration(key, kernel, route=self.replay.compiled.route(op, key, step, True))
 
     def reporting(self, op: Op, found: Registration) -> Registration:
         """Makes a call that reads the device raise the bad value that a kernel has noted."""
@@ -204,10 +204,7 @@ class Router:
         op, rules = target.op, (DECOMPOSES, *target.route.diversions)
         if not self.replay:
             return step
-        # Only the compiled route tells streams apart, as a workspace needs.
-        kernel: Any = (
-            rule.entry if self.replay.compiled and rule.action == VENDORED_KERNEL else None
-        )
+        kernel: Any = rule.entry if rule.action == VENDORED_KERNEL else None
         is_replayable = kernel and kernel.spec.replayable and not kernel.interface.routes_gradients
         # Attention is tagged as random. Its kernel draws through an op, which a trace refuses.
         if rule in target.route.repairs and self._repairs_gradients(target.route):

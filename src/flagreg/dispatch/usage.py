@@ -1,12 +1,11 @@
 """Counts where calls ran."""
 
-import threading
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch.accounting import Calls, Totals
+from flagreg.dispatch.accounting import Calls, Place, Site, Totals, counts
 from flagreg.dispatch.observer import Observer, Target
 from flagreg.review.usage.summary import Summary
 from flagreg.rules.rule import PROVIDER_KERNEL, VENDORED_KERNEL, Rule
@@ -16,25 +15,13 @@ from flagreg.text import one_line
 _OUTCOMES = {PROVIDER_KERNEL: "kernel", VENDORED_KERNEL: "vendored"}
 
 
-class Place(NamedTuple):
-    key: str
-    outcome: str
-    """`kernel`, `vendored`, `diverted`, `fallback`, `repaired`, `native` or `host`."""
-    why: str = ""
-
-
-Counts = Counter[Place]
-
-
 class Usage(Observer):
     """Counts each op's calls by where they ran. Without `record`, it counts only fallbacks."""
 
     def __init__(self, accelerator: Accelerator, *, record: bool) -> None:
         self.record, self._accelerator = record, accelerator
-        self._calls: dict[Place, int] = {}
         self._errors: dict[str, str] = {}
         """The error behind each op's first fallback."""
-        self._lock = threading.Lock()
         self.calls = Calls(enabled=record)
 
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
@@ -45,66 +32,57 @@ class Usage(Observer):
         step = self.calls.explained(op, rule, step)
         if outcome == "diverted" and not target.route.routed:
             return step  # `stats` lists only the ops that are on the provider
-        calls, place = self._calls, Place(op.key, outcome, rule.why)
-        calls.setdefault(place, 0)
+        add, place = self.calls.add, Place(op.key, outcome, rule.why)
 
         def counted(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             result = step(keyset, args, kwargs)
-            calls[place] += 1
+            add(place)
             return result
 
         return counted
 
     def fell_back(self, key: str, error: str) -> bool:
         """Counts a fallback, and returns whether it is the op's first."""
-        with self._lock:
-            place = Place(key, "fallback", one_line(self._errors.setdefault(key, error), 100))
-            self._calls[place] = self._calls.get(place, 0) + 1
-            return self._calls[place] == 1
+        if self.record:  # the call is also counted on its way back from the kernel
+            self.calls.add(Place(key, "kernel"), -1)
+        why = one_line(self._errors.setdefault(key, error), 100)
+        return self.calls.add(Place(key, "fallback", why)) == 1
 
-    def read(self) -> Counts:
-        counts = Counter(self._calls.copy())
-        if self.record:
-            # A call that fell back was counted on its way to the kernel too.
-            fallbacks = [place for place in counts if place.outcome == "fallback"]
-            counts.subtract({Place(place.key, "kernel"): counts[place] for place in fallbacks})
-        return counts
-
-    def stats(self, counts: Counts) -> dict[str, dict[str, int]]:
+    def stats(self, totals: Totals) -> dict[str, dict[str, int]]:
         result: dict[str, dict[str, int]] = {}
-        for (key, outcome, _), calls in sorted(counts.items()):
+        for (key, outcome, _), calls in sorted(counts(totals, Place).items()):
             own = result.setdefault(key, {"kernel": 0, "diverted": 0})
             own[outcome] = own.get(outcome, 0) + calls
         return result
 
-    def summary(self, rules: RuleTable, counts: Counts, sites: Totals) -> Summary:
+    def summary(self, rules: RuleTable, totals: Totals) -> Summary:
         def why(place: Place) -> str:
             if place.outcome != "kernel" or not (route := rules.routes.get(place.key)):
                 return place.why
             return f"{'vendor' if route.row.vendor else 'generic'} kernel {route.row.kernel}"
 
-        counts = counts + _beyond_the_provider(rules, sites)
+        found = counts(totals, Place) + _beyond_the_provider(rules, totals)
         return Summary(
             title=f"{rules.manifest.name} on {self._accelerator.describe()}",
             provider=rules.manifest.provider.title,
             is_recorded=self.record,
-            rows=[(place.key, place.outcome, why(place), calls) for place, calls in counts.items()],
+            rows=[(place.key, place.outcome, why(place), calls) for place, calls in found.items()],
         )
 
 
-def _beyond_the_provider(rules: RuleTable, sites: Totals) -> Counts:
+def _beyond_the_provider(rules: RuleTable, totals: Totals) -> Counter[Place]:
     """The calls that left the device, and those that vendor/ or its own kernels kept on it."""
-    counts: Counts = Counter()
-    for (site, measure), calls in sites.items():
-        if measure == "count" and site.where == "host":
-            counts[Place(site.op, "host", _why_on_host(rules, site.op, site.why))] += calls
-        elif measure == "count" and site.via == "vendored" and site.why:
-            counts[Place(site.op, "repaired", ", ".join(site.why))] += calls
-        elif measure == "count" and site.via == "native":
+    found = Counter[Place]()
+    for site, calls in counts(totals, Site).items():
+        if site.where == "host":
+            found[Place(site.op, "host", _why_on_host(rules, site.op, site.why))] += calls
+        elif site.via == "vendored" and site.why:
+            found[Place(site.op, "repaired", ", ".join(site.why))] += calls
+        elif site.via == "native":
             route = rules.routes.get(site.op)
             if not (route and route.routed):  # or else it has been counted as diverted
-                counts[Place(site.op, "native", ", ".join(site.why))] += calls
-    return counts
+                found[Place(site.op, "native", ", ".join(site.why))] += calls
+    return found
 
 
 def _why_on_host(rules: RuleTable, key: str, why: tuple[str, ...]) -> str:

@@ -145,7 +145,7 @@ class FastLaunch(ActionPatch):
     capacity: StrictInt = Field(4096, gt=0, description="The call signatures that it remembers.")
     compiled: StrictBool = Field(
         True,
-        description="Whether to route and replay in C++. The simulator does only if it is set.",
+        description="Whether to build the C++ that replays. The simulator does only if it is set.",
     )
 
     @property

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from flagreg.rules import call_forms
 from flagreg.rules.conditions import Clause, DTypes, Flag
 from flagreg.rules.repairs import PLAIN_FLAGS
-from flagreg.rules.rule import VENDORED_KERNEL, Rule
+from flagreg.rules.rule import VENDORED_KERNEL, EnvelopeRule, Rule
 from flagreg.rules.table import Route, RuleTable
 
 Place = Literal["flaggems", "vendored", "repaired", "native", "cpu"]
@@ -29,14 +29,15 @@ def place(plan: RuleTable, route: Route) -> Place:
             return dtype is None
         return rule.action != VENDORED_KERNEL and all(_holds(c, dtype) for c in rule.condition)
 
-    if not (rule := next((each for each in route.diversions if takes(each)), None)):
+    rule: Rule | None = next(filter(takes, route.diversions), None)
+    if rule is None:
         return "flaggems"
     for repair in route.repairs.get(rule, ()):
         if repair.remedy.name == "kernel":
             return "vendored"
         if repair.remedy.name == "decompose":
             return "repaired"
-        if rule is not route.envelope:
+        if not isinstance(rule, EnvelopeRule):
             return "flaggems"
     if rule.action == "cpu-arithmetic":
         return "cpu"

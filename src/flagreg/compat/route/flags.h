@@ -1,4 +1,4 @@
-// torch's global flags, which a kernel's Python may read. compat/flags.py reads the same.
+// torch's global flags, which a kernel's Python may read.
 #pragma once
 
 #include <ATen/Context.h>

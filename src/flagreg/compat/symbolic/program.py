@@ -1,4 +1,4 @@
-"""A straight-line program on numbers, and its recording. `route/program.h` runs it in C++."""
+"""A straight-line program on numbers, and its recording. `route/program.h` runs it."""
 
 import math
 import operator
@@ -52,19 +52,6 @@ class Program:
     registers: tuple[Number, ...] = ()
     """Their values when it was recorded. A call's numbers replace those at the start."""
     instructions: tuple[Instruction, ...] = ()
-
-    def run(self, numbers: Sequence[Number]) -> list[Number] | None:
-        """The registers, or None if a guard fails."""
-        own = [*numbers, *self.registers[len(numbers) :]]
-        try:
-            for name, left, right, result in self.instructions:
-                if result:
-                    own[result] = ARITHMETIC[name](own[left], own[right])
-                if not (fits(own[result]) if result else GUARDS[name](own[left], own[right])):
-                    return None
-        except ArithmeticError:
-            return None
-        return own
 
 
 class Term:

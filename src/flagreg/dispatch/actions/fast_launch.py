@@ -6,28 +6,42 @@ from typing import Any
 from flagreg.compat import triton_launch, tuners
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kwargs, Step
+from flagreg.device import warm_cache
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
-from flagreg.dispatch.replay import tracing
+from flagreg.dispatch.replay import compiled, tracing
 from flagreg.dispatch.replay.cache import ReplayCache
 
 
 class FastLaunch(Action):
     calls_previous = False
+    cache: ReplayCache | None = None
+    """It is there while the ops are registered with the compiled route."""
 
     def install(self, changes: Changes) -> None:
         triton_launch.require_support()
-        capacity, compiles = self.entry.spec.capacity, self.entry.spec.compiled
-        if "compiled" not in self.entry.spec.model_fields_set:
-            compiles = not self.accelerator.is_simulated  # an interpreter would not repay the build
-        device, capturing = self.accelerator.device.name, self.accelerator.is_capturing
-        self.cache = ReplayCache(device, capacity, capturing, compiles=compiles)
-        self.accelerator.provider.prepare_replay(changes, capacity)
-        changes.on_undo(self.cache.clear)
-        tuners.on_new_epoch.append(self.cache.clear)
-        changes.on_undo(partial(tuners.on_new_epoch.remove, self.cache.clear))
+        self.accelerator.provider.prepare_replay(changes, self.entry.spec.capacity)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the manifest asks for the compiled route. An interpreter would not repay it."""
+        spec = self.entry.spec
+        is_given = "compiled" in spec.model_fields_set
+        return bool(spec.compiled) if is_given else not self.accelerator.is_simulated
+
+    def start(self, changes: Changes) -> None:
+        """Has the ops that are built from now on use the compiled route, if it can be built."""
+        spec, accelerator = self.entry.spec, self.accelerator
+        if self.is_compiled and (module := compiled.load(warm_cache.folder())):
+            name, capturing = accelerator.device.name, accelerator.is_capturing
+            cache = ReplayCache(module, name, spec.capacity, capturing, changes)
+            changes.set(self, "cache", cache)
+            tuners.on_new_epoch.append(cache.clear)
+            changes.on_undo(partial(tuners.on_new_epoch.remove, cache.clear))
 
     def build(self, target: Target) -> Step:
+        if self.cache is None:
+            return target.kernel
         # A random op's launches differ in their offset. A kernel with further dispatch keys may
         # build its own autograd graph.
         if target.op.is_random or target.route.row.extra_keys:

@@ -6,27 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
 from flagreg.compat.ops import Op
 from flagreg.dispatch.repairs import results
 from flagreg.dispatch.repairs.call import Call, Rewrite
 from flagreg.dispatch.repairs.prediction import Declined
+from flagreg.dispatch.traits import Trait, traits
 
 Casts = Mapping[torch.dtype, torch.dtype]
 
 _OPMATH: Casts = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
-# Their results depend on the dtype itself: on its spacing, its largest value or its epsilon, or on
-# how it rounds a threshold.
-_BY_DTYPE = (
-    *("nextafter", "nan_to_num", "frexp", "rms_norm", "_fused_rms_norm"),
-    *("hardshrink", "hardshrink_backward", "softshrink_backward"),
-)
 
 
 def opmath(op: Op) -> Casts:
     """The casts under which an op rounds once, as PyTorch's kernels for half precision do."""
-    return {} if op.is_random or family(op.key) in _BY_DTYPE else _OPMATH
+    return {} if op.is_random or Trait.DEPENDS_ON_DTYPE in traits(op) else _OPMATH
 
 
 def casting(casts: Casts) -> Rewrite:

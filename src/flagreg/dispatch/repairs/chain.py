@@ -14,6 +14,7 @@ from flagreg.compat import ops, triton_hooks
 from flagreg.compat.ops import Args, Kwargs, Step
 from flagreg.dispatch import evaluator, recovery, scalars, signature
 from flagreg.dispatch.observer import Observer, Target
+from flagreg.dispatch.repairs import results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.cast import cast
 from flagreg.dispatch.repairs.decompose import decompose
@@ -21,6 +22,7 @@ from flagreg.dispatch.repairs.kernel import VendoredOp
 from flagreg.dispatch.repairs.normalise import normalise
 from flagreg.dispatch.repairs.prediction import Declined, predict
 from flagreg.dispatch.replay import tracing
+from flagreg.dispatch.traits import Trait, traits
 from flagreg.errors import FlagregWarning
 from flagreg.rules.repairs import Repair
 from flagreg.rules.rule import Rule
@@ -115,6 +117,8 @@ class Repairer:
         if op is not call.op and self._has_wide_number(*call.op.unbind(call.values)):
             predict(call.op, call.values)  # a Scalar form may refuse what its sibling would round
         checks = self._context.checks
+        if Trait.ELEMENTWISE in traits(call.op) and checks.applies(call.op):
+            results.refuse_overlap(call.op, call.values)  # a checked copy would no longer overlap
         if (
             remedy.name == "kernel"
             and self._context.aten_kernels[remedy.kernel].spec.stays_in_bounds

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
 from flagreg.compat import decompositions
 from flagreg.dispatch import scalars
@@ -11,6 +10,7 @@ from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import Declined
 from flagreg.dispatch.replay import tracing
+from flagreg.dispatch.traits import Trait, traits
 
 
 def decompose(call: Call) -> Any:
@@ -24,9 +24,11 @@ def decompose(call: Call) -> Any:
         raise Declined("torch cannot decompose this call")
     if any(tensor.is_complex() for tensor in results.operands(call.values)):
         raise Declined("Triton has no complex dtype, so each part would be diverted")
-    if op.key.startswith("native_") and "input" in call.values and not call.values["input"].numel():
+    if any(t.is_floating_point() and t.itemsize == 1 for t in results.operands(call.values)):
+        raise Declined("PyTorch has no arithmetic on float8, so a part would raise")
+    if Trait.NORM in traits(op) and not call.values["input"].numel():
         raise Declined("a norm's kernel and its decomposition differ on an empty input")
-    if family(op.key) == "isin" and _has_to_round(call):
+    if Trait.ROUNDS_OPERANDS in traits(op) and _has_to_round(call):
         raise Declined("the decomposition does not round the two sides as the kernel does")
     device, widened = call.device, cast.casting(cast.opmath(op))
 
@@ -49,7 +51,7 @@ def _has_to_round(call: Call) -> bool:
 
 def _with_shaped_statistics(call: Call) -> Call:
     """Shapes layer norm's statistics. A kernel may save them flat, as PyTorch's own read them."""
-    if not call.op.key.startswith("native_layer_norm"):
+    if Trait.FLAT_STATISTICS not in traits(call.op):
         return call
     values, rank = call.values, len(call.values["normalized_shape"])
     shape = (*values["input"].shape[:-rank], *[1] * rank)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.aten.names import family
 from flagreg.aten.schema import Argument
 from flagreg.compat import ops
 from flagreg.compat.numbers import NUMBERS, WIDEST
@@ -18,6 +17,7 @@ from flagreg.dispatch.repairs import cast, results
 from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import predict
 from flagreg.dispatch.scalars import is_inexact
+from flagreg.dispatch.traits import Trait, traits
 from flagreg.rules.repairs import DIMENSIONS
 
 _EVERYTHING = frozenset(
@@ -30,8 +30,6 @@ _PROMOTING = frozenset(
     {"scalar", "mixed-devices", "mixed-dtypes", "dtypes", "all-dtypes"}
     | {"rank", "broadcasting", "mixed-shapes"}
 )
-# As comparisons do, these round a number to the common dtype. Other arithmetic does not.
-_ROUND_NUMBERS = ("fmod", "remainder", "pow")
 
 
 def normalise(call: Call, keys: Collection[str], kernel: Kernel) -> Any:
@@ -56,7 +54,7 @@ def _with_dimensions(call: Call) -> Call:
     rank = max(1, operands[0].ndim, *(len(x.shape) for x in call.layouts or () if x))
     value = call.op.with_defaults(call.values)[argument.name]
     reduces = argument.is_list and any(a.name == "keepdim" for a in call.op.arguments)
-    if reduces and (value is None or not (value or family(call.op.key) in ("any", "all"))):
+    if reduces and (value is None or not (value or Trait.EMPTY_DIMS_ARE_NONE in traits(call.op))):
         value = range(operands[0].ndim)
     if value is None:
         return call
@@ -91,14 +89,14 @@ class _Plain:
                 bool(data) and isinstance(data[0], Tensor) and not is_inexact(data[0].dtype)
             )
             return (result,) if accumulates and is_integer and not self._op.is_random else ()
-        if family(self._op.key) in ("masked_fill", "fill"):
+        if Trait.UNIFORM in traits(self._op):
             data = data[:1]
         common, result = _result_type(data), _unwritten_dtype(call) or result
         if is_inexact(result) and not is_inexact(common):
             common = result
         has_number = any(not isinstance(value, Tensor) or value.is_cpu for value in data)
         wide = (cast.opmath(self._op) if has_number else self._half).get(common, common)
-        is_rounded = result is torch.bool or family(self._op.key) in _ROUND_NUMBERS
+        is_rounded = result is torch.bool or Trait.ROUNDS_NUMBERS in traits(self._op)
         return (common, wide) if is_rounded else (wide,)
 
     def __call__(self, argument: Argument, value: Any) -> Any:

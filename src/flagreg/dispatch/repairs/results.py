@@ -6,15 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagreg.aten.names import family
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Kwargs, Op
 from flagreg.dispatch import refusals
 from flagreg.dispatch.operands import is_dense, is_expanded
 from flagreg.dispatch.repairs.prediction import Declined, Layouts, predict
-
-# Every element gets the same value, so PyTorch lets these write to an expanded tensor.
-_UNIFORM = ("fill", "zero", "masked_fill")
+from flagreg.dispatch.traits import Trait, traits
 
 
 def operands(values: Kwargs) -> list[Tensor]:
@@ -84,8 +81,8 @@ def reshaped(op: Op, tensor: Tensor, shape: torch.Size) -> Tensor:
     """Adds or removes dimensions of size 1. Any other difference is a kernel's fault."""
     if tensor.shape == shape:
         return tensor
-    if op.key.startswith("native_layer_norm") and tensor.shape == (shape.numel(),):
-        return tensor.view(shape)  # statistics may be saved flat, as the gradient reads them
+    if Trait.FLAT_STATISTICS in traits(op) and tensor.shape == (shape.numel(),):
+        return tensor.view(shape)
     if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
         raise RuntimeError(
             f"the repair of {op.key} gave shape {tuple(tensor.shape)}, not {tuple(shape)}"
@@ -96,7 +93,7 @@ def reshaped(op: Op, tensor: Tensor, shape: torch.Size) -> Tensor:
 def targets(op: Op, values: Kwargs, functional: Op | None) -> list[Tensor]:
     """The tensors that an in-place or `out=` call writes its results to, checked and resized."""
     found = [values[argument.name] for argument in op.arguments if argument.is_written]
-    _refuse_overlap(op, values, found)
+    refuse_overlap(op, values)
     layouts = predict(op, values)
     if functional:
         layouts = predict(functional, inputs(op, values))
@@ -127,12 +124,13 @@ def _is_read(op: Op, values: Kwargs, target: Tensor) -> bool:
     return any(torch_runtime.shares_storage(target, t) for t in operands(inputs(op, values)))
 
 
-def _refuse_overlap(op: Op, values: Kwargs, written: list[Tensor]) -> None:
+def refuse_overlap(op: Op, values: Kwargs) -> None:
     """Raises as TensorIterator does. A copy on the CPU would no longer overlap, and so pass."""
     if not refusals.overlapping(op)(*op.unbind(values)):
         return
-    is_elementwise = op.is_pointwise or op.key == "copy_.default"
-    if not is_elementwise or family(op.key) in _UNIFORM:
+    written = operands({argument.name: values[argument.name] for argument in op.written})
+    is_elementwise = op.is_pointwise or Trait.ELEMENTWISE in traits(op)
+    if not is_elementwise or Trait.UNIFORM in traits(op):
         if any(map(is_expanded, written)) or any(map(is_dense, written)):
             raise Declined("a written operand overlaps")
     elif any(map(is_expanded, written)):

@@ -1,28 +1,23 @@
-"""The traces of one activation, and the wrappers that look a call up among them."""
+"""Wraps an op's steps, so that they answer the compiled route's questions with traces."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from flagreg.compat import cuda_launch, deferred_launchers, flags, torch_runtime
+from flagreg.compat import cuda_launch, deferred_launchers, torch_runtime
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kwargs, Op, Step
 from flagreg.compat.symbolic.numbers import Unsupported
 from flagreg.compat.symbolic.program import Number
-from flagreg.dispatch import signature
-from flagreg.dispatch.replay import compiled, tracing
+from flagreg.dispatch.replay import tracing
 from flagreg.dispatch.replay.compiled import CompiledRoute
 from flagreg.dispatch.replay.dry_run import Diverted, DryRun
 from flagreg.dispatch.replay.families import Families, Family
-from flagreg.dispatch.replay.trace import FAILED, Trace
-from flagreg.dispatch.replay.trace_table import TraceTable
 
 _log, _one_at_a_time = logging.getLogger("flagreg.replay"), threading.Lock()
 
@@ -40,39 +35,29 @@ class ReplayCache:
 
     def __init__(
         self,
+        module: Any,
         device: str,
         capacity: int,
-        capturing: Callable[[], bool] = bool,
-        *,
-        compiles: bool = False,
+        capturing: Callable[[], bool],
+        changes: Changes,
     ) -> None:
         self._device, self._capturing, self._thread = device, capturing, _Thread()
-        self._capacity, self.compiles = capacity, compiles
         self._current_device = torch_runtime.device_getter(getattr(torch, device))
-        self.ops, self.families = TraceTable(capacity), Families(capacity)
-        self.compiled: CompiledRoute | None = None
-        """If there is one, it takes the place of `ops`."""
-
-    def start_compiled(self, changes: Changes, prebuilt: Path | None) -> None:
-        """Has the ops that are wrapped from now on use the compiled route, if it can be built."""
-        if self.compiles and (module := compiled.load(prebuilt)):
-            how = self._device, self._capacity, self._current_device, self._capturing
-            changes.set(self, "compiled", CompiledRoute(module, *how, changes))
-            if cuda_launch.driver(self._device):
-                deferred_launchers.install(changes, lambda: self._thread.in_op)
+        self.families = Families(capacity)
+        self.compiled = CompiledRoute(
+            module, device, capacity, self._current_device, capturing, changes
+        )
+        self.paused = self.compiled.paused
+        if cuda_launch.driver(device):
+            deferred_launchers.install(changes, lambda: self._thread.in_op)
 
     def clear(self) -> None:
-        (self.compiled or self.ops).clear()
+        self.compiled.clear()
         self.families.known.clear()
-
-    def paused(self) -> AbstractContextManager[None]:
-        """Takes the stock path for a block, in every thread."""
-        return (self.compiled or self.ops).paused()
 
     def diverted(self, op: Op, previous: Step, *, for_any_float: bool) -> Step:
         """Wraps an op's previous kernel, so that the compiled route calls it directly."""
-        if (route := self.compiled) is None:
-            return previous
+        route = self.compiled
 
         def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if tracing.is_dry():
@@ -91,8 +76,7 @@ class ReplayCache:
 
     def left_to_python(self, op: Op, step: Step) -> Step:
         """Wraps what cannot be replayed, so that the compiled route does not ask again."""
-        if (route := self.compiled) is None:
-            return step
+        route = self.compiled
 
         def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
             if tracing.is_dry():
@@ -106,41 +90,7 @@ class ReplayCache:
 
     def wrap(self, op: Op, kernel: Step) -> Step:
         """Wraps the provider's kernel or a repair, so that its calls are traced and replayed."""
-        if self.compiled:
-            return self._wrap_compiled(op, kernel, self.compiled)
-        name, writes, table = (op.key, kernel), op.mutates, self.ops
-        extend, current_device = signature.extend, self._current_device
-
-        def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-            if table.is_paused or tracing.is_tracing():  # a tracer has to see every launch
-                return kernel(keyset, args, kwargs)
-            tensors: list[Tensor] = []
-            parts: list[Any] = list(kwargs)
-            extend(parts, (*args, *kwargs.values()), tensors, {})
-            if writes and len(tensors) > 1:
-                parts += signature.shared_storages(tensors)
-            setting = *name, current_device(), *flags.current()
-            registers: Sequence[Number] = ()
-            if (trace := table.traces.get(key := (*setting, *parts))) is None:
-                if key in table.traces or signature.OPAQUE in parts:
-                    return kernel(keyset, args, kwargs)
-                numbers = signature.numbers(op, args, kwargs)
-                family = self.families.of((*setting, *signature.family(parts)), numbers)
-                if (found := family.find(numbers)) is None:
-                    if table.was_seen(key):
-                        return self._exact(
-                            op, kernel, keyset, args, kwargs, partial(table.keep, key)
-                        )
-                    how = family, numbers, kernel, family.keep
-                    return self._general(op, kernel, keyset, args, kwargs, *how)
-                trace, registers = found
-            table.replays += 1
-            result = trace.replay(tensors, registers)
-            return kernel(keyset, args, kwargs) if result is FAILED else result
-
-        return launch
-
-    def _wrap_compiled(self, op: Op, kernel: Step, route: CompiledRoute) -> Step:
+        route = self.compiled
         take, tag, thread = route.take, id(op), self._thread
 
         def launch(keyset: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -149,9 +99,8 @@ class ReplayCache:
                 if (was_seen := take(tag)) is None or tracing.is_tracing():
                     return kernel(keyset, args, kwargs)
                 if was_seen:
-                    return self._exact(op, kernel, keyset, args, kwargs, route.keep)
-                how = *route.family(op, self.families), route.keep_for_family
-                return self._general(op, kernel, keyset, args, kwargs, *how)
+                    return self._exact(op, kernel, keyset, args, kwargs)
+                return self._general(op, kernel, keyset, args, kwargs)
             finally:
                 thread.in_op = before
 
@@ -166,15 +115,7 @@ class ReplayCache:
         is_blind = self._capturing() or torch_runtime.modes_are_off()
         return not is_blind and _one_at_a_time.acquire(blocking=False)
 
-    def _exact(
-        self,
-        op: Op,
-        kernel: Step,
-        keyset: Any,
-        args: Args,
-        kwargs: Kwargs,
-        keep: Callable[[Trace | None], None],
-    ) -> Any:
+    def _exact(self, op: Op, kernel: Step, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         """Makes a call whose signature has come before, and keeps its trace."""
         if not self._start_tracing():
             return kernel(keyset, args, kwargs)
@@ -183,28 +124,18 @@ class ReplayCache:
             result, trace = tracer.trace(partial(kernel, keyset, args, kwargs))
         finally:
             _one_at_a_time.release()
-        keep(trace)
+        self.compiled.keep(trace)
         return result
 
-    def _general(
-        self,
-        op: Op,
-        kernel: Step,
-        keyset: Any,
-        args: Args,
-        kwargs: Kwargs,
-        family: Family,
-        numbers: Sequence[Number],
-        entry: Step,
-        keep: Callable[[Trace], None],
-    ) -> Any:
-        """Makes a call whose signature is new. A dry run may follow, which starts at `entry`."""
+    def _general(self, op: Op, kernel: Step, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Makes a call whose signature is new. A dry run may follow, from where the call entered."""
+        family, numbers, entry = self.compiled.family(op, self.families)
         with self._dry_run(op, family, numbers, args, kwargs) as dry_run:
             if dry_run is None:
                 return kernel(keyset, args, kwargs)
             tracer = tracing.Tracer(op, args, kwargs, self._here(), may_tune=False)
             result, trace = tracer.trace(partial(kernel, keyset, args, kwargs))
-            keep(dry_run.generalised(trace, entry, keyset))
+            self.compiled.keep_for_family(dry_run.generalised(trace, entry, keyset))
         return result
 
     @contextmanager

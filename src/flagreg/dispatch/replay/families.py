@@ -4,12 +4,11 @@ A *family* is all the signatures that differ only in their `signature.numbers`.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import ne, or_
 
 from flagreg.cache import Cache
 from flagreg.compat.symbolic.program import Number
-from flagreg.dispatch.replay.trace import Trace
 
 MOST_TRACES = 32
 """For one family. `route/route.cpp` has the same limit."""
@@ -31,19 +30,6 @@ class Family:
     hits_before: int | None = None
     """Its hits when the last dry run gave a trace."""
     hits: int = 0
-    traces: list[Trace] = field(default_factory=list)
-    """The newest first. The compiled route keeps its own."""
-
-    def find(self, numbers: Sequence[Number]) -> tuple[Trace, Sequence[Number]] | None:
-        """The trace whose guards a call passes, and its registers."""
-        for trace in self.traces:
-            if (registers := trace.program.run(numbers)) is not None:
-                self.hits += 1
-                return trace, registers
-        return None
-
-    def keep(self, trace: Trace) -> None:
-        self.traces = [trace, *self.traces[: MOST_TRACES - 1]]
 
     def is_due(self, numbers: Sequence[Number]) -> bool:
         """Counts a signature that is new, and says whether it is worth a dry run."""

@@ -1,7 +1,7 @@
 """A trace: the allocations, launches and further calls of one call, to replay on other tensors.
 
 Tensors are known by their number: the call's operands in order, and then each that a step makes.
-`compat/route/trace.h` replays the same steps in C++.
+`compat/route/trace.h` replays the steps, and calls `TracedLaunch.run` where it cannot launch itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flagreg.compat import torch_runtime
 from flagreg.compat.cuda_launch import PackedLaunch
 from flagreg.compat.ops import Op
 from flagreg.compat.symbolic.program import Number, Program, Register
@@ -20,7 +19,6 @@ from flagreg.compat.triton_launch import Grid, Pointer, Relaunch
 Layout = tuple[Sequence[int], Sequence[int], int]
 """Sizes, strides and a storage offset."""
 Registers = Sequence[Number]
-FAILED = object()
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -33,10 +31,6 @@ class Use(NamedTuple):
 
     number: int
     view: Layout | None = None
-
-    def of(self, tensors: list[Tensor], registers: Registers) -> Tensor:
-        tensor = tensors[self.number]
-        return tensor.as_strided(*filled(self.view, tensors, registers)) if self.view else tensor
 
 
 class Address(NamedTuple):
@@ -65,7 +59,7 @@ def filled(value: Any, tensors: list[Tensor], registers: Registers) -> Any:
     kind = type(value)
     if kind is Register:
         return registers[value.at]
-    if kind is Address or kind is Use or kind is Descriptor:
+    if kind is Address or kind is Descriptor:
         return value.of(tensors, registers)
     if kind is list or kind is tuple:
         return kind([filled(item, tensors, registers) for item in value])
@@ -76,15 +70,10 @@ def filled(value: Any, tensors: list[Tensor], registers: Registers) -> Any:
 class Allocation:
     layout: Layout
     dtype: torch.dtype
-    allocate: Callable[[Any, Any], Tensor] = field(compare=False)
 
     @classmethod
     def like(cls, tensor: Tensor) -> "Allocation":
-        return cls(layout_of(tensor), tensor.dtype, torch_runtime.allocator(tensor))
-
-    def run(self, tensors: list[Tensor], registers: Registers) -> None:
-        sizes, strides, _ = filled(self.layout, tensors, registers) if registers else self.layout
-        tensors.append(self.allocate(sizes, strides))
+        return cls(layout_of(tensor), tensor.dtype)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -96,18 +85,12 @@ class Held:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Held) and other.tensor is self.tensor
 
-    def run(self, tensors: list[Tensor], registers: Registers) -> None:
-        tensors.append(self.tensor)
-
 
 @dataclass(frozen=True, slots=True)
 class Release:
     """Frees scratch that no later step uses."""
 
     released: int
-
-    def run(self, tensors: list[Any], registers: Registers) -> None:
-        tensors[self.released] = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,24 +102,6 @@ class TracedCall:
     """One for each of the schema's."""
     results: tuple[Allocation | None, ...]
     """With lists flattened. None stands for what is no new tensor."""
-
-    def run(self, tensors: list[Tensor], registers: Registers) -> None:
-        names = (argument.name for argument in self.op.arguments)
-        values = filled(self.arguments, tensors, registers)
-        args, kwargs = self.op.unbind(dict(zip(names, values, strict=True)))
-        with torch_runtime.below_modes():
-            returned = self.op.dispatch(*args, **kwargs)
-            for traced, found in zip(self.results, flattened(returned), strict=True):
-                if traced:
-                    layout = filled(traced.layout, tensors, registers)
-                    tensors.append(self._as_traced(traced, layout, found))
-
-    def _as_traced(self, traced: Allocation, layout: Layout, found: Tensor) -> Tensor:
-        """A kernel may choose its result's strides by a flag, and the next steps rely on them."""
-        if found.shape != layout[0]:
-            raise RuntimeError(f"{self.op.key} gave another shape than when fast-launch traced it")
-        is_same = (layout_of(found), found.dtype) == (layout, traced.dtype)
-        return found if is_same else traced.allocate(*layout[:2]).copy_(found)
 
 
 def flattened(returned: Any) -> list[Any]:
@@ -183,14 +148,3 @@ class Trace:
         if type(self.returned) is tuple:
             return self.returned
         return () if self.returned is None else (self.returned,)
-
-    def replay(self, tensors: list[Tensor], registers: Registers = ()) -> Any:
-        """Returns `FAILED` if a harmless step raises, so that the call can be made afresh."""
-        for done, step in enumerate(self.steps):
-            try:
-                step.run(tensors, registers)
-            except Exception:
-                if done >= self.harmless:
-                    raise
-                return FAILED
-        return filled(self.returned, tensors, registers)

@@ -53,8 +53,8 @@ def describe(worker: pool.WorkerInfo, settings: Settings) -> tuple[dict[str, str
     from flagreg.device import warm_cache
 
     installation = _installed(worker, settings)
-    replay = installation.replay_cache
-    return warm_cache.stack(installation.accelerator), bool(replay and replay.compiles)
+    patch = installation.fast_launch
+    return warm_cache.stack(installation.accelerator), bool(patch and patch.is_compiled)
 
 
 def run_call(

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.dispatch.replay.compiled import CompiledRoute
-from flagreg.dispatch.replay.trace_table import TraceTable
 from flagreg.testing.calls import Call
 from flagreg.testing.comparison import equivalence
 from flagreg.testing.comparison.mismatch import Mismatch
@@ -49,11 +48,11 @@ def _difference(call: Call, ours: Outcome, stock: Outcome) -> str | None:
     return None
 
 
-def _replayed(table: TraceTable | CompiledRoute, attempt: Callable[[], Outcome]) -> list[Outcome]:
-    """The outcome of a replay from one table, if the call can have one."""
+def _replayed(route: CompiledRoute, attempt: Callable[[], Outcome]) -> list[Outcome]:
+    """The outcome of a replay, if the call can have one."""
     for _ in range(_CALLS_TO_REPLAY):
-        before, outcome = table.replays, attempt()
-        if table.replays > before:
+        before, outcome = route.replays, attempt()
+        if route.replays > before:
             return [outcome]
     return []
 
@@ -70,9 +69,8 @@ def check(
         return (_difference(call, attempt(), stock) for _ in range(_REPEATS))
 
     differing, lasting = [], []
-    if cache.compiled:
-        cache.compiled.clear()  # or it would serve the ops that this trial leaves to the reference
-    for outcome in (outcomes := _replayed(cache.compiled or cache.ops, attempt)):
+    cache.compiled.clear()  # or it would serve the ops that this trial leaves to the reference
+    for outcome in (outcomes := _replayed(cache.compiled, attempt)):
         if name := _difference(call, outcome, stock):
             differing.append(outcome)
             lasting += [name] if all(repeats()) else []
