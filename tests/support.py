@@ -131,11 +131,12 @@ def _parents():
 
 def _orphaned(path):
     text = re.sub(r'(?ms)^\[\[patch]]\nname = "fast-launch"$.*?^$', "", path.read_text())
+    text = re.sub(r'(?ms)^\[\[exclude]]\nid = "(faster|slow)-.*?^(?=\[|\Z)', "", text)
     return re.sub(r'(?m)^(extends = "(?!shared/kernels)|instead = ).*', "", text)
 
 
 def write_overlay(folder, body="", extends="gcu300", name="overlay.toml"):
-    """A bundled parent has no replay and no inherited exclusions, so an audit moves no test."""
+    """A bundled parent has no replay, and no inherited or tuned entry, so no audit moves a test."""
     if (bundled := ROOT / "configs" / f"{extends}.toml").is_file():
         extends = str(_parents() / bundled.name)
         kernels = _parents() / "kernels.toml"

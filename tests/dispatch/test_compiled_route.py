@@ -78,13 +78,14 @@ def test_a_condition_on_a_floats_value_is_still_tested(target):
 
 @on(*BOTH)
 def test_only_the_numbers_that_do_not_fit_leave_the_kernel(target):
-    more = exclude("eq", when="inexact-scalar = true") + exclude("mul", when="wide-scalar = true")
+    more = exclude("sub", when="inexact-scalar = true")
+    more += exclude("mul", when="wide-scalar = true")
     activation, _ = fast(target, more=more)
     (x,) = target.put(values := torch.tensor([0.0, 0.1, 0.5]).half())
     with activation, target.launches() as launched:
         for fits, other in [(0.5, 0.1), (0.25, 0.3)] * 3:
             for number in (other, fits):
-                assert torch.equal((x == number).cpu(), values == number)
+                assert torch.allclose((x - number).cpu(), values - number, atol=1e-3)
         for number in (1e5, 0.1, 65536, 3) * 3:
             assert torch.equal((x * number).cpu(), values * number)
     assert len(launched) == 12

@@ -149,7 +149,8 @@ def test_a_long_wait_is_shown_on_a_terminal_and_then_erased(monkeypatch, capsys)
         for waited in (0, 9):
             with progress.shown(f"after {waited}", waited):
                 pass
-        assert shown.read(100) == b"\r\x1b[Kflagreg: after 9, 9 s\r\x1b[K"
+        print(file=stream, flush=True)
+        assert shown.readline() == b"\r\x1b[Kflagreg: after 9, 9 s\r\x1b[K\r\n"
 
 
 PROGRAM = """

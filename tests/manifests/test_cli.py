@@ -124,7 +124,9 @@ def test_the_bundled_manifests_point_to_the_current_schema():
     jsonschema.Draft202012Validator.check_schema(schema)
     for path in bundled().values():
         assert path.read_text().startswith("#:schema ./manifest.schema.json\n")
-        jsonschema.validate(tomli.loads(path.read_text()), schema)
+        # An editor reads a TOML date as a string.
+        data = json.loads(json.dumps(tomli.loads(path.read_text()), default=str))
+        jsonschema.validate(data, schema)
     jsonschema.validate({"schema": 1, "extends": "sm90", "provider": {"on-error": "raise"}}, schema)
     with pytest.raises(jsonschema.ValidationError, match="reason"):
         jsonschema.validate({"schema": 1, "exclude": [{"ops": ["gelu"]}]}, schema)

@@ -171,8 +171,8 @@ def test_each_bundled_manifest_extends_the_generic_defects(name):
     assert "generic.toml" in [source.path.name for source in check(name).manifest.sources]
 
 
-def test_sm90_keeps_most_rows_on_flaggems():
-    assert plan("sm90").counts()["registered"] >= 280
+def test_a_manifest_that_is_not_tuned_keeps_most_rows_on_flaggems():
+    assert plan("gfx950").counts()["registered"] >= 280
 
 
 def test_gcu300_claims_nothing_that_we_have_not_seen():

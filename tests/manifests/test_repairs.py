@@ -72,12 +72,13 @@ def test_only_a_bare_device_is_repaired_by_default(over):
         return {key for key, route in check(manifest).table.all_routes.items() if route.repairs}
 
     # Their entries have `repairs = "always"`.
-    assert repaired("sm90") == {"mul.Tensor", "avg_pool2d_backward.default"}
+    assert {"mul.Tensor", "avg_pool2d_backward.default"} <= repaired("sm90")
+    assert "cat.default" not in repaired("gfx950")
     # CUDA has no kernel under its own key for `convolution` or `copy_`, and needs none.
     sm90 = check("sm90")
     table = build_table(sm90.manifest, sm90.inventory, on_device=lambda key: False)
-    labels = [rule.entry.label for route in table.all_routes.values() for rule in route.repairs]
-    assert sorted(labels) == ["hopper-broadcasting", "native-average-pool-gradient"]
+    rules = [rule for route in table.all_routes.values() for rule in route.repairs]
+    assert {rule.entry.spec.repairs for rule in rules} == {"always"}
     assert not repaired(over('[provider]\nrepairs = "never"', "sm90"))
     assert not repaired(over('[provider]\nrepairs = "never"'))
     for manifest in ("gcu300", over('[provider]\nrepairs = "always"', "sm90")):

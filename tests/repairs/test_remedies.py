@@ -239,7 +239,7 @@ def test_the_bare_host_has_no_convolution(repair):
 def test_a_power_of_bools_is_declined_since_the_meta_kernel_has_its_dtype_wrong():
     power, flags = ops.op("pow.Tensor_Scalar"), torch.tensor([True, False])
     assert predict(power, {"self": flags, "exponent": 2})[0].dtype == flags.pow(2).dtype
-    with pytest.raises(Declined, match="int64"):
+    with pytest.raises(Declined, match="refuse"):
         predict(power, {"self": flags, "exponent": True})
 
 

@@ -93,12 +93,12 @@ def test_a_new_overlay_extends_its_base_and_keeps_text_as_text(tmp_path):
         tmp_path / "new.toml",
         [entry("neg.default", "neg_.default"), entry("abs.default")],
     )
-    assert writing.write(path, check("sm90"), entries) == (2, [])
+    assert writing.write(path, check("gfx950"), entries) == (2, [])
     checked = check(path)
     first, second = (e.spec for e in checked.manifest.exclusions[-2:])
     assert (first.ops, second.ops, second.id) == (("neg",), ("abs.default",), "strided-2")
     assert (first.reason, checked.problems) == (entries[0].reason, ())
-    assert 'extends = "sm90"' in path.read_text()
+    assert 'extends = "gfx950"' in path.read_text()
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_new_overlay_extends_its_base_and_keeps_text_as_text(tmp_path):
     ids=["tables", "inline"],
 )
 def test_an_existing_manifest_keeps_its_comments_and_its_form(overlay, body):
-    path = overlay(body, "sm90")
+    path = overlay(body, "gfx950")
     before = path.read_text().splitlines()
     path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     path.chmod(0o640)
@@ -127,7 +127,7 @@ def test_an_existing_manifest_keeps_its_comments_and_its_form(overlay, body):
 
 
 def test_what_is_covered_already_is_left_out(overlay):
-    path = overlay(exclude("neg"), "sm90")
+    path = overlay(exclude("neg"), "gfx950")
     assert writing.write(
         path, check(path), [entry("neg.default", "abs.default"), entry("neg_.default")]
     ) == (1, [])
@@ -135,7 +135,7 @@ def test_what_is_covered_already_is_left_out(overlay):
 
 
 def test_a_failed_write_changes_nothing(overlay):
-    path = overlay(exclude("sin"), "sm90")
+    path = overlay(exclude("sin"), "gfx950")
     before = path.read_bytes()
     with pytest.raises(ValueError, match="placeholder"):
         writing.write(path, check(path), [entry("neg.default", reason="TODO")])

@@ -137,7 +137,12 @@ def _dtypes(value: Any) -> Iterator[torch.dtype]:
 
 
 def _all_in(dtype: torch.dtype) -> Retype:
-    return lambda a, _: torch.bool if a.is_mask else torch.int64 if a.is_index else dtype
+    def retype(argument: Argument, own: torch.dtype) -> torch.dtype:
+        if argument.is_index:  # a mask among a list of indices selects other elements
+            return own if argument.is_list and own.itemsize == 1 else torch.int64
+        return torch.bool if argument.is_mask else dtype
+
+    return retype
 
 
 def _error(op: Op, arguments: Described, retype: Retype) -> _Error | None:
