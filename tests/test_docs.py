@@ -96,7 +96,7 @@ def test_the_diff_example_is_real_output(tmp_path):
 def test_the_import_example_is_real_output(tmp_path):
     page = "docs/lists.md"
     (tmp_path / "acme.yaml").write_text(blocks(page, "yaml")[0])
-    result = flagreg("import", "acme.yaml", "--extends", "sm90", cwd=tmp_path)
+    result = flagreg("import", "acme.yaml", "--extends", "gfx950", cwd=tmp_path)
     assert result.stdout == blocks(page, "toml")[0]
     assert result.stderr == blocks(page, "text")[0]
 
