@@ -99,12 +99,22 @@ def _start_simulator():
     flagreg.activate("gfx950", simulate=True, strict=True).close()
 
 
-def _in_worker(file, name, manifest, simulated, kwargs):
+def _target(manifest, simulated, folder):
     if simulated:
         _start_simulator()
+    return Target(manifest, simulated, folder)
+
+
+def run_in_worker(worker, test, make_target, kwargs):
+    """Runs a test in the process of that name. `make_target` gets a temporary folder."""
+    call = test.__code__.co_filename, test.__name__, make_target, kwargs
+    _pool(worker).schedule(_in_worker, call, timeout=SECONDS).result()
+
+
+def _in_worker(file, name, make_target, kwargs):
     with tempfile.TemporaryDirectory() as folder:
         try:
-            inspect.unwrap(_namespace(file)[name])(Target(manifest, simulated, folder), **kwargs)
+            inspect.unwrap(_namespace(file)[name])(make_target(folder), **kwargs)
         except pytest.fail.Exception as failure:  # it is no Exception, and would end the worker
             raise AssertionError(str(failure)) from failure
         except AssertionError as failure:  # pytest does not explain an assert in here
@@ -124,8 +134,7 @@ def on(*targets):
         def wrapper(target, **kwargs):
             simulated = target == SIMULATED
             manifest = "gfx950" if simulated else gpu()[0]
-            call = (test.__code__.co_filename, test.__name__, manifest, simulated, kwargs)
-            _pool(target).schedule(_in_worker, call, timeout=SECONDS).result()
+            run_in_worker(target, test, functools.partial(_target, manifest, simulated), kwargs)
 
         return wrapper
 

@@ -1,20 +1,28 @@
 """`flagreg init`."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagreg import providers
 from flagreg.cli.inventory import take_all
 from flagreg.cli.options import emit, fail
 from flagreg.errors import ActivationError
-from flagreg.manifest.models import Provider
-from flagreg.text import choose_from, one_line, say
+from flagreg.manifest.models import VENDORS
+from flagreg.manifest.runtime import TORCH_DEVICES
+from flagreg.rules import installed
+from flagreg.text import closest, one_line, say
 
 if TYPE_CHECKING:
     from flagreg.providers.flag_gems.vendors import Vendor
 
+_PROVIDER = """\
+[provider]
+vendor = "{vendor}"
+existing-kernels = "override"
+on-error = "fall-back"
+"""
 _MANIFEST = """\
 # A starting manifest for FlagGems' `{vendor}` backend, which has not been verified.
 schema = 1
@@ -23,10 +31,21 @@ extends = "generic"
 [device]
 {device}
 
-[provider]
-vendor = "{vendor}"
-existing-kernels = "override"
-on-error = "fall-back"
+"""
+_FOR_NEW = """\
+# A starting manifest for `{vendor}`, which has not been verified.
+schema = 1
+{extends}
+[device]
+name = "{device}"
+dispatch-key = "PrivateUse1"
+# If you have a PyTorch plugin, write host = "torch_{device}" in place of this line.
+runtime = {{ library = "lib{vendor}.so", prefix = "{vendor}" }}
+"""
+_FOR_NEW_ENTRIES = """
+[[patch]]
+name = "fast-launch"
+reason = "A small call spends most of its time working out the same launch as the last time."
 """
 # Its kernels cannot be imported without the driver's names and the chip's architecture.
 _FOR_ENFLAME = """\
@@ -53,20 +72,24 @@ reason = "Its tuner's hooks look up the previous kernel in a table that only ena
 
 
 def init(
-    vendor: Annotated[str, typer.Argument(metavar="VENDOR", help="FlagGems' name for it.")],
+    vendor: Annotated[str, typer.Argument(metavar="VENDOR", help="FlagGems' name, or your own.")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="By default, VENDOR.toml."),
     ] = None,
+    new: Annotated[
+        bool, typer.Option("--new", help="Take a name that is close to another vendor's.")
+    ] = False,
 ) -> None:
-    """Write a starting manifest for one of FlagGems' vendors, with an inventory beside it."""
+    """Write a starting manifest for a vendor, with an inventory of its kernels beside it."""
     import tomlkit
 
     from flagreg.providers.flag_gems import vendors
 
-    known = vendors.installed(providers.create(Provider(vendor="any")).root)
-    if (name := vendor.strip().lower()) not in known:
-        fail(f"FlagGems has no vendor `{one_line(vendor, 60)}`; {choose_from(name, [*known])}", 2)
+    root, name = installed.root("flag_gems"), vendor.strip().lower()
+    known = vendors.installed(root) if root else {}
+    if name not in known:
+        _require_new(name, [] if new else sorted({*known, *VENDORS}), has_flag_gems=bool(root))
     path = output or Path(f"{name}.toml")
     if path.suffix != ".toml":
         fail(f"{path} must end in .toml", 2)
@@ -75,8 +98,11 @@ def init(
         if file.exists() and file.stat().st_size:
             fail(f"{file} exists already; delete it, or choose another name with -o", 2)
 
-    head, tail = _template(known[name])
+    head, tail = _template(known[name]) if name in known else _for_new(name, bool(root))
     emit(head + tail, path)
+    if not root:
+        say(f"wrote {path}, for the portable kernels alone, since FlagGems is not installed")
+        return
     try:
         emit(take_all([str(path.absolute())], with_composites=False).dumps(), snapshot)
     except ActivationError as error:
@@ -84,6 +110,32 @@ def init(
         raise typer.Exit(1) from None
     emit(head + tomlkit.dumps({"inventory": snapshot.name}) + tail, path)
     say(f"wrote {path} and {snapshot}. Next: flagreg verify {path} --simulate --propose {path}")
+
+
+def _require_new(name: str, others: list[str], *, has_flag_gems: bool) -> None:
+    """Fails unless a name can be that of a vendor which FlagGems lacks."""
+    shown = one_line(name, 60)
+    if name in others and not has_flag_gems:
+        fail(f"`{name}` is one of FlagGems' vendors; install flagreg[runtime]", 2)
+    if match := closest(name, others):
+        fail(f"FlagGems has no vendor `{shown}`; did you mean `{match}`? If not, add --new", 2)
+    if not re.fullmatch("[a-z][a-z0-9_]*", name) or _device_name(name) in TORCH_DEVICES:
+        fail(f"`{shown}` cannot name a new device; use letters, and no name of PyTorch's own", 2)
+
+
+def _device_name(vendor: str) -> str:
+    """`torch.device` reads no digit in a name."""
+    return re.sub("[0-9]", "", vendor)
+
+
+def _for_new(name: str, has_flag_gems: bool) -> tuple[str, str]:
+    extends = 'extends = "generic"\n' * has_flag_gems
+    head = _FOR_NEW.format(vendor=name, device=_device_name(name), extends=extends)
+    return (
+        (f"{head}\n{_PROVIDER.format(vendor=name)}", _FOR_NEW_ENTRIES)
+        if has_flag_gems
+        else (head, "")
+    )
 
 
 def _template(vendor: "Vendor") -> tuple[str, str]:
@@ -100,4 +152,4 @@ def _template(vendor: "Vendor") -> tuple[str, str]:
         if f"torch_{name}" in vendor.imports:
             device |= {"host": f"torch_{name}"}
     head = _MANIFEST.format(vendor=vendor.name, device=tomlkit.dumps(device).strip())
-    return head, _ENTRIES.get(vendor.name, "")
+    return head + _PROVIDER.format(vendor=vendor.name), _ENTRIES.get(vendor.name, "")

@@ -22,12 +22,12 @@ T = TypeVar("T")
 
 def _take(reference: str) -> str:
     """Takes one vendor's inventory, as JSON. The provider needs some device to be imported."""
-    from flagreg.device.accelerator import Accelerator
-    from flagreg.sim import Simulator
+    from flagreg.sim import Simulator, accelerator_for
 
     manifest = loading.draft(reference).manifest()
     try:
-        accelerator = Accelerator(manifest)
+        # The simulator stands for a device from a runtime, which may have no compiler yet.
+        accelerator = accelerator_for(manifest, simulate=bool(manifest.device.runtime))
         if accelerator.start() and (absent := (accelerator := Simulator(manifest)).start()):
             raise ActivationError(absent)
         from flagreg.dispatch.installation import Installation

@@ -65,6 +65,8 @@ def answer_for(manifests: Iterable[Checked]) -> None:
 
 def _answer(checked: Checked) -> Iterator[str]:
     provider, inventory = checked.manifest.provider, checked.inventory
+    if provider.is_none:
+        return
     version = inventory.versions.get(provider.name, "unknown")
     answer = one_line(f"this answers for {provider.title} {version}")
     if (root := installed.root(provider.name)) is None:

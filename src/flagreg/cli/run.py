@@ -93,5 +93,6 @@ def _summarise(reports: "list[Report]") -> None:
     lines = [f"{whose}: {summary.merge(list(counted.values()))}"]
     for name, part in counted.items() if len(counted) > 1 else ():
         totals = part.totals()
-        lines.append(f"{name}: {totals['kernel']} on {part.provider}, {totals['host']} on the host")
+        ran = f"{totals['kernel']} on {part.provider}, " * bool(part.provider)
+        lines.append(f"{name}: {ran}{totals['host']} on the host")
     say("\n".join(lines))

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -64,12 +65,18 @@ def warm(
 
 
 def build() -> None:
-    """Build the compiled route for the installed torch, ahead of its first use."""
-    from flagreg.tools.warm import tasks
-
+    """Build the compiled route and the device for the installed torch, ahead of their first use."""
     if not modules.find("torch"):
         fail("torch is not installed", 2)
-    try:
-        print(one_line(str(tasks.build_route(None, None))))
-    except OSError as error:
-        fail(f"cannot build the compiled route: {one_line(str(error), 500)}", 1)
+    from flagreg.compat import device, route
+
+    with ThreadPoolExecutor(1) as beside:
+        other = beside.submit(device.extension().ready, retry=True)
+        try:
+            route.load(retry=True)
+        except OSError as error:
+            fail(f"cannot build the compiled route: {one_line(str(error), 500)}", 1)
+    print(one_line(str(route.extension().path)))
+    if why := other.exception():
+        fail(f"cannot build the device for `device.runtime`: {one_line(str(why), 500)}", 1)
+    say(f"the device for `device.runtime` is {other.result()}")

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_void_p
 from functools import cache
 from itertools import count, takewhile
@@ -28,6 +29,9 @@ _WARP = 32
 _SPECIAL = ("launch_cooperative_grid", "global_scratch_size", "profile_scratch_size")
 """A dependent launch is not among them: made as a plain one, it only starts later."""
 
+streams: dict[str, int] = {}
+"""For an NVIDIA GPU under another name, the address of its `Driver::current_stream`."""
+
 
 class PackedLaunch(NamedTuple):
     """The fields of `PackedLaunch` in `route/cuda.h`."""
@@ -49,17 +53,19 @@ class _Unknown(Exception):
 @cache
 def _libcuda() -> Any:
     """The driver, if it can say what a kernel's parameters are, as it can from CUDA 12.4 on."""
-    library = (
-        ctypes.CDLL("libcuda.so.1") if torch.version.cuda and torch.cuda.is_available() else None
-    )
-    return library if hasattr(library, "cuFuncGetParamInfo") else None
+    with suppress(OSError):
+        if hasattr(library := ctypes.CDLL("libcuda.so.1"), "cuFuncGetParamInfo"):
+            return library
+    return None
 
 
 def driver(device: str) -> list[int | None] | None:
     """The addresses of the functions of `Driver` in `route/cuda.h`, for an NVIDIA GPU."""
-    if device != "cuda" or not (cuda := _libcuda()):
+    stream: Any = streams.get(device)
+    if device == "cuda" and torch.version.cuda:
+        stream = ctypes.CDLL(torch_runtime.extension_path()).aoti_torch_get_current_cuda_stream
+    if not (stream and (cuda := _libcuda())):
         return None
-    stream = ctypes.CDLL(torch_runtime.extension_path()).aoti_torch_get_current_cuda_stream
     found = stream, cuda.cuStreamIsCapturing, cuda.cuTensorMapReplaceAddress, cuda.cuLaunchKernel
     return [ctypes.cast(function, c_void_p).value for function in found]
 
@@ -91,7 +97,7 @@ def run(launch: Launch) -> bool:
         return False
     values = []
     for value, pointer in found:
-        if pointer is not None and not getattr(tensor_behind(pointer), "is_cuda", False):
+        if pointer is not None and getattr(tensor_behind(pointer), "is_cpu", True):
             return False
         is_address = pointer is not None and len(value) == _POINTER
         values.append(bytes(c_void_p(pointer.data_ptr())) if is_address else value)

@@ -2,13 +2,16 @@
 
 import fcntl
 import hashlib
+import importlib.util
 import os
 import shlex
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,6 +36,7 @@ class Extension:
         stack = torch.__version__, torch.version.git_version, sysconfig.get_config_var("SOABI")
         name = hashlib.sha256(repr((self._options, texts, stack)).encode()).hexdigest()[:16]
         self.path = (folder or default_folder()) / f"{source.stem}-{name}.so"
+        self._given = source, options
         compiler = hashlib.sha256(repr(self._compiler).encode()).hexdigest()[:8]
         self._refusal = self.path.with_suffix(f".{compiler}.log")
 
@@ -50,6 +54,20 @@ class Extension:
                 if not self.is_built():
                     self._build()
         return self.path
+
+    def load(self, name: str, *, retry: bool = False) -> Any:
+        """Imports it from its folder, or else builds it in the default one. Raises `OSError`."""
+        path = self.path if self.is_built() else Extension(*self._given).ready(retry=retry)
+        if name not in sys.modules:  # its state is the process's
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec is not None
+            assert spec.loader is not None
+            try:
+                spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            except ImportError as error:
+                raise OSError(str(error)) from None
+            sys.modules[name] = module
+        return sys.modules[name]
 
     def is_built(self) -> bool:
         """Whether it is whole. Loading a truncated library would kill the process."""

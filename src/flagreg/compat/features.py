@@ -19,6 +19,7 @@ class Need(NamedTuple):
 
 _TORCH = Need("torch:accelerator.current_device_index", "2.7")
 
+DEVICE = (_TORCH,)
 ROUTING = (_TORCH, Need("triton.compiler:CompiledKernel.launch_metadata", "3.1"))
 SIMULATOR = (_TORCH, Need("triton.knobs:HookChain", "3.5"))
 _SHIPPED_KERNELS = {"gluon_attention": (Need("triton.experimental.gluon:amd", "3.6"),)}

@@ -24,6 +24,9 @@ Step = Callable[[Any, Args, Kwargs], Any]
 # The types that torch prints in another way than a schema does.
 _TYPE_NAMES = {"NumberType": "Scalar", "SymIntType": "SymInt"}
 
+stand_ins: set[tuple[str, str]] = set()
+"""The ops and dispatch keys whose kernel only stands in for one, and counts its own calls."""
+
 
 @dataclass(frozen=True)
 class Op:
@@ -110,7 +113,8 @@ class Op:
 
     def has_kernel(self, dispatch_key: str) -> bool:
         """Whether a kernel is registered under this very key, rather than inherited."""
-        return torch._C._dispatch_has_kernel_for_dispatch_key(self.overload.name(), dispatch_key)
+        found = torch._C._dispatch_has_kernel_for_dispatch_key(self.overload.name(), dispatch_key)
+        return found and (self.key, dispatch_key) not in stand_ins
 
     def owner(self, dispatch_key: str) -> str:
         """Where the kernel that serves a key was registered, and what kind it is."""
@@ -211,7 +215,8 @@ def _keys() -> list[str]:
 def registered_at(dispatch_key: str) -> list[Op]:
     """The aten overloads that have a kernel under this very key."""
     found = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
-    return list(_existing(names.to_key(name) for name in found if name.startswith("aten::")))
+    keys = (names.to_key(name) for name in found if name.startswith("aten::"))
+    return list(_existing(key for key in keys if (key, dispatch_key) not in stand_ins))
 
 
 def _existing(keys: Iterable[str]) -> Iterator[Op]:

@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +31,13 @@ class Accelerator:
         self.device, self.provider = manifest.device, providers.create(manifest.provider)
         self.warmed: Index | None = None
         """What `flagreg warm` left for it, once it is installed."""
+        self.no_compiler: str | None = None
+        """Why a device that has started cannot run Triton's kernels."""
+
+    @property
+    def is_renamed(self) -> bool:
+        """Whether the provider has another name for the device."""
+        return not self.provider.knows_vendor
 
     @property
     def host(self) -> Any:
@@ -82,6 +89,12 @@ class Accelerator:
         device = self.device
         if device.dispatch_key == "CPU":  # diverted calls and references run there
             return "flagreg does not route the CPU's own ops"
+        is_there = hasattr(sys.modules.get("torch"), device.name)
+        host = [device.host] if device.host and not is_there else []
+        return self._missing_compiler("torch") or self._missing([*self.provider.packages, *host])
+
+    def _missing_compiler(self, *first: str) -> str | None:
+        device = self.device
         if device.plugins and not any(map(modules.find, device.plugins)):
             return f"the Triton plugin is not installed ({' or '.join(device.plugins)})"
         if toolchain := device.toolchain:
@@ -89,10 +102,10 @@ class Accelerator:
             for path in (Path(root, name) for name in toolchain.files):
                 if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)
                     return f"the toolchain has no {path}"
-        needed = ["torch", "triton", self.provider.package]
-        if device.host and not hasattr(sys.modules.get("torch"), device.name):
-            needed.append(device.host)
-        return next((f"{name} is not installed" for name in needed if not modules.find(name)), None)
+        return self._missing([*first, "triton"])
+
+    def _missing(self, names: Iterable[str]) -> str | None:
+        return next((f"{name} is not installed" for name in names if not modules.find(name)), None)
 
     def _connect(self) -> str | None:
         import torch
@@ -104,10 +117,15 @@ class Accelerator:
                 raise ActivationError(f"importing {device.host} did not add torch.{device.name}")
         if not (hasattr(torch, device.name) and self.host.is_available()):
             return f"torch has no {device.name} device"
-        if device.arch and (arch := self.architecture()) != device.arch:
-            return f"the GPU is {arch}, not {device.arch}"
+        if other := self._other_architecture():
+            return other
         features.require("routing", features.ROUTING)
         return None
+
+    def _other_architecture(self) -> str | None:
+        wanted = self.device.arch
+        is_other = wanted and (found := self.architecture()) != wanted
+        return f"the GPU is {found}, not {wanted}" if is_other else None
 
     def architecture(self, index: int | None = None) -> str | None:
         """What [device] would call a GPU, such as `sm90` or `gfx950`."""
@@ -127,6 +145,11 @@ class Accelerator:
 
     def before_import(self, changes: Changes) -> None:
         """Runs before the provider is imported, ahead of the manifest's patches."""
+        if self.is_renamed:
+            self.provider.rename_device(changes, self.device.name, self.device.dispatch_key)
+
+    def count_stand_ins(self, calls: Any, changes: Changes) -> None:
+        """Has the kernels that flagreg gave the device count their calls, if there are any."""
 
     def after_import(self) -> None:
         """Runs once the provider is imported."""

@@ -1,6 +1,5 @@
 """Reads the folder that `flagreg warm` has filled. Nothing writes to it, so ranks can share it."""
 
-import os
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -9,16 +8,11 @@ from pathlib import Path
 from flagreg import files
 from flagreg.compat import triton_cache
 from flagreg.compat.changes import Changes
+from flagreg.device import warm_folder
 from flagreg.device.accelerator import Accelerator
 from flagreg.errors import FlagregWarning
 from flagreg.review.results.warm import FILE, KERNELS, Index
 from flagreg.text import inert, one_line
-
-VARIABLE = "FLAGREG_CACHE"
-
-
-def folder() -> Path | None:
-    return Path(name).absolute() if (name := os.environ.get(VARIABLE)) else None
 
 
 def stack(accelerator: Accelerator) -> dict[str, str]:
@@ -30,7 +24,7 @@ def stack(accelerator: Accelerator) -> dict[str, str]:
 def start(accelerator: Accelerator, changes: Changes) -> Index | None:
     """Has Triton load kernels from the folder, if there is one, and show any long compilation."""
     triton_cache.show_progress(changes)
-    if (root := folder()) is None:
+    if (root := warm_folder.path()) is None:
         return None
     try:
         index = files.read_json(root / FILE, Index, "from `flagreg warm`")
@@ -61,5 +55,5 @@ def start(accelerator: Accelerator, changes: Changes) -> Index | None:
 
 
 def _warn(root: Path, problem: str) -> None:
-    message = f"${VARIABLE} ({root}) {problem}. `flagreg warm` makes a new one"
+    message = f"${warm_folder.VARIABLE} ({root}) {problem}. `flagreg warm` makes a new one"
     warnings.warn(inert(one_line(message)), FlagregWarning, stacklevel=2)

@@ -66,6 +66,7 @@ class _Frame:
     why: str | None = None
     is_kernel: bool = False
     """Whether the calls inside it are its own work, and no calls of the program."""
+    is_on_host: bool = False
 
 
 class _Thread(threading.local):
@@ -79,6 +80,8 @@ class Calls:
     def __init__(self, *, enabled: bool) -> None:
         self._enabled, self._thread, self._lock = enabled, _Thread(), threading.Lock()
         self._totals: Totals = Counter()
+        self.why: tuple[str, ...] = ()
+        """The reason for calls that no rule explains."""
 
     def read(self) -> Totals:
         return Counter(dict.copy(self._totals))  # with no lock, which a fork may have inherited
@@ -117,7 +120,7 @@ class Calls:
     def _counting(self, op: Op, where: Where, via: str, call: Any) -> Iterator[None]:
         frames, own, start = (
             self._thread.frames,
-            _Frame(op.key, is_kernel=True),
+            _Frame(op.key, is_kernel=True, is_on_host=where == "host"),
             time.perf_counter_ns(),
         )
         with self._inside(own):
@@ -128,7 +131,7 @@ class Calls:
             forms = takewhile(
                 lambda key: family(key) == family(op.key), (f.key for f in frames[::-1])
             )
-            why = tuple(dict.fromkeys(frame.why for frame in frames if frame.why))
+            why = tuple(dict.fromkeys(frame.why for frame in frames if frame.why)) or self.why
             site = Site([op.key, *forms][-1], where, via, why, _source())
             size = sum(t.numel() * t.element_size() for t in _tensors(call))
             with self._lock:
@@ -143,6 +146,17 @@ class Calls:
         """Takes back the running call, so that what serves it in its place is counted."""
         if self._thread.frames:
             self._thread.frames[-1].is_kernel = False
+
+    def standing_in(self, op: Op, call: Any, *, on_host: bool) -> AbstractContextManager[None]:
+        """Counts a call that the device's own backend serves, unless a router is counting it."""
+        frames = self._thread.frames
+        running = frames[-1] if frames and frames[-1].key == op.key else None
+        if not (self._enabled and computes(op)) or (running and running.is_on_host):
+            return nullcontext()
+        if running:  # it was taken for the device's own
+            self.kernel_failed()
+        where: Where = "host" if on_host else "device"
+        return self._counting(op, where, "cpu" if on_host else "native", call)
 
     def explained(self, op: Op, rule: Rule, step: Step) -> Step:
         def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -17,18 +17,21 @@ if TYPE_CHECKING:
 
     from flagreg.dispatch.accounting import Totals
     from flagreg.dispatch.installation import Installation
+    from flagreg.dispatch.uncompiled import Uncompiled
     from flagreg.review.usage.summary import Summary
+
+    Installed = Installation | Uncompiled
 
 _lock = threading.RLock()
 _open: list["Activation"] = []
 """Only the last is in effect. When it closes, the one before it resumes."""
-_installed: "Installation | None" = None
+_installed: "Installed | None" = None
 
 
 class Activation:
     """The result of `flagreg.activate`. It lasts until `close`, or the end of its `with` block."""
 
-    def __init__(self, name: str, installation: "Installation | None", reason: str | None) -> None:
+    def __init__(self, name: str, installation: "Installed | None", reason: str | None) -> None:
         self._name, self._installation, self._reason = name, installation, reason
         self._start = self._read()
         self._end: Totals | None = None
@@ -109,9 +112,8 @@ class Activation:
             _open.remove(self)
             self._reason, self._end = "closed", self._read()
             _switch(_open[-1]._installation if _open else None)
-        from flagreg.dispatch.checks import faults
-
-        faults.raise_last()
+        if self._installation:
+            self._installation.raise_bad_value()
 
     def _read(self) -> "Totals":
         return self._installation.usage.calls.read() if self._installation else Counter()
@@ -133,7 +135,7 @@ class Activation:
         return f"<Activation of {self._name}, {state}>"
 
 
-def _switch(wanted: "Installation | None") -> None:
+def _switch(wanted: "Installed | None") -> None:
     global _installed
     if wanted is _installed:
         return
@@ -145,15 +147,28 @@ def _switch(wanted: "Installation | None") -> None:
         _installed = wanted
 
 
+def _installation(
+    manifest: Manifest, accelerator: Accelerator, if_present: Callable[[], None], *, record: bool
+) -> "Installed":
+    if accelerator.no_compiler:
+        from flagreg.dispatch.uncompiled import Uncompiled
+
+        return Uncompiled(manifest, accelerator, record=record)
+    if_present()
+    from flagreg.dispatch.installation import Installation
+
+    return Installation(manifest, accelerator, record=record)
+
+
 def _start(
     manifest: Manifest, accelerator: Accelerator, if_present: Callable[[], None], *, record: bool
 ) -> Activation:
     if absent := accelerator.start():
         return Activation(manifest.name, None, absent)
-    if_present()
-    from flagreg.dispatch.installation import Installation
-
-    installation, before = Installation(manifest, accelerator, record=record), _installed
+    installation, before = (
+        _installation(manifest, accelerator, if_present, record=record),
+        _installed,
+    )
     if before is not None and before.same_as(installation):
         installation = before
     try:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.compat.torch_runtime import tree_map
-from flagreg.dispatch import refusals
+from flagreg.dispatch import overlap
 from flagreg.dispatch.operands import finder
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -18,7 +18,7 @@ def run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Copies the operands over, and the results back. Operands that the op writes are written."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
     devices: list[torch.device] = []
-    is_overlapping = op.mutates and refusals.overlapping(op)(args, kwargs)
+    is_overlapping = op.mutates and overlap.overlapping(op)(args, kwargs)
     copy_of = _copier_of_storages() if is_overlapping else Tensor.cpu
 
     # The CPU's `tril` and `triu` write past the end of an `out=` whose batches are permuted.

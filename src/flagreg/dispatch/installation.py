@@ -23,7 +23,7 @@ from flagreg.dispatch import (
 )
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.actions.fast_launch import FastLaunch
-from flagreg.dispatch.checks import Checks, reporting
+from flagreg.dispatch.checks import Checks, faults, reporting
 from flagreg.dispatch.observer import Observer
 from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.dispatch.router import Registration, Router
@@ -67,7 +67,7 @@ class Installation:
         """The ops that the program had refused when the kernels were registered, while they are."""
         self._routing = threading.RLock()
 
-    def same_as(self, other: "Installation") -> bool:
+    def same_as(self, other: object) -> bool:
         """Whether the two would have the same effect, and describe it in the same words."""
 
         def identity(of: Installation) -> tuple[object, ...]:
@@ -85,10 +85,13 @@ class Installation:
                 (of.accelerator.describe(), of.usage.record),
             )
 
-        return identity(self) == identity(other)
+        return isinstance(other, Installation) and identity(self) == identity(other)
 
     def install(self) -> None:
+        if why := self.accelerator.no_compiler:
+            raise ActivationError(f"no kernel can run, since {why}")
         try:
+            self.accelerator.count_stand_ins(self.usage.calls, self._undoable())
             self.load_provider()
             self.warning = self.accelerator.check_stack()
             torch_runtime.let_checkpoints_save_generators(self.accelerator.host, self._undoable())
@@ -127,6 +130,10 @@ class Installation:
 
     def remove(self) -> None:
         self._undo.close()
+
+    def raise_bad_value(self) -> None:
+        """Raises one that a kernel was given, if nothing has waited for it since."""
+        faults.raise_last()
 
     @property
     def fast_launch(self) -> FastLaunch | None:

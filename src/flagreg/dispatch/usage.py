@@ -64,7 +64,7 @@ class Usage(Observer):
         found = counts(totals, Place) + _beyond_the_provider(rules, totals)
         return Summary(
             title=f"{rules.manifest.name} on {self._accelerator.describe()}",
-            provider=rules.manifest.provider.title,
+            provider="" if rules.manifest.provider.is_none else rules.manifest.provider.title,
             is_recorded=self.record,
             rows=[(place.key, place.outcome, why(place), calls) for place, calls in found.items()],
         )
@@ -90,5 +90,5 @@ def _why_on_host(rules: RuleTable, key: str, why: tuple[str, ...]) -> str:
     if route and route.status == "excluded" and route.exclusions[0].entry.label in why[-1:]:
         rule = route.exclusions[0]
         return f"{rule.why}: {one_line(rule.entry.spec.reason, 70)}"
-    lacking = f"{rules.manifest.provider.title} has no kernel"
+    lacking = rules.manifest.provider.lacking
     return ", ".join(why) or (key in rules.routes and rules.routes[key].skipped) or lacking

@@ -13,7 +13,15 @@ from flagreg.manifest import lock as locks
 from flagreg.manifest.entries import Drop, Exclusion, Justified, Supply
 from flagreg.manifest.kernels import Kernel, Workspace
 from flagreg.manifest.lock import Lock
-from flagreg.manifest.models import SCHEMA_VERSION, Declaration, Device, Entry, Manifest, Provider
+from flagreg.manifest.models import (
+    NO_PROVIDER,
+    SCHEMA_VERSION,
+    Declaration,
+    Device,
+    Entry,
+    Manifest,
+    Provider,
+)
 from flagreg.manifest.patches import PatchEntry
 from flagreg.manifest.repairs import AtenKernel
 from flagreg.manifest.source import Source, read
@@ -21,6 +29,8 @@ from flagreg.manifest.validation import salvage, validate, validate_section
 from flagreg.text import choose_from, closest
 
 MAX_CHAIN = 32
+_PORTABLE = "portable.toml", "repairs.toml"
+"""The files that a manifest with no provider extends, without saying so."""
 
 Reference = str | os.PathLike[str]
 """A bundled manifest's name, or a path."""
@@ -88,7 +98,9 @@ class Draft:
     """The first name in the chain that stood for a bundled manifest."""
 
     def kept(self, kind: type[Justified]) -> tuple[Entry[Any], ...]:
-        return tuple(e for e in self.entries if isinstance(e.spec, kind) and e not in self.dropped)
+        found = (e for e in self.entries if isinstance(e.spec, kind) and e not in self.dropped)
+        is_bare = bool(self.provider and self.provider.is_none)
+        return tuple(entry for entry in found if not (is_bare and _is_about_flag_gems(entry)))
 
     def setter(self, section: str, key: str) -> Source:
         """The last file that sets a key of [device] or [provider]."""
@@ -135,10 +147,18 @@ def draft(reference: Reference, locate: Callable[[Path], Path] = Path) -> Draft:
     """
     result = Draft()
     whole = _read_chain(reference, result, locate)
+    is_bare = whole and _lacks_provider(result.sources)
+    for name in _PORTABLE if is_bare else ():
+        path = locate(shipped("configs") / "shared" / name)
+        if not any(path.resolve() == source.path.resolve() for source in result.sources):
+            result.sources.insert(0, read(path))
     for source in result.sources:
         _add_entries(source, result)
     result.device = _merge_section("device", Device, result, whole=whole)
-    result.provider = _merge_section("provider", Provider, result, whole=whole)
+    if is_bare and not any("provider" in source.data for source in result.sources):
+        result.provider = Provider.model_validate({"name": NO_PROVIDER})
+    else:
+        result.provider = _merge_section("provider", Provider, result, whole=whole)
     result.kernels = tables.kernels(result.sources, result.problems, whole=whole)
     named = partial(tables.named, result.sources, result.problems, whole=whole)
     result.workspaces = named("workspace", Workspace)
@@ -147,6 +167,20 @@ def draft(reference: Reference, locate: Callable[[Path], Path] = Path) -> Draft:
         _apply_drops(result)
     _read_locks(result, locate)
     return result
+
+
+def _is_about_flag_gems(entry: Entry[Any]) -> bool:
+    """All bundled exclusions are, but for those beside the portable kernels."""
+    is_exclusion = isinstance(entry.spec, Exclusion) and entry.source.path.name not in _PORTABLE
+    return is_exclusion and is_bundled(entry.source)
+
+
+def _lacks_provider(sources: list[Source]) -> bool:
+    """Whether a chain describes a device, and leaves it to the portable kernels alone."""
+    tables = [source.data["provider"] for source in sources if "provider" in source.data]
+    names = [table["name"] for table in tables if isinstance(table, dict) and "name" in table]
+    has_device = any("device" in source.data for source in sources)
+    return has_device and (not tables or names[-1:] == [NO_PROVIDER])
 
 
 def _read_locks(result: Draft, locate: Callable[[Path], Path]) -> None:
@@ -298,7 +332,10 @@ def _apply_drops(result: Draft) -> None:
             result.warnings.append(entry.problem(("id",), message, suggestion, "warning"))
             continue
         if (handle := entry.spec.handle) and by_handle.setdefault(handle, entry) is not entry:
-            if is_bundled(by_handle[handle].source) and not is_bundled(entry.source):
+            first = by_handle[handle].source
+            if is_bundled(first) and (
+                first.path.name == _PORTABLE[0] or not is_bundled(entry.source)
+            ):
                 # A later release may bundle an id that a user's file has had all along.
                 by_handle[handle] = entry
                 continue

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictInt, StrictStr
+from pydantic import AfterValidator, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
 from flagreg.aten.interfaces import INTERFACES, Interface
 from flagreg.errors import Problem, Severity
@@ -23,13 +23,23 @@ from flagreg.manifest.kernels import Kernel, Workspace
 from flagreg.manifest.lock import Lock
 from flagreg.manifest.patches import Patch
 from flagreg.manifest.repairs import AtenKernel
+from flagreg.manifest.runtime import Runtime
 from flagreg.manifest.source import Location, Source
 from flagreg.manifest.tiles import Tile
 
 SCHEMA_VERSION = 1
 
-PROVIDERS = {"flag_gems": "FlagGems"}
+NO_PROVIDER = "none"
+PROVIDERS = {"flag_gems": "FlagGems", NO_PROVIDER: "the provider"}
 """The name of each provider's folder in `flagreg.providers`, and its name in messages."""
+
+VENDORS = (
+    *("aipu", "amd", "arm", "ascend", "cambricon", "enflame", "hygon", "iluvatar", "kunlunxin"),
+    *("metax", "mthreads", "nvidia", "spacemit", "sunrise", "thead", "tsingmicro"),
+)
+"""Those that the reviewed releases of FlagGems know."""
+GENERIC_VENDOR = "amd"
+"""It has no kernel, option or branch of its own, so any other vendor gets what it does."""
 
 CompilerLimit = Literal["int64-widening", "float-modulo", "64-bit-arguments", "tuple-arguments"]
 
@@ -65,6 +75,7 @@ class Device(Model):
     vendor_name: Name | None = Field(None, description="What the vendor's software calls it.")
     arch: Name | None = Field(None, description="The GPU to expect, as in `sm90` or `gfx950`.")
     host: Dotted | None = Field(None, description="The module whose import registers the device.")
+    runtime: Runtime | None = Field(None, description="The library to make the device from.")
     plugins: tuple[Dotted, ...] = Field((), description="Names of the Triton plugin; one will do.")
     toolchain: Toolchain | None = None
     fault_messages: tuple[NonEmpty, ...] = Field(
@@ -107,7 +118,7 @@ class Provider(Model):
     model_config = ConfigDict(json_schema_extra=optional_in_overlays)
 
     name: Annotated[StrictStr, _known_provider, _provider_schema] = "flag_gems"
-    vendor: Name = Field(description="FlagGems' name for the vendor, as in GEMS_VENDOR.")
+    vendor: Name = Field(description="As in GEMS_VENDOR. Any other gets the generic kernels.")
     arch: Name | None = Field(None, description="FlagGems' folder of overrides, as in `hopper`.")
     existing_kernels: Literal["keep", "override"] = Field(
         "keep", description="Whether FlagGems may displace a kernel that the host backend has."
@@ -125,9 +136,24 @@ class Provider(Model):
         None, description="A file from `flagreg inventory`, to use in place of the bundled one."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_vendor_is_needed(cls, data: Any) -> Any:
+        is_none = isinstance(data, dict) and data.get("name") == NO_PROVIDER
+        return data | {"vendor": NO_PROVIDER, "arch": None} if is_none else data
+
+    @property
+    def is_none(self) -> bool:
+        return self.name == NO_PROVIDER
+
     @property
     def title(self) -> str:
         return PROVIDERS[self.name]
+
+    @property
+    def lacking(self) -> str:
+        """Why an op that no entry names leaves the device."""
+        return "no kernel serves it" if self.is_none else f"{self.title} has no kernel"
 
     def is_repairing(self, device: Device) -> bool:
         """Whether calls are repaired, if a device that PyTorch has built in has every op."""
@@ -291,6 +317,13 @@ class Manifest:
     def drops(self) -> list[tuple[Entry[Justified], Entry[Drop]]]:
         """Each drop that has an effect, after the entry that it is of."""
         return [*self.dropped.items(), *((e, drop) for e in self.entries for drop in e.drops)]
+
+    def setter(self, section: str, key: str) -> Source:
+        """The last file that sets a key of [device] or [provider]."""
+        return next(s for s in reversed(self.sources) if key in s.data.get(section, ()))
+
+    def without_provider(self) -> "Manifest":
+        return replace(self, provider=Provider.model_validate({"name": NO_PROVIDER}))
 
     def without_routes(self) -> "Manifest":
         """A copy that sends no aten call to a vendored kernel."""

@@ -46,6 +46,16 @@ class Provider(ABC):
     def __init__(self, spec: ProviderSpec) -> None:
         self.spec, self.package, self.title = spec, spec.name, spec.title
 
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """What has to be installed."""
+        return (self.package,)
+
+    @property
+    def knows_vendor(self) -> bool:
+        """Whether the library has its own description of the vendor's device."""
+        return True
+
     @abstractmethod
     def kernels(self) -> Mapping[str, Implementation]:
         """The kernels by key, such as `add.Tensor`. This is called after `load`."""
@@ -77,7 +87,7 @@ class Provider(ABC):
 
     def versions(self) -> dict[str, str]:
         """Versions without their local part, so that builds of one release give one inventory."""
-        packages = (self.package, "torch", "triton")
+        packages = (*self.packages, "torch", "triton")
         return {name: modules.version(name).partition("+")[0] for name in packages}
 
     def loaded_modules(self) -> Iterator[ModuleType]:

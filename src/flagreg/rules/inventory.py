@@ -16,6 +16,7 @@ from flagreg.aten import forms, names
 from flagreg.aten.schema import Arguments, from_rows
 from flagreg.errors import ManifestError, Problem
 from flagreg.manifest import checkout
+from flagreg.manifest.models import GENERIC_VENDOR, NO_PROVIDER, VENDORS
 from flagreg.rules import installed, migration
 from flagreg.text import closest, one_line
 
@@ -124,9 +125,11 @@ class Inventory(BaseModel):
         return any(argument.is_out for argument in self.arguments_of(key))
 
     def table(self, backend: str) -> Rows:
-        """A vendor's rows. For a vendor that is not in the inventory, those that all share."""
-        if backend in self.tables:
-            return self.tables[backend]
+        """A vendor's rows. For a vendor that is not in the inventory, the generic ones."""
+        if backend in self.tables or backend == NO_PROVIDER:
+            return self.tables.get(backend, {})
+        if backend.partition("/")[0] not in VENDORS and GENERIC_VENDOR in self.tables:
+            return self.tables[GENERIC_VENDOR]
         rows = next(iter(self.tables.values()))
         return {key: Row(kernel=f"flag_gems:{row.function}") for key, row in rows.items()}
 

@@ -23,6 +23,7 @@ from flagreg.text import count, one_line
 UNREVIEWED = "unreviewed"
 LEFT_OUT = "left-out"
 OUTSIDE = "outside-envelope"
+NO_COMPILER = "no-compiler"
 
 
 def is_reviewed(lock: Lock, key: str, row: Row, version: str | None) -> bool:

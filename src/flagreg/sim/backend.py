@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from flagreg.compat import backports, ops
+from flagreg.compat.device import VIEWS, register_kernels, with_lazy_bits
+from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.dispatch.operands import span
-from flagreg.sim import autocast, generators, graphs
+from flagreg.runtime import autocast, fallback
+from flagreg.sim import generators, graphs
 from flagreg.sim.host import Host
 
 fallback_calls: Counter[str] = Counter()
@@ -29,17 +31,6 @@ _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _empty_on_host: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 _libraries: list[torch.library.Library] = []
 _pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-# Their CPU kernels only change sizes and strides, so they serve any device.
-_VIEWS = (
-    "as_strided.default",
-    "view.default",
-    "_reshape_alias.default",
-    "unfold.default",
-    "view_as_real.default",
-    "view_as_complex.default",
-    "is_set_to.default",
-    "set_.source_Tensor",
-)
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -80,9 +71,7 @@ def _on_host(tensor: Tensor) -> Tensor:
     )
     alias = _empty_on_host((0,), (1,), tensor.dtype)
     alias.set_(memory, tensor.storage_offset(), tensor.size(), tensor.stride())
-    torch._C._set_conj(alias, tensor.is_conj())
-    torch._C._set_neg(alias, tensor.is_neg())
-    return alias
+    return with_lazy_bits(alias, like=tensor)
 
 
 def _set(tensor: Tensor, storage: Any, offset: int, size: Any, stride: Any = ()) -> Any:
@@ -136,7 +125,12 @@ def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tenso
 
 
 def _fallback(overload: Any, *args: Any, **kwargs: Any) -> Any:
-    op = ops.op_of(overload)
+    if kernel := fallback.in_other_ops(op := ops.op_of(overload)):
+        return kernel(*args, **kwargs)
+    return _run_on_cpu(op, args, kwargs)
+
+
+def _run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
     fallback_calls[op.key] += 1
     if graph := graphs.recording():
         return graph.record_op(op, args, kwargs)
@@ -148,17 +142,7 @@ def _item(tensor: Tensor) -> Any:
     return _on_host(tensor).item()
 
 
-def _convolution_backward(
-    grad: Tensor, data: Tensor, weight: Tensor, *options: Any, **kwargs: Any
-) -> Any:
-    bias_sizes = [grad.size(1)]
-    return _fallback(_aten.convolution_backward.default, grad, data, weight, bias_sizes, *options)
-
-
-CONVOLUTION: dict[str, Any] = {
-    "convolution_overrideable.default": partial(_fallback, _aten.convolution.default),
-    "convolution_backward_overrideable.default": _convolution_backward,
-}
+CONVOLUTION = fallback.convolutions(_run_on_cpu)
 
 
 def _is_pinned(tensor: Tensor, device: Any = None) -> bool:
@@ -239,40 +223,6 @@ def _adapt_storages(host: Host) -> None:
     torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
-def _adapt_autograd() -> None:
-    """Keeps backward on the calling thread. The engine's own would need a guard in C++."""
-    run_backward = torch.autograd.graph._engine_run_backward
-
-    @wraps(run_backward)
-    def on_this_thread(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.set_multithreading_enabled(False):
-            return run_backward(*args, **kwargs)
-
-    for module in (torch.autograd, torch.autograd.graph):
-        vars(module)["_engine_run_backward"] = on_this_thread
-
-
-def _adapt_no_dispatch() -> None:
-    """Makes `no_dispatch()` take the program's modes off the stack, and not only hide them.
-
-    While a mode is on the stack, torch cannot find a fallback that is written in Python.
-    """
-    guard: Any = torch._C._DisableTorchDispatch
-    enter, leave, hidden = guard.__enter__, guard.__exit__, dict[int, list[Any]]()
-
-    def entering(self: Any) -> None:
-        enter(self)
-        own = [mode for mode in _get_current_dispatch_mode_stack() if not mode.is_infra_mode()]
-        hidden[id(self)] = [torch._C._pop_torch_dispatch_stack(None) for _ in own]
-
-    def leaving(self: Any, *error: Any) -> None:
-        for mode in reversed(hidden.pop(id(self))):
-            torch._C._push_on_torch_dispatch_stack(mode)
-        leave(self, *error)
-
-    guard.__enter__, guard.__exit__ = entering, leaving
-
-
 def register(host: Host) -> None:
     backports.register_device(host.name, host)
     kernels: dict[str, Any] = {
@@ -285,20 +235,10 @@ def register(host: Host) -> None:
         "_local_scalar_dense.default": _item,
     }
     kernels |= CONVOLUTION if host.has_convolution else {}
-    kernels |= {key: partial(ops.op(key).overload.redispatch, _CPU) for key in _VIEWS}
-    aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    for key, kernel in kernels.items():
-        aten.impl(ops.op(key).overload, kernel, "PrivateUse1")
-    for lazy_bit in ("Conjugate", "Negative"):  # their fallbacks copy, and would never end
-        aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_bit)
-    everything.fallback(_fallback, "PrivateUse1")
-    for op, kernel in autocast.kernels(host.name):
-        aten.impl(op.overload, kernel, "AutocastPrivateUse1")
-    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    kernels |= {key: partial(ops.op(key).overload.redispatch, _CPU) for key in VIEWS}
+    register_kernels(kernels, _fallback, autocast.kernels(host.name))
+    _libraries.append(aten := torch.library.Library("aten", "IMPL"))
     _adapt_pinning(aten)
     _adapt_accelerator(host)
-    _libraries.extend((aten, everything))
     _adapt_storages(host)
-    _adapt_autograd()
-    _adapt_no_dispatch()
     generators.adapt_torch(host)

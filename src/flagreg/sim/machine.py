@@ -11,7 +11,7 @@ import torch
 
 from flagreg.compat import modules, torch_runtime
 from flagreg.errors import ActivationError
-from flagreg.manifest.models import Device
+from flagreg.manifest.models import NO_PROVIDER, Device
 from flagreg.providers import Provider
 from flagreg.sim import backend, drivers, extensions
 from flagreg.sim.host import Host, TorchFl, TorchGcu
@@ -82,7 +82,7 @@ def start(device: Device, provider: Provider) -> None:
     host = kind(device.name, _capability(device.arch))
     backend.register(host)
     # The others' kernels may use what only their own torch plugin and Triton have.
-    has_dialect = vendor not in ("amd", "enflame", "nvidia")
+    has_dialect = vendor not in ("amd", "enflame", "nvidia", NO_PROVIDER) and provider.knows_vendor
     interpreter = Interpreter(host, device.arch, has_dialect=has_dialect)
     interpreter.install()
     drivers.install(host, interpreter.benchmark, device, vendor)

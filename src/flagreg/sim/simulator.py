@@ -16,6 +16,7 @@ from flagreg.compat.changes import Changes
 from flagreg.device.accelerator import Accelerator
 from flagreg.errors import ActivationError, NotSimulated
 from flagreg.manifest.models import Device, Manifest
+from flagreg.runtime.accelerator import RuntimeAccelerator
 from flagreg.text import choose_from
 
 if TYPE_CHECKING:
@@ -57,13 +58,13 @@ class Simulator(Accelerator):
         for name in self.defects.difference(MODELS):
             raise ValueError(f"unknown defect model `{name}`: {choose_from(name, MODELS)}")
         # A device that PyTorch has built in, such as CUDA, moves to PrivateUse1.
-        self._is_renamed = self.device.dispatch_key != "PrivateUse1"
-        if self._is_renamed:
+        self._is_moved = self.device.dispatch_key != "PrivateUse1"
+        if self._is_moved:
             moved = {"name": "flagos", "dispatch_key": "PrivateUse1"}
             self.device = self.device.model_copy(update=moved)
 
     def start(self) -> str | None:
-        for name in ("torch", "triton", self.provider.package):
+        for name in ("torch", "triton", *self.provider.packages):
             if not modules.find(name):
                 return f"{name} is not installed; the simulator needs flagreg[simulator]"
         if COMPILE in self.defects and not can_compile(self.device):
@@ -73,6 +74,10 @@ class Simulator(Accelerator):
 
         machine.start(self.device, self.provider)
         return None
+
+    @property
+    def is_renamed(self) -> bool:
+        return self._is_moved or bool(self.device.runtime) or super().is_renamed
 
     @property
     def may_hold_tensors(self) -> bool:
@@ -92,13 +97,12 @@ class Simulator(Accelerator):
         self.provider.use_cache(changes, Path(_cache_folder()))
         changes.set(machine.current().interpreter, "defects", self.defects)
         changes.set(machine.current().interpreter, "device", self.device)
-        if self._is_renamed:
-            self.provider.rename_device(changes, self.device.name, self.device.dispatch_key)
+        super().before_import(changes)
 
     def after_import(self) -> None:
         from flagreg.sim import machine
 
-        if self._is_renamed:
+        if self._is_moved:
             machine.current().pose_as_cuda(self.provider)
 
     def check_stack(self) -> str | None:
@@ -109,7 +113,7 @@ class Simulator(Accelerator):
 
         # A kernel that insists on a CUDA device would have one, on the hardware.
         mentions_cuda = "cuda" in str(error).lower() and not is_compile_error(error)
-        wants_cuda = self._is_renamed and mentions_cuda
+        wants_cuda = self._is_moved and mentions_cuda
         return wants_cuda or isinstance(error, NotSimulated)
 
     def step_limit(self, steps: int) -> AbstractContextManager[None]:
@@ -133,4 +137,6 @@ class Simulator(Accelerator):
 def accelerator_for(
     manifest: Manifest, simulate: bool, defects: Collection[str] = ()
 ) -> Accelerator:
-    return Simulator(manifest, defects) if simulate else Accelerator(manifest)
+    if simulate:
+        return Simulator(manifest, defects)
+    return (RuntimeAccelerator if manifest.device.runtime else Accelerator)(manifest)

@@ -89,10 +89,10 @@ def install(
     worker: WorkerInfo, settings: Settings, prepare: Callable[..., "Installation"]
 ) -> "Installation":
     """Starts the device in a worker, and installs what `prepare(manifest, accelerator)` gives."""
-    from flagreg.device import warm_cache
+    from flagreg.device import warm_folder
 
     warnings.simplefilter("ignore")
-    os.environ.pop(warm_cache.VARIABLE, None)
+    os.environ.pop(warm_folder.VARIABLE, None)
     if settings.scratch:
         triton_cache.use_folder(settings.scratch)
     manifest = check(settings.manifest).manifest

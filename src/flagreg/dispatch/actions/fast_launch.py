@@ -6,7 +6,7 @@ from typing import Any
 from flagreg.compat import triton_launch, tuners
 from flagreg.compat.changes import Changes
 from flagreg.compat.ops import Args, Kwargs, Step
-from flagreg.device import warm_cache
+from flagreg.device import warm_folder
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.observer import Target
 from flagreg.dispatch.replay import compiled, tracing
@@ -32,7 +32,7 @@ class FastLaunch(Action):
     def start(self, changes: Changes) -> None:
         """Has the ops that are built from now on use the compiled route, if it can be built."""
         spec, accelerator = self.entry.spec, self.accelerator
-        if self.is_compiled and (module := compiled.load(warm_cache.folder())):
+        if self.is_compiled and (module := compiled.load(warm_folder.path())):
             name, capturing = accelerator.device.name, accelerator.is_capturing
             cache = ReplayCache(module, name, spec.capacity, capturing, changes)
             changes.set(self, "cache", cache)

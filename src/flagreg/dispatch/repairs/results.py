@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Kwargs, Op
-from flagreg.dispatch import refusals
+from flagreg.dispatch import overlap
 from flagreg.dispatch.operands import is_dense, is_expanded
 from flagreg.dispatch.repairs.prediction import Declined, Layouts, predict
 from flagreg.dispatch.traits import Trait, traits
@@ -126,7 +126,7 @@ def _is_read(op: Op, values: Kwargs, target: Tensor) -> bool:
 
 def refuse_overlap(op: Op, values: Kwargs) -> None:
     """Raises as TensorIterator does. A copy on the CPU would no longer overlap, and so pass."""
-    if not refusals.overlapping(op)(*op.unbind(values)):
+    if not overlap.overlapping(op)(*op.unbind(values)):
         return
     written = operands({argument.name: values[argument.name] for argument in op.written})
     is_elementwise = op.is_pointwise or Trait.ELEMENTWISE in traits(op)
@@ -139,7 +139,7 @@ def refuse_overlap(op: Op, values: Kwargs) -> None:
             "refers to a single memory location. Clone it first"
         )
     elif any(
-        refusals.partly_overlap(target, other)
+        overlap.partly_overlap(target, other)
         for target in written
         for other in operands(inputs(op, values))
     ):

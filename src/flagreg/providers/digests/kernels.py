@@ -43,7 +43,7 @@ def build(provider: Provider, kernels: Mapping[str, Implementation], lock: Lock 
         key: kernel for key, kernel in kernels.items() if kernel.function.__module__ in foreign
     }
     digests = {key: known[key] for key in kernels} | computed(provider, added)
-    return Build(provider.versions()[provider.package], seal(digests), digests)
+    return Build(provider.versions().get(provider.package, ""), seal(digests), digests)
 
 
 def computed(provider: Provider, kernels: Mapping[str, Implementation]) -> dict[str, str]:

@@ -10,7 +10,10 @@ from flagreg.compat import modules
 from flagreg.compat.changes import Changes
 
 
-def rename_device(changes: Changes, backends: Path, name: str, dispatch_key: str) -> None:
+def rename_device(
+    changes: Changes, backends: Path, name: str, dispatch_key: str, *, is_own: bool
+) -> None:
+    """Unless the descriptor `is_own` to the vendor, it only stands in for one."""
     if "backend_utils" not in sys.modules:  # vendors import this file as a top-level module
         path = backends / "backend_utils.py"
         spec = importlib.util.spec_from_file_location("backend_utils", path)
@@ -29,8 +32,10 @@ def rename_device(changes: Changes, backends: Path, name: str, dispatch_key: str
     @wraps(construct)
     def renamed(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        # The name also selects Triton's libdevice, which must stay the vendor's.
-        self.triton_extra_name = getattr(self, "triton_extra_name", None) or self.device_name
+        # The name also selects Triton's libdevice, which must stay the vendor's. For a name that
+        # Triton lacks, FlagGems takes the module that every backend maps to its own.
+        extra = getattr(self, "triton_extra_name", None) or self.device_name
+        self.triton_extra_name = extra if is_own else name
         self.device_name, self.dispatch_key = name, dispatch_key
 
     how = f"names `{name}`; FlagGems keeps that name until the process ends"

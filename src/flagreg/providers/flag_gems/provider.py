@@ -8,11 +8,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 
 from flagreg.aten.names import to_key
 from flagreg.compat.changes import Changes
 from flagreg.errors import ActivationError
+from flagreg.manifest.models import GENERIC_VENDOR
 from flagreg.providers.base import Function, Implementation, Provider
 from flagreg.providers.digests.graph import SourceGraph
 from flagreg.providers.flag_gems import launching, naming, rebinding
@@ -37,12 +39,19 @@ class FlagGems(Provider):
     def _backends(self) -> Path:
         return self.root / "runtime" / "backend"
 
+    @cached_property
+    def knows_vendor(self) -> bool:
+        return (self._backends / f"_{self.spec.vendor}").is_dir()
+
+    @property
+    def _vendor(self) -> str:
+        """The vendor that FlagGems is imported for."""
+        return self.spec.vendor if self.knows_vendor else GENERIC_VENDOR
+
     def load(self) -> None:
         """Imports FlagGems, which reads its vendor then and cannot change it."""
-        vendor, wanted = self.spec.vendor, self.spec.arch
+        vendor, wanted = self._vendor, self.spec.arch
         if self.imported is None:
-            if not (self._backends / f"_{vendor}").is_dir():
-                raise ActivationError(f"FlagGems has no vendor `{vendor}`")
             self._import()
         if self.imported.vendor_name != vendor:
             raise ActivationError(
@@ -55,7 +64,7 @@ class FlagGems(Provider):
     @property
     def backend(self) -> str:
         arch = self.imported.runtime.backend.BackendArchEvent().arch
-        return f"{self.spec.vendor}/{arch}" if arch else self.spec.vendor
+        return f"{self._vendor}/{arch}" if arch else self._vendor
 
     def sources(self) -> SourceGraph:
         return FlagGemsSources(self.root, self.backend)
@@ -69,13 +78,13 @@ class FlagGems(Provider):
 
     def _import(self) -> None:
         environment, printed = Changes(), io.StringIO()
-        environment.environment("GEMS_VENDOR", self.spec.vendor)
+        environment.environment("GEMS_VENDOR", self._vendor)
         environment.environment("ARCH", None)  # build tools set it, and FlagGems would obey it
         try:
             with contextlib.redirect_stdout(printed):
                 importlib.import_module(self.package)
                 if not self.imported.runtime.backend.BackendArchEvent().arch:
-                    Vendor(self._backends / f"_{self.spec.vendor}").require_its_kernels()
+                    Vendor(self._backends / f"_{self._vendor}").require_its_kernels()
             _environment_at_import.update(os.environ)
         except BaseException:
             # Its singletons would otherwise outlive the failure, half-built.
@@ -128,7 +137,7 @@ class FlagGems(Provider):
         return {each: known.intersection(graph.reachable(each)) - {each} for each in kernels}
 
     def vendors_imports(self) -> list[str]:
-        return Vendor(self._backends / f"_{self.spec.vendor}").imports
+        return Vendor(self._backends / f"_{self._vendor}").imports
 
     def launch_problem(self) -> str | None:
         return launching.relaunch_problem()
@@ -178,7 +187,7 @@ class FlagGems(Provider):
     def rename_device(self, changes: Changes, name: str, dispatch_key: str) -> None:
         if self.imported and self.imported.device != name:
             raise self.too_late("FlagGems' vendor descriptor")
-        naming.rename_device(changes, self._backends, name, dispatch_key)
+        naming.rename_device(changes, self._backends, name, dispatch_key, is_own=self.knows_vendor)
 
     def rebind_sub_ops(self, changes: Changes) -> None:
         rebinding.rebind(changes, list(self.loaded_modules()), self._overridden())

@@ -40,6 +40,8 @@ class Causes:
         key, label = calls.op, self._label(calls)
         if label == precautions.UNREVIEWED:
             return Cause(label, "review its kernel, with `flagreg verify --unreviewed --accept`")
+        if label == precautions.NO_COMPILER:
+            return Cause(label, "install a Triton driver for the device")
         if label == precautions.LEFT_OUT:
             return Cause(label, f"let the program's own call to {self._provider.title} enable it")
         if label == precautions.OUTSIDE:
@@ -54,7 +56,7 @@ class Causes:
         supply = (
             remedy and f'add a [[supply]] with ops = ["{family(key)}"] and instead = [{remedy}]'
         )
-        return Cause(f"{self._provider.title} has no kernel", self._if_repairing(supply))
+        return Cause(self._provider.lacking, self._if_repairing(supply))
 
     def _outside(self, key: str) -> str:
         route = self._table.routes.get(key)

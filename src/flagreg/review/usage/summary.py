@@ -14,6 +14,7 @@ class Summary(BaseModel):
     title: str
     """The manifest and the device."""
     provider: str
+    """It is empty if the manifest has none."""
     is_recorded: bool
     """Without it, only fallbacks were counted."""
     rows: list[tuple[str, str, str, int]]
@@ -30,10 +31,10 @@ class Summary(BaseModel):
         fell_back = f"{totals['fallback']} fell back"
         if not self.is_recorded:
             return f"{fell_back}; other calls are counted only with record=True"
+        ran = f"{count(totals['kernel'], 'call')} ran on {self.provider}"
+        of_provider = [ran, f"{totals['diverted']} diverted", fell_back]
         parts = [
-            f"{count(totals['kernel'], 'call')} ran on {self.provider}",
-            f"{totals['diverted']} diverted",
-            fell_back,
+            *of_provider * bool(self.provider),
             *[f"{totals['vendored']} ran on vendored kernels"] * bool(totals["vendored"]),
             *[f"{totals['repaired']} ran in repairs"] * bool(totals["repaired"]),
             *[f"{totals['native']} on the device's own kernels"] * bool(totals["native"]),

@@ -11,8 +11,9 @@ from typing import Any
 from flagreg.errors import ManifestError, Problem
 from flagreg.manifest import loading
 from flagreg.manifest.entries import Exclusion, Justified
-from flagreg.manifest.models import Declaration, Entry, Manifest
+from flagreg.manifest.models import VENDORS, Declaration, Device, Entry, Manifest
 from flagreg.manifest.patches import DeviceName, FlushBuffer, PatchEntry, UnpinDevice
+from flagreg.manifest.runtime import TORCH_DEVICES
 from flagreg.manifest.versions import satisfiable
 from flagreg.rules import installed
 from flagreg.rules import inventory as inventories
@@ -21,7 +22,7 @@ from flagreg.rules.inventory import Inventory
 from flagreg.rules.repairs import overloads
 from flagreg.rules.rule import ExclusionRule, for_exclusion
 from flagreg.rules.table import RuleTable, build_table
-from flagreg.text import one_line
+from flagreg.text import closest, one_line
 
 _PLACEHOLDER = re.compile(
     r"(todo|tbd|fixme|xxx+|wip)\b.*|n a|na|none|null|unknown|placeholder|lorem ipsum.*"
@@ -145,7 +146,15 @@ def _rationale(draft: loading.Draft) -> Iterator[Problem]:
 def _sections(draft: loading.Draft, inventory: Inventory) -> Iterator[Problem]:
     """Finds patches and sections that do not fit together."""
     device, provider = draft.device, draft.provider
-    if provider and provider.backend not in inventory.tables:
+    if provider and provider.vendor not in VENDORS:
+        if match := closest(provider.vendor, VENDORS):
+            yield draft.setter("provider", "vendor").problem(
+                ("provider", "vendor"),
+                f"FlagGems has no vendor `{provider.vendor}`, so it gets the generic kernels",
+                f"did you mean `{match}`?",
+                "warning",
+            )
+    elif provider and provider.backend not in inventory.tables:
         yield draft.setter("provider", "vendor").problem(
             ("provider", "vendor"),
             f"the inventory has no table for `{provider.backend}`, so plans show generic kernels",
@@ -154,7 +163,8 @@ def _sections(draft: loading.Draft, inventory: Inventory) -> Iterator[Problem]:
         )
     if device is None:
         return
-    if device.arch and device.dispatch_key != "CUDA":
+    yield from _runtime(draft, device)
+    if device.arch and device.dispatch_key != "CUDA" and not device.runtime:
         yield draft.setter("device", "arch").problem(
             ("device", "arch"),
             "`arch` can only be detected on a CUDA or ROCm device",
@@ -171,3 +181,23 @@ def _sections(draft: loading.Draft, inventory: Inventory) -> Iterator[Problem]:
         if isinstance(spec, DeviceName) and device.vendor_name is None:
             message = "`device-name` has no name to replace"
             yield entry.problem(("name",), message, "add `vendor-name` to [device]")
+
+
+def _runtime(draft: loading.Draft, device: Device) -> Iterator[Problem]:
+    def problem(key: str, message: str, suggestion: str) -> Problem:
+        return draft.setter("device", key).problem(("device", key), message, suggestion)
+
+    if device.runtime is None:
+        return
+    if device.dispatch_key != "PrivateUse1":
+        message = "a device from `runtime` is PrivateUse1"
+        yield problem("dispatch-key", message, 'write dispatch-key = "PrivateUse1"')
+    if device.host:
+        yield problem("host", "`host` and `runtime` would each make the device", "delete one")
+    if device.name in TORCH_DEVICES:
+        yield problem(
+            "name", f"PyTorch has a device `{device.name}` already", "choose another name"
+        )
+    elif not re.fullmatch("[a-zA-Z_]+", device.name):
+        message = f"`torch.device` cannot read the name `{device.name}`"
+        yield problem("name", message, "use only letters and _")

@@ -84,6 +84,8 @@ def _inapplicable(
     """Why a remedy can serve none of an entry's ops."""
     condition, names = rule.condition, one_line(", ".join(rule.entry.spec.ops), 80)
     cannot = f"`{remedy}` cannot apply"
+    if remedy.name == "normalise" and not remedies.rows and is_bundled(rule.entry.source):
+        return None  # the file also serves manifests that have a provider
     named = condition.get("dtypes") or condition.get("all-dtypes")
     if remedy.casts and named and named.isdisjoint(dict(remedy.casts)):
         return f"{cannot}: it casts no dtype that `when` names", "cast one that it names"

@@ -64,17 +64,17 @@ class Warming(Rehearsal):
     def fill(self, folder: Path, choices: Sequence[Choice]) -> Index:
         """Makes the calls in new processes, and keeps just what those load."""
         with Pool(min(self._workers, 4)) as pool:
-            stack, compiles = next(
+            stack = next(
                 pool.map(lambda worker, _: worker.call(tasks.describe, self.settings), [None])
             )[1]
             calls, keys = [(line, choices) for line in self._lines], set[str]()
             for _, seen in self.each(pool, tasks.run_call, calls, "collecting the kernels"):
                 keys |= seen.keys
-            if compiles:
-                try:
-                    list(pool.map(lambda worker, _: worker.call(tasks.build_route, folder), [None]))
-                except OSError as error:
-                    say(f"the compiled route is left out: {one_line(str(error), 300)}")
+            how = tasks.keep_extensions, self.settings, folder
+            try:
+                list(pool.map(lambda worker, _: worker.call(*how), [None]))
+            except OSError as error:
+                say(f"the compiled route is left out: {one_line(str(error), 300)}")
         entries = {key: self._keep(key, folder) for key in sorted(keys)}
         index = Index(stack=stack, choices=tuple(choices), entries=entries)
         files.replace(folder / FILE, index.model_dump_json(indent=1).encode())

@@ -48,13 +48,11 @@ def _run(installation: "Installation", line: Line) -> None:
         build().run()
 
 
-def describe(worker: pool.WorkerInfo, settings: Settings) -> tuple[dict[str, str], bool]:
-    """The stack, and whether the manifest wants the compiled route."""
+def describe(worker: pool.WorkerInfo, settings: Settings) -> dict[str, str]:
+    """The stack."""
     from flagreg.device import warm_cache
 
-    installation = _installed(worker, settings)
-    patch = installation.fast_launch
-    return warm_cache.stack(installation.accelerator), bool(patch and patch.is_compiled)
+    return warm_cache.stack(_installed(worker, settings).accelerator)
 
 
 def run_call(
@@ -93,11 +91,15 @@ def time_configs(
     return found
 
 
-def build_route(worker: pool.WorkerInfo | None, folder: Path | None) -> Path:
-    """Builds the compiled route, and copies it to a folder. Raises `OSError`."""
-    from flagreg.compat import route
+def keep_extensions(worker: pool.WorkerInfo, settings: Settings, folder: Path) -> None:
+    """Builds the C++ that the manifest uses, and copies it to a folder. Raises `OSError`."""
+    from flagreg.compat import device, route
 
-    route.load(retry=True)
-    if folder:
-        route.extension().copy_to(folder)
-    return route.extension(folder).path
+    installation = _installed(worker, settings)
+    patch, accelerator = installation.fast_launch, installation.accelerator
+    wanted = [device.extension()] * bool(
+        accelerator.device.runtime and not accelerator.is_simulated
+    )
+    for extension in wanted + [route.extension()] * bool(patch and patch.is_compiled):
+        extension.ready(retry=True)
+        extension.copy_to(folder)

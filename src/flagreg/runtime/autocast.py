@@ -1,6 +1,6 @@
-"""CUDA's autocast policy, for the simulated device. PyTorch's own casts only CUDA tensors."""
+"""CUDA's autocast policy, for a device of ours. PyTorch's own casts only CUDA tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,6 @@ def _run(op: Op, device: str, /, *args: Any, **kwargs: Any) -> Any:
         return op.dispatch(*args, **kwargs)
 
 
-def kernels(device: str) -> Iterator[tuple[Op, Callable[..., Any]]]:
+def kernels(device: str) -> dict[str, Callable[..., Any]]:
     """A kernel for each op that CUDA casts."""
-    for op in ops.registered_at("AutocastCUDA"):
-        yield op, partial(_run, op, device)
+    return {op.key: partial(_run, op, device) for op in ops.registered_at("AutocastCUDA")}

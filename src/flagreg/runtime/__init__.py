@@ -1,0 +1,1 @@
+"""A PyTorch device that is made from a vendor's runtime library."""
