@@ -13,6 +13,14 @@ def wrong_when_strided(kernel):
     return lambda x: kernel(x) if x.is_contiguous() else kernel(x) + (x == x)
 
 
+def is_a_little_off(kernel):
+    return lambda x: kernel(x) * 1.01
+
+
+def always_raises(kernel):
+    return lambda x: 1 / 0
+
+
 def wrong_at_four(kernel):
     return lambda x: kernel(x) + (x == 4)
 

@@ -6,6 +6,8 @@ import json
 import pytest
 import torch
 from support import flagreg, left_the_device, places
+from targets import SIMULATED
+from targets import on as on_simulated_gpu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import ACME, FULL, LEAST, READABLE, manifest, on
@@ -116,3 +118,13 @@ def test_an_unmodified_program_runs_with_neither_triton_nor_flaggems(tmp_path):
     assert "install a Triton driver for the device" in ran.stderr
     calls = json.loads((tmp_path / "usage.json").read_text())["calls"]
     assert {call["where"] for call in calls} == {"host"}
+
+
+@on_simulated_gpu(SIMULATED)
+def test_recurrent_layers_run_where_the_simulator_stands_for_a_gpu(target):
+    x, layers = torch.randn(3, 2, 4), nn.ModuleList([nn.LSTM(4, 4), nn.GRU(4, 4)])
+    expected = [layer(x)[0] for layer in layers]
+    with target.activate():
+        found = [layer(*target.put(x))[0] for layer in layers.to(target.device)]
+        sum(found).sum().backward()
+    torch.testing.assert_close([each.cpu() for each in found], expected)

@@ -46,6 +46,17 @@ _FOR_NEW_ENTRIES = """
 [[patch]]
 name = "fast-launch"
 reason = "A small call spends most of its time working out the same launch as the last time."
+
+[[exclude]]
+id = "cuda-only"
+ops = [
+  "i0_.default", "lift_fresh_copy", "one_hot", "select_backward", "special_i0e", "special_i1",
+  "t_copy", "upsample_bicubic2d", "zero.out",
+]
+instead = [{ kernel = "portable" }]
+symptom = "raises"
+reason = "FlagGems' kernels for these insist on a CUDA tensor."
+evidence = { status = "simulated", where = "flag_gems 5.0.2, torch 2.13.0, Triton 3.7.1" }
 """
 # Its kernels cannot be imported without the driver's names and the chip's architecture.
 _FOR_ENFLAME = """\

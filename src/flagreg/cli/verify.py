@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -22,11 +22,13 @@ from flagreg.cli.options import (
 from flagreg.cli.tools import INTERRUPTED, OpsOption, ProposeOption, TimeoutOption
 from flagreg.errors import ManifestError
 from flagreg.manifest import lock as locks
+from flagreg.rules.check import Checked
 from flagreg.sim import COMPILE, can_compile
 from flagreg.text import count, inert_dump, say
 
 if TYPE_CHECKING:
     from flagreg.review.results.verify import Results
+    from flagreg.tools.verify.settings import Settings
 
 FolderOption = Annotated[
     Path | None,
@@ -87,6 +89,10 @@ def verify(
     kinds: Annotated[
         str | None, typer.Option(metavar="A,B", help="Try only the samples of these kinds.")
     ] = None,
+    modules: Annotated[
+        bool,
+        typer.Option("--modules", help="Test PyTorch's modules and optimisers, and no single op."),
+    ] = False,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
     from flagreg.testing.pool import Pool, default_workers
@@ -123,6 +129,12 @@ def verify(
         calls=_recordings(calls or []),
         kinds=tuple(sorted({kind.strip() for kind in kinds.split(",")})) if kinds else (),
     )
+    if modules:
+        given = {"since": since, "resume": resume, "propose": propose, "calls": calls}
+        given |= {"unreviewed": unreviewed, "accept": accept, "kinds": kinds}
+        for name in (name for name, value in given.items() if value):
+            fail(f"--{name} is for single ops, so it cannot go with --modules", 2)
+        _verify_modules(checked, settings, ops, part, workers, output, as_json=as_json)
     names, wanted = tools.chosen_ops(ops, checked)
     scope = repr((run.fingerprint(policy, settings), names, since, part, *[True] * unreviewed))
     folder = output or tools.default_folder(policy.name, scope)
@@ -189,6 +201,33 @@ def verify(
     raise typer.Exit(not results.clean)
 
 
+def _verify_modules(
+    checked: Checked,
+    settings: "Settings",
+    names: list[str] | None,
+    shard: tuple[int, int],
+    workers: int | None,
+    output: Path | None,
+    *,
+    as_json: bool,
+) -> NoReturn:
+    from flagreg.testing.pool import Pool, default_workers
+    from flagreg.tools.verify.modules import run
+
+    only = [name.strip() for name in ",".join(names or ()).split(",") if name.strip()]
+    folder = output or tools.default_folder(checked.manifest.name, repr((settings, only, shard)))
+    with ExitStack() as stack:
+        tools.prepare_output(stack, folder, None, checked)
+        size = workers or default_workers()
+        pool = stack.enter_context(Pool(min(size, len(only) or size)))
+        try:
+            results = run.run(checked.manifest, settings, pool, only, shard)
+        except ValueError as error:
+            fail(str(error), 2)
+        _publish(results, folder, as_json=as_json)
+    raise typer.Exit(not results.clean if results.complete else INTERRUPTED)
+
+
 def merge(
     files: Annotated[
         list[Path], typer.Argument(metavar="RESULTS...", help="Each shard's results.json.")
@@ -229,6 +268,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:
     from flagreg.tools.verify import output, summary
+    from flagreg.tools.verify.modules import run
 
     try:
         if folder:
@@ -236,4 +276,5 @@ def _publish(results: "Results", folder: Path | None, *, as_json: bool) -> None:
             say(f"results and reproducers are in {folder}")
     finally:
         text = inert_dump(results.model_dump_json(indent=1))
-        print(text if as_json else summary.text(results), flush=True)
+        describe = summary.text if results.modules is None else run.summary
+        print(text if as_json else describe(results), flush=True)

@@ -211,6 +211,24 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def module_infos() -> list[Any]:
+    from torch.testing._internal.common_modules import module_db
+
+    return list(module_db)
+
+
+def optimizer_infos() -> list[Any]:
+    from torch.testing._internal.common_optimizers import optim_db
+
+    return list(optim_db)
+
+
+def with_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], Any]) -> torch.nn.Module:
+    """Replaces a module's parameters and buffers, as `Module.to` does."""
+    module._apply(change)
+    return module
+
+
 def op_infos() -> list[Any]:
     """The entries of PyTorch's OpInfo database. Raises `ImportError`."""
     from torch.testing._internal.common_methods_invocations import op_db

@@ -32,11 +32,10 @@ class Backend:
         self.host = Host(name, self.native)
         extension.name_device(name, self.host)
         copier = Copier(self.host, self.native, partial(self._counting, ops.op("copy_.default")))
-        stand_ins = fallback.convolutions(self._run_on_cpu)
+        stand_ins = fallback.convolutions(self._run_on_cpu) | fallback.recurrent_cells()
         stand_ins |= {"_copy_from.default": copier.copy_from, "zero_.default": self._zero}
-        ops.stand_ins.update((key, "PrivateUse1") for key in stand_ins)
-        kernels = stand_ins | {"_local_scalar_dense.default": copier.item}
-        extension.register_kernels(kernels, self._fall_back, autocast.kernels(name))
+        own = {"_local_scalar_dense.default": copier.item}
+        extension.register_kernels(own, stand_ins, self._fall_back, autocast.kernels(name))
 
     def _counting(self, op: Op, call: Any, *, on_host: bool = True) -> AbstractContextManager[None]:
         return self.calls.standing_in(op, call, on_host=on_host) if self.calls else nullcontext()
@@ -46,9 +45,7 @@ class Backend:
             return fallback.run(self.host, op, args, kwargs)
 
     def _fall_back(self, overload: Any, *args: Any, **kwargs: Any) -> Any:
-        if kernel := fallback.in_other_ops(op := ops.op_of(overload)):
-            return kernel(*args, **kwargs)
-        return self._run_on_cpu(op, args, kwargs)
+        return self._run_on_cpu(ops.op_of(overload), args, kwargs)
 
     def _zero(self, tensor: Tensor) -> Tensor:
         op, size = ops.op("zero_.default"), tensor.numel() * tensor.itemsize

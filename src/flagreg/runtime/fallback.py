@@ -4,7 +4,7 @@ import random
 import runpy
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,17 +53,15 @@ def convolutions(run: Callable[[Op, Args, Kwargs], Any]) -> dict[str, Kernel]:
     }
 
 
-def in_other_ops(op: Op) -> Kernel | None:
-    """What stands for an op that only accelerators have, such as an LSTM's cell."""
-    if (cell := _cells().get(op.key)) is None:
-        return None
-    return lambda *args, **kwargs: cell(*op.with_defaults(op.bind(args, kwargs)).values())
+def recurrent_cells() -> dict[str, Kernel]:
+    """LSTM's and GRU's cells, which only accelerators have, written in other ops."""
 
+    def kernel(op: Op, cell: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        return cell(*op.with_defaults(op.bind(args, kwargs)).values())
 
-@cache
-def _cells() -> dict[str, Kernel]:
     # Importing its package would need Triton.
-    return dict(runpy.run_path(str(shipped("vendor") / "portable" / "recurrent.py"))["KERNELS"])
+    cells = runpy.run_path(str(shipped("vendor") / "portable" / "recurrent.py"))["KERNELS"]
+    return {key: partial(kernel, ops.op(key), cell) for key, cell in cells.items()}
 
 
 def _one_device(op: Op, values: Kwargs) -> torch.device | None:

@@ -125,9 +125,7 @@ def _copy_from(source: Any, target: Tensor, non_blocking: bool = False) -> Tenso
 
 
 def _fallback(overload: Any, *args: Any, **kwargs: Any) -> Any:
-    if kernel := fallback.in_other_ops(op := ops.op_of(overload)):
-        return kernel(*args, **kwargs)
-    return _run_on_cpu(op, args, kwargs)
+    return _run_on_cpu(ops.op_of(overload), args, kwargs)
 
 
 def _run_on_cpu(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -236,7 +234,7 @@ def register(host: Host) -> None:
     }
     kernels |= CONVOLUTION if host.has_convolution else {}
     kernels |= {key: partial(ops.op(key).overload.redispatch, _CPU) for key in VIEWS}
-    register_kernels(kernels, _fallback, autocast.kernels(host.name))
+    register_kernels(kernels, fallback.recurrent_cells(), _fallback, autocast.kernels(host.name))
     _libraries.append(aten := torch.library.Library("aten", "IMPL"))
     _adapt_pinning(aten)
     _adapt_accelerator(host)

@@ -47,9 +47,17 @@ def name_device(name: str, module: ModuleType) -> None:
 
 
 def register_kernels(
-    kernels: Mapping[str, Kernel], fallback: Kernel, autocast: Mapping[str, Kernel]
+    own: Mapping[str, Kernel],
+    stand_ins: Mapping[str, Kernel],
+    fallback: Kernel,
+    autocast: Mapping[str, Kernel],
 ) -> None:
-    """Gives PrivateUse1 its kernels in Python. `fallback` takes the overload first."""
+    """Gives PrivateUse1 its kernels in Python. `fallback` takes the overload first.
+
+    An op with a stand-in still counts as one that the device lacks, so it is repaired.
+    """
+    ops.stand_ins.update((key, "PrivateUse1") for key in stand_ins)
+    kernels = {**own, **stand_ins}
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for dispatch_key, table in (("PrivateUse1", kernels), ("AutocastPrivateUse1", autocast)):
         for key, kernel in table.items():

@@ -17,7 +17,7 @@ def _totals(matrix: Matrix) -> Iterator[tuple[str, bool, list[int]]]:
         yield from ((state, only_core, [each[state] for each in totals]) for state in STATES)
 
 
-def _as_text(value: str) -> str:
+def as_text(value: str) -> str:
     """Keeps a spreadsheet from reading a cell as a formula, a number or a date."""
     line = inert(one_line(value))
     is_word = not line or line[0].isalpha() or line[0] == "_"
@@ -27,10 +27,10 @@ def _as_text(value: str) -> str:
 def as_csv(matrix: Matrix) -> str:
     run = "simulated" if matrix.results.platform.simulated else "hardware"
     writer = csv.writer(output := io.StringIO(), lineterminator="\n")
-    writer.writerow(["op", "core", *map(_as_text, matrix.dtypes), "run", "note"])
+    writer.writerow(["op", "core", *map(as_text, matrix.dtypes), "run", "note"])
     for row in matrix.rows.values():
         cells = [row.cells.get(dtype, "") for dtype in matrix.dtypes]
-        writer.writerow([_as_text(row.op), "yes" * row.core, *cells, run, _as_text(row.note)])
+        writer.writerow([as_text(row.op), "yes" * row.core, *cells, run, as_text(row.note)])
     for state, only_core, counts in _totals(matrix):
         writer.writerow([f"total{' core' * only_core}: {state}", "", *counts, run, ""])
     return output.getvalue()

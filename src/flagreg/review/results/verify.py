@@ -75,6 +75,33 @@ class OpResult(BaseModel):
     """A failing call for each of those that it failed in this run."""
 
 
+ModuleState = Literal["device", "cpu", "wrong", "raises", "untested"]
+MODULE_STATES: dict[ModuleState, str] = {
+    "device": "right on the device",
+    "cpu": "right through the CPU",
+    "wrong": "wrong",
+    "raises": "raising",
+    "untested": "untested",
+}
+
+
+class ModuleResult(BaseModel):
+    """What became of a module or an optimiser."""
+
+    status: ModuleState
+    passed: int = 0
+    not_run: int = 0
+    """The cases that the CPU takes, and that could not be judged."""
+    through_cpu: list[str] = []
+    """The ops that left the device."""
+    detail: str = ""
+    case: str | None = None
+    """The one that was wrong, or raised."""
+
+    def set_aside(self, why: str) -> None:
+        self.not_run, self.detail = self.not_run + 1, why
+
+
 class Retest(BaseModel):
     status: RetestStatus
     detail: str
@@ -125,6 +152,8 @@ class Results(BaseModel):
     """The selected ops whose kernels the manifest's lock does not hold, once the run is over."""
     aten: dict[str, Unaided | Literal["routed"]] = {}
     """PyTorch's ops, tested or not. One is `routed` if the manifest gives it a kernel or repair."""
+    modules: dict[str, ModuleResult] | None = None
+    """With `--modules`, which tests these and no single op."""
 
     def count(self) -> Counter[str]:
         return Counter(result.status for result in self.ops.values())
@@ -144,6 +173,9 @@ class Results(BaseModel):
     @property
     def clean(self) -> bool:
         """Whether the run found nothing. One in which no routed op could be tested is not clean."""
+        if self.modules is not None:
+            found = {result.status for result in self.modules.values()}
+            return self.complete and found.isdisjoint({"wrong", "raises"}) and found != {"untested"}
         counts = self.count()
         vacuous = counts["untested"] > 0 and not counts["passed"]
         return self.complete and not (self.findings or self.incidents or self.unreviewed or vacuous)
@@ -186,4 +218,6 @@ def merge(parts: Sequence[Results]) -> Results:
         "incidents": [incident for part in parts for incident in part.incidents],
         "unreviewed": sorted(key for part in parts for key in part.unreviewed),
     }
+    if first.modules is not None:
+        merged["modules"] = dict(sorted(m for part in parts for m in (part.modules or {}).items()))
     return first.model_copy(update=merged)

@@ -2,9 +2,9 @@
 
 import sys
 
-from flagreg.device.accelerator import Accelerator
 from flagreg.errors import ManifestError
 from flagreg.manifest import loading
+from flagreg.sim import accelerator_for
 
 ABSENT = 3
 
@@ -13,7 +13,7 @@ def main(references: list[str]) -> int:
     reasons = []
     for reference in references or loading.bundled():
         try:
-            accelerator = Accelerator(loading.draft(reference).manifest())
+            accelerator = accelerator_for(loading.draft(reference).manifest(), simulate=False)
         except ManifestError as error:
             print(error)
             return 1

@@ -59,6 +59,12 @@ def junit(results: Results) -> bytes:
             )
         elif results.ops[key].status == "untested":
             add(case, "skipped", message=f"untested: {results.ops[key].note}")
+    for name, module in (results.modules or {}).items():
+        case = add(suite, "testcase", classname="modules", name=name)
+        if module.status in ("wrong", "raises"):
+            add(case, "failure", module.case or "", message=module.detail, type=module.status)
+        elif module.status == "untested":
+            add(case, "skipped", message=f"untested: {module.detail}")
     for label, result in results.exclusions.items():
         case = add(suite, "testcase", classname="exclusions", name=label)
         if result.status != "still fails":

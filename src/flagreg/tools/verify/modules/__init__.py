@@ -1,0 +1,1 @@
+"""`verify --modules`: whole modules and optimisers, from PyTorch's own databases."""
