@@ -10,6 +10,7 @@ import pytest
 from support import ROOT, execute, flagreg, python
 
 from flagreg import activate
+from flagreg.manifest.runtime import REQUIRED
 from flagreg.rules import envelope
 from flagreg.rules.check import check
 
@@ -25,18 +26,30 @@ def test_the_guide_takes_a_vendor_from_init_to_a_model_on_the_device(tmp_path):
     page = "docs/adding-a-vendor.md"
     (tmp_path / "train.py").write_text(*blocks(page, "python"))
     setup = f'set -e; flagreg() {{ "{sys.executable}" -m flagreg "$@"; }}\n'
-    env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+    renamed = (f"-Dtoy{name}=acme{name}" for name in REQUIRED)
+    source = ROOT / "tests" / "runtime" / "toy.c"
+    built = execute(
+        "cc", "-shared", "-fPIC", "-DLEAST", *renamed, source, "-o", "libacme.so", cwd=tmp_path
+    )
+    assert built.returncode == 0, built.stderr
+    env = {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "LD_LIBRARY_PATH": str(tmp_path),
+    }
     steps = [
         execute("bash", "-c", setup + block, cwd=tmp_path, env=env, timeout=600)
         for block in blocks(page, "sh")
     ]
-    assert [step.returncode for step in steps] == [0, 0, 0, 0, 1, 0], [s.stderr for s in steps]
-    _, look, run, gate, find, _ = steps
-    assert blocks(page, "toml")[0] in (tmp_path / "chip.toml").read_text()
-    assert "nan-dropped" in look.stdout.partition("relu.default\n")[2]
-    assert without_figures(blocks(page, "text")[0]) in without_figures(run.stderr)
+    assert [step.returncode for step in steps] == [0] * 5, [s.stderr for s in steps]
+    _, day_one, compiled, gate, verified = steps
+    assert blocks(page, "toml")[0] in (tmp_path / "acme.toml").read_text()
+    assert "It trains" in day_one.stdout
+    assert "Triton has no driver for acme" in day_one.stderr
+    assert "nan-dropped" in compiled.stdout.partition("relu.default\n")[2]
+    assert without_figures(blocks(page, "text")[0]) in without_figures(compiled.stderr)
     assert "It trains" in gate.stdout
-    assert "memory around `self` changed" in find.stdout
+    assert "2 right on the device" in verified.stdout
+    assert '"zero_.default".passed' in (tmp_path / "acme.lock").read_text()
     assert "\nzero_.default,,flaggems," in (tmp_path / "matrix.csv").read_text()
 
 
@@ -51,7 +64,8 @@ def test_the_python_example_prints_what_it_says(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/manifest.md", "docs/kernels.md", "docs/repairs.md"]
+    "page",
+    ["README.md", "docs/manifest.md", "docs/kernels.md", "docs/repairs.md", "docs/runtime.md"],
 )
 def test_the_first_overlay_is_valid(tmp_path, page):
     (tmp_path / "my.toml").write_text(blocks(page, "toml")[0])
