@@ -114,7 +114,7 @@ def test_an_optimisers_changing_numbers_cost_no_further_trace(target):
 
 @on(*BOTH)
 def test_what_depends_on_values_or_state_takes_the_stock_path(target):
-    activation, cache = fast(target)
+    activation, _ = fast(target)
     with activation:
         for n in range(1, 6):
             (mask,) = target.put(torch.arange(8) < n)

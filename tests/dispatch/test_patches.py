@@ -253,14 +253,15 @@ class TestDeviceGuard:
         assert (seen, torch.flagos.current_device()) == ([1], 0)
 
     def test_one_device_needs_no_guard(self, seen, activate, monkeypatch):
+        x = torch.ones(2).to("flagos:1")
         monkeypatch.setattr(torch.flagos, "device_count", lambda: 1)
         activate(RAISE)
         with pytest.raises(ValueError):  # noqa: PT011
-            torch.ones(2).to("flagos:1") + 1
+            x + 1
         assert seen == [0]
 
     def test_the_patch_refuses_a_host_that_cannot_switch(self, activate, monkeypatch):
-        monkeypatch.delattr(type(torch.flagos).__base__, "set_device")
+        monkeypatch.delattr("flagreg.runtime.module.DeviceModule.set_device")
         with pytest.raises(flagreg.ActivationError, match=r"device-guard.*set_device"):
             activate()
         monkeypatch.undo()

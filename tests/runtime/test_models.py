@@ -94,7 +94,8 @@ def test_autocast_a_gradient_scaler_and_checkpointing(toy):
         for run in (model, lambda x: checkpoint(model, x, use_reentrant=False)):
             torch.manual_seed(0)
             with torch.autocast(toy.name, torch.bfloat16):
-                assert (model[0](x).dtype, (y := run(x)).dtype) == (torch.bfloat16, torch.float32)
+                y = run(x)
+                assert (model[0](x).dtype, y.dtype) == (torch.bfloat16, torch.float32)
             model.zero_grad()
             scaler.scale(y[:, 0].sum()).backward()
             found.append(model[0].weight.grad.cpu())

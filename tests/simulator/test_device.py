@@ -19,7 +19,7 @@ def test_it_has_two_devices(simulator):
     assert torch.zeros(1, device="flagos:1").device.index == 1
     with simulator.device(1):
         assert torch.empty(1, device="flagos").device.index == 1
-    with pytest.raises(RuntimeError, match="the simulator has 2 devices"):
+    with pytest.raises(RuntimeError, match="there are 2 devices"):
         torch.empty(1, device="flagos:2")
 
 

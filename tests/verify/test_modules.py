@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import flagreg, planting
+from support import exclude, flagreg, planting
 
 from flagreg.review.results.verify import load
 from flagreg.tools.verify.modules.cases import Case
@@ -13,7 +13,8 @@ from flagreg.tools.verify.modules.judging import Reference
 
 def test_each_state_is_found_and_shown(bare, tmp_path):
     plants = {"tanh.default": "is_a_little_off", "sigmoid.default": "always_raises"}
-    bare.write_text(bare.read_text().replace("schema = 1", 'schema = 1\nextends = "generic"'))
+    text = bare.read_text().replace("schema = 1", 'schema = 1\nextends = "generic"')
+    bare.write_text(text.replace("fall-back", "raise") + exclude("_ctc_loss", more="instead = []"))
     names = "Tanh,sigmoid,nn.ReLU,CTCLoss,SparseAdam"
     options = "--simulate", "--modules", "--ops", names, "--workers", 1, "-o", tmp_path
     ran = flagreg("verify", bare, *options, env=planting(tmp_path, plants))

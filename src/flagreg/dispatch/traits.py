@@ -1,4 +1,4 @@
-"""What routing and repairs have to know of an op, and cannot read from its schema, tags or meta kernel."""
+"""What flagreg has to know of an op, and cannot read from its schema, tags or meta kernel."""
 
 from enum import Enum, auto
 from functools import cache

@@ -86,7 +86,8 @@ def _next_seed(host: DeviceModule, generator: Any, device: torch.device | None) 
     generator = generator or host.default_generators[host.index(device)]
     if generator.device.type != host.name:
         raise RuntimeError(
-            f"Expected a '{host.name}' device type for generator but found '{generator.device.type}'"
+            f"Expected a '{host.name}' device type for generator "
+            f"but found '{generator.device.type}'"
         )
     with _drawing:
         generator.set_offset((offset := int(generator.get_offset())) + 4)

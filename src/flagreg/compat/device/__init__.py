@@ -1,4 +1,4 @@
-"""The C++ of a device over a vendor's runtime, and the private hooks that any device of ours needs."""
+"""The C++ of a device over a vendor's runtime, and the private hooks that our devices need."""
 
 import sys
 from collections.abc import Callable, Mapping

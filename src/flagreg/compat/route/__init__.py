@@ -1,7 +1,5 @@
 """The compiled route's C++, and how it is built and imported."""
 
-import importlib.util
-import sys
 from pathlib import Path
 from typing import Any
 

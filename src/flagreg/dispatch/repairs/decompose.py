@@ -22,8 +22,6 @@ def decompose(call: Call) -> Any:
         return composite(*args, **kwargs)
     if function is None or call.values.get("generator") is not None:
         raise Declined("torch cannot decompose this call")
-    if any(tensor.is_complex() for tensor in results.operands(call.values)):
-        raise Declined("Triton has no complex dtype, so each part would be diverted")
     if any(t.is_floating_point() and t.itemsize == 1 for t in results.operands(call.values)):
         raise Declined("PyTorch has no arithmetic on float8, so a part would raise")
     if Trait.NORM in traits(op) and not call.values["input"].numel():

@@ -91,8 +91,10 @@ def _shrunk(op: Op, argument: Argument, value: Any) -> Any:
     kind = next(each for each in (bool, int, float, complex) if isinstance(value, each))
     if Trait.SIZED_BY_NUMBERS in traits(op):
         value = 1
-    elif (
-        argument.type in ("Scalar", "Tensor") and kind in (int, float) and abs(value) not in (0, 1)
+    elif (  # 2 stays, since a margin loss takes no other power
+        argument.type in ("Scalar", "Tensor")
+        and kind in (int, float)
+        and abs(value) not in (0, 1, 2)
     ):
         like = 0.5 if abs(value) < 1 else next((n for n in _LIMITS if abs(value) <= n), None)
         if like is not None and isinstance(like, (int, kind)):

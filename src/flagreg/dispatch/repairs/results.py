@@ -38,8 +38,12 @@ def device_of(op: Op, values: Kwargs) -> torch.device:
 def without_lazy_bits(value: Any) -> Any:
     if type(value) is list:
         return list(map(without_lazy_bits, value))
-    is_lazy = isinstance(value, Tensor) and (value.is_conj() or value.is_neg())
-    return torch.empty_like(value).copy_(value) if is_lazy else value
+    if not (isinstance(value, Tensor) and (value.is_conj() or value.is_neg())):
+        return value
+    # A copy would do, but `copy_` is among the ops that need this.
+    stored = value.conj() if value.is_conj() else value
+    found = torch_runtime.negative_view(stored).neg() if value.is_neg() else stored
+    return found.conj_physical() if value.is_conj() else found
 
 
 def moved(value: Any, device: torch.device) -> Any:

@@ -128,7 +128,7 @@ class ReplayCache:
         return result
 
     def _general(self, op: Op, kernel: Step, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Makes a call whose signature is new. A dry run may follow, from where the call entered."""
+        """Makes a call whose signature is new. A dry run may follow, from where it entered."""
         family, numbers, entry = self.compiled.family(op, self.families)
         with self._dry_run(op, family, numbers, args, kwargs) as dry_run:
             if dry_run is None:

@@ -1,7 +1,7 @@
 """A trace: the allocations, launches and further calls of one call, to replay on other tensors.
 
 Tensors are known by their number: the call's operands in order, and then each that a step makes.
-`compat/route/trace.h` replays the steps, and calls `TracedLaunch.run` where it cannot launch itself.
+`compat/route/trace.h` replays the steps, and calls `TracedLaunch.run` where it cannot launch.
 """
 
 from collections.abc import Callable, Sequence

@@ -73,12 +73,14 @@ _INDICES = ("result[1]", "indices")
 _REWRITES: dict[str, Callable[[Call, Values], Values]] = {
     **dict.fromkeys(("argmax", "argmin"), _argmax),
     **dict.fromkeys(
-        ("max", "min", "cummax", "cummin", "kthvalue", "median", "mode"), _with_indices
+        ("max", "min", "cummax", "cummin", "kthvalue", "median", "nanmedian", "mode"), _with_indices
     ),
     **dict.fromkeys(("sort", "argsort", "topk"), _ranked),
     **dict.fromkeys(("_unique", "_unique2"), _unique),
     "max_pool2d_with_indices": _pooled,
 }
+_SAVING = ("log_sigmoid_forward", "_ctc_loss", "_embedding_bag", "_embedding_bag_forward_only")
+"""All but their first result is saved for the gradient, in each backend's own form."""
 _BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit")
 _NORMS = ("native_layer_norm", "native_group_norm", *_BATCH_NORMS, "_weight_norm_interface")
 
@@ -94,10 +96,10 @@ def defined(call: Call, values: Values) -> Values:
         values = _with_running_statistics(call, values)
     elif name.startswith("nll_loss") and name.endswith("forward") and call.value("reduction") != 1:
         unwanted = {"result[1]"}  # the total weight, which only a mean divides by
-    elif name == "log_sigmoid_forward":  # the rest is a buffer, which only the CPU fills
-        unwanted = {"result[1]"}
     elif name == "_flash_attention_forward":  # the rest is for dropout, in each backend's own form
         unwanted = values.keys() - {"result[0]", "result[1]"}
+    elif name in _SAVING:
+        unwanted = values.keys() - {"result[0]"}
     elif "unique" in name:
         flags = {"result[1]": "return_inverse", "result[2]": "return_counts"}
         unwanted = {result for result, flag in flags.items() if not call.value(flag)}

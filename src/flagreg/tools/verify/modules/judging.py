@@ -94,7 +94,7 @@ class Reference:
             allowed += relative * _largest(right) + _CANCELLED * largest
             error = _largest(ours.double() - right.double())
             if error > allowed * right.is_floating_point():
-                return f"{name} is off by {error:.3g}, where its largest element is {_largest(right):.3g}"
+                return f"{name} is off by {error:.3g}, among elements up to {_largest(right):.3g}"
         return None
 
 

@@ -24,9 +24,8 @@ def run(
     started = time.monotonic()
     ((_, (platform, names)),) = pool.map(lambda w, _: w.call(tasks.survey, settings), [None])
     names = _chosen(names, only)[shard[0] - 1 :: shard[1]]
-    say(
-        f"testing {len(names)} modules and optimisers on {platform}, with {count(len(pool), 'worker')}"
-    )
+    workers = count(len(pool), "worker")
+    say(f"testing {len(names)} modules and optimisers on {platform}, with {workers}")
 
     def test(worker: Worker, name: str) -> ModuleResult:
         try:

@@ -93,18 +93,20 @@ def _run(case: "Case", act: Activation, accelerator: "Accelerator", result: Modu
     with suppress(Exception):  # PyTorch lists some cases that only a GPU takes
         reference = judging.Reference.of(case)
     if reference is None:
-        return None
+        return
     if case.is_sparse and accelerator.device.dispatch_key == "PrivateUse1":
-        return result.set_aside("it needs sparse tensors, which the device does not have")
+        result.set_aside("it needs sparse tensors, which the device does not have")
+        return
     try:
         found = judging.on(case, act.device, torch.float32)
     except Exception as error:
         if not device.is_healthy(act.device):
             device.exit_after_fault(error)
-        if not (raised := device.raised(accelerator, error)):
-            return result.set_aside(one_line(str(error), 200))
-        result.status, result.detail = "raises", raised["detail"]
-        return None
+        if raised := device.raised(accelerator, error):
+            result.status, result.detail = "raises", raised["detail"]
+        else:
+            result.set_aside(one_line(str(error), 200))
+        return
     if mismatch := reference.mismatch(found):
         result.status, result.detail = "wrong", mismatch
     else:

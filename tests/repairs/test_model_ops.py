@@ -1,0 +1,123 @@
+"""The ops of speech, vision, retrieval and sampling, with their gradients."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+LOOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_ctc_loss(agree, zero_infinity):
+    """The targets repeat a label, are empty, are short, and cannot be aligned."""
+    targets, counts = torch.tensor([[1, 1, 2], [0, 0, 0], [3, 9, 9], [2, 2, 2]]), [3, 0, 1, 3]
+    options = {"reduction": "none", "zero_infinity": zero_infinity}
+
+    def loss(x, targets):
+        return F.ctc_loss(x.log_softmax(2), targets, [6, 3, 2, 4], counts, **options)
+
+    joined = torch.cat([row[:count] for row, count in zip(targets, counts, strict=True)])
+    agree(loss, torch.randn(6, 4, 5), targets if zero_infinity else joined, gradients=True)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_grid_sample(agree, mode):
+    x, grid = torch.randn(2, 3, 4, 6), torch.randn(2, 5, 3, 2) * 1.5
+    for padding, aligned in zip(
+        ("zeros", "border", "reflection"), (False, True, mode != "nearest"), strict=True
+    ):
+        sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=aligned)
+        agree(sample, x, grid, gradients=True, **LOOSE)
+
+
+def test_grid_sample_of_a_volume(agree):
+    sample = partial(F.grid_sample, padding_mode="reflection", align_corners=False)
+    agree(sample, torch.randn(2, 2, 3, 1, 5), torch.randn(2, 2, 3, 2, 3), gradients=True)
+
+
+def test_adaptive_and_fractional_max_pooling(agree):
+    x, draws = torch.randn(2, 3, 7, 11), torch.rand(2, 3, 2)
+    agree(partial(F.adaptive_max_pool2d, output_size=(9, 4)), x, gradients=True)
+    agree(partial(F.adaptive_max_pool3d, output_size=(2, 5, 1), return_indices=True), x)
+
+    def pool(x):
+        return F.fractional_max_pool2d(x, (2, 3), (3, 5), _random_samples=draws.to(x.device))
+
+    agree(pool, x, gradients=True)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiased_interpolation(agree, mode):
+    resize = partial(F.interpolate, size=(3, 8), mode=mode, antialias=True)
+    agree(resize, torch.randn(1, 2, 7, 5), gradients=True)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag(agree, mode):
+    """One bag is empty, and one has only padding."""
+    indices, offsets = torch.tensor([4, 1, 4, 2, 2, 0, 5, 2]), torch.tensor([0, 3, 3, 5, 8])
+    options = {"mode": mode, "padding_idx": 2, "include_last_offset": mode == "mean"}
+
+    def bag(indices, offsets, table, weights=None):
+        return F.embedding_bag(indices, table, offsets, per_sample_weights=weights, **options)
+
+    weights = [torch.randn(8)] * (mode == "sum")
+    agree(bag, indices, offsets, torch.randn(6, 5), *weights, gradients=True)
+    agree(partial(F.embedding_bag, mode=mode, max_norm=1.5), indices.view(2, 4), torch.randn(6, 5))
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, torch.inf])
+def test_distances(agree, p):
+    x, y = torch.randn(2, 1, 4, 3), torch.randn(2, 5, 3)
+    y[0, 0] = x[0, 0, 0]
+    agree(partial(torch.cdist, p=p), x, y, gradients=True, **LOOSE)
+    agree(partial(F.pdist, p=p), y[0], gradients=True, **LOOSE)
+
+
+def test_triangular_systems_read_only_their_triangle(agree):
+    a, b = torch.randn(2, 70, 70) / 20 + torch.eye(70), torch.randn(70, 3)
+    for upper, left in itertools.product((False, True), repeat=2):
+        options = {"upper": upper, "left": left, "unitriangular": upper == left}
+        is_unused = torch.ones(70, 70, dtype=torch.bool).tril(-(upper != left))
+        given = a.masked_fill(is_unused if upper else is_unused.T, torch.nan), b if left else b.T
+        agree(partial(torch.linalg.solve_triangular, **options), *given, **LOOSE)
+    agree(partial(torch.linalg.solve_triangular, upper=False), a[:, :5, :5], b[:5], gradients=True)
+
+
+def test_medians_and_modes(agree):
+    x, whole = torch.randn(5, 6), torch.randint(4, (3, 9)) << 33
+    agree(
+        lambda x: x.median(1).values + x.kthvalue(2, 0).values[:5] + x.median(), x, gradients=True
+    )
+    x[1, 2] = x[3] = torch.nan
+    agree(lambda x: (x.median(), x.nanmedian(), x.median(1).values, x.nanmedian(1).values), x)
+    agree(lambda x: (x.mode().values, x.median(0).values, x[0, 0].kthvalue(1).values), whole)
+
+
+def test_unique(agree):
+    x, asked = torch.randint(2, (9, 3)) * 2**33 - 1, {"return_inverse": True, "return_counts": True}
+    for function, dim in itertools.product((torch.unique, torch.unique_consecutive), (None, 0, 1)):
+        agree(partial(function, dim=dim, **asked), x)
+    agree(lambda x: (x.float().unique(), x[:0].unique(), (x > 0).unique(**asked)), x)
+
+
+def test_margin_losses(agree):
+    x, labels = torch.randn(3, 4), torch.tensor([[3, 0, -1, 1], [-1, 0, 0, 0], [2, 2, 1, -1]])
+    agree(partial(F.multi_margin_loss, p=2, reduction="none"), x, labels[:, 1], gradients=True)
+    agree(F.multilabel_margin_loss, x, labels, gradients=True)
+
+
+def test_rarer_scans_and_scatters(agree):
+    x, index = torch.randn(3, 7), torch.tensor([2, 0, 2])
+    agree(lambda x: F.softshrink(x.logcumsumexp(1)) + F.hardshrink(x), x, gradients=True)
+    agree(lambda x, i: (x.index_reduce(0, i, x, "amax"), x.put(i - 1, x[0, :3], True)), x, index)
+    agree(
+        lambda x: (
+            torch.nonzero_static(x > 0, size=19),
+            torch.triu_indices(3, 4, 1, device=x.device),
+        ),
+        x,
+    )
