@@ -1,9 +1,10 @@
 """How many of real models' calls stay on the device, and whether the models are right.
 
-    python benchmarks/on_device.py gcu300 --simulate [--defects] [--families]
+    python benchmarks/on_device.py gcu300 --simulate [--defects] [--families] [--survey]
     python benchmarks/on_device.py my.toml
 
-Each step runs in float32, at the simulator's size, and is compared with the CPU.
+`--survey` trains the architectures of architectures.py, in place of the other steps. Each step runs
+in float32, at the simulator's size, and is compared with the CPU.
 """
 
 import argparse
@@ -13,7 +14,9 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
+import architectures
 import families
 import models
 import torch
@@ -26,7 +29,22 @@ from flagreg.text import one_line
 Step = Callable[[torch.device | str], models.Results]
 
 TOLERANCE = 1e-3
-ROW = "{:34} {:>8} {:>6} {:>9} {:>9} {:>9}  {}"
+SEARCHES = {
+    "greedy": {},
+    "sampled": {"do_sample": True, "top_k": 9, "top_p": 0.8, "temperature": 0.7},
+    "beam": {"num_beams": 3},
+}
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+ROW = "{:36} {:>8} {:>6} {:>9} {:>9} {:>9}  {}"
+
+
+def loss_of(result: Any) -> torch.Tensor:
+    """A model's own loss, or else one in which all its results count."""
+    if isinstance(result, torch.Tensor):
+        return result
+    if (loss := result.get("loss")) is not None:
+        return loss.mean()
+    return sum((x + 1).pow(3).mean() for x in result.values() if getattr(x, "requires_grad", 0))
 
 
 def train(model: nn.Module, batch: families.Batch, device: torch.device | str) -> models.Results:
@@ -38,22 +56,45 @@ def train(model: nn.Module, batch: families.Batch, device: torch.device | str) -
     getattr(model, "tie_weights", bool)()  # a move to another kind of device unties them
     optimiser = torch.optim.AdamW(model.parameters())
     result = model(**{name: tensor.to(device) for name, tensor in batch.items()})
-    getattr(result, "loss", result).backward()
+    loss_of(result).backward()
     optimiser.step()
     return {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
 
 
-def steps(*, with_families: bool) -> Iterator[tuple[str, Step]]:
+def generate(options: dict[str, Any], device: torch.device | str) -> models.Results:
+    """Only the first token's logits are compared, since two devices draw different samples."""
+    model, batch = architectures.build("text", "GPT2LMHeadModel")
+    given = {name: batch[name].flip(1).to(device) for name in ("input_ids", "attention_mask")}
+    options = options | {"max_new_tokens": 3, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2}
+    made = model.eval().to(device).generate(**given, **options, **WITH_LOGITS)
+    logits = made.logits[:1] if options.get("do_sample") else made.logits
+    return {f"token {n}": each for n, each in enumerate(logits)}
+
+
+def steps(options: argparse.Namespace) -> Iterator[tuple[str, Step]]:
+    if options.survey:
+        for area, names in architectures.ARCHITECTURES.items():
+            for name in names:
+                yield name, partial(survey, area, name)
+        return
     for name in models.NAMES:
-        yield (
-            name,
-            lambda device, name=name: models.build(name, device, torch.float32, models.TINY)(),
-        )
-    for model, batch in families.everything() if with_families else ():
+        yield name, partial(run_tiny, name)
+    for name, search in SEARCHES.items():
+        yield f"gpt2-{name}", partial(generate, search)
+    for model, batch in families.everything() if options.families else ():
         yield type(model).__name__, partial(train, model, batch)
 
 
-def measure(name: str, step: Step, options: argparse.Namespace) -> tuple[str, bool]:
+def run_tiny(name: str, device: torch.device | str) -> models.Results:
+    return models.build(name, device, torch.float32, models.TINY)()
+
+
+def survey(area: str, name: str, device: torch.device | str) -> models.Results:
+    return train(*architectures.build(area, name), device)
+
+
+def measure(name: str, step: Step, options: argparse.Namespace) -> tuple[str, bool, bool]:
+    """A step's row, whether it is right, and whether it stayed on the device."""
     defects = DEFECTS if options.defects else ()
     with flagreg.activate(
         options.manifest, simulate=options.simulate, defects=defects, record=True, strict=True
@@ -67,7 +108,7 @@ def measure(name: str, step: Step, options: argparse.Namespace) -> tuple[str, bo
     total = places.total()
     shares = (1 - places["cpu"] / total, places["provider"] / total, places["vendored"] / total)
     figures = f"{error:.1e}", total, *(f"{share:.1%}" for share in shares)
-    return ROW.format(name, *figures, ", ".join(+left)), error < TOLERANCE
+    return ROW.format(name, *figures, ", ".join(+left)), error < TOLERANCE, not places["cpu"]
 
 
 def main() -> None:
@@ -76,21 +117,24 @@ def main() -> None:
     parser.add_argument("--simulate", action="store_true")
     parser.add_argument("--defects", action="store_true", help="turn on every defect model")
     parser.add_argument("--families", action="store_true", help="also train 25 other small models")
+    parser.add_argument("--survey", action="store_true", help="train transformers' architectures")
     parser.add_argument("--only", nargs="+", help="the names of the steps to run")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     print(ROW.format("step", "error", "calls", "on device", "FlagGems", "vendored", "left it"))
-    failed = False
-    for name, step in steps(with_families=options.families):
+    outcomes = []
+    for name, step in steps(options):
         if options.only is None or name in options.only:
             try:
-                row, is_right = measure(name, step, options)
+                row, *outcome = measure(name, step, options)
             except Exception as error:
-                row, is_right = f"{name:34} FAILED: {one_line(repr(error), 200)}", False
+                row, outcome = f"{name:36} FAILED: {one_line(repr(error), 200)}", [False]
             print(row, flush=True)
-            failed |= not is_right
-    sys.exit(failed)
+            outcomes.append(outcome)
+    right, wholly = sum(outcome[0] for outcome in outcomes), sum(map(all, outcomes))
+    print(f"{right} of {len(outcomes)} are right, and {wholly} of those never leave the device")
+    sys.exit(right < len(outcomes))
 
 
 if __name__ == "__main__":

@@ -151,6 +151,13 @@ class Accelerator:
     def count_stand_ins(self, calls: Any, changes: Changes) -> None:
         """Has the kernels that flagreg gave the device count their calls, if there are any."""
 
+    def offer_collectives(self, changes: Changes) -> None:
+        """Lets `torch.distributed` work on a device that has no collective library."""
+        from flagreg.compat import collectives
+
+        if self.device.dispatch_key == "PrivateUse1":
+            collectives.stage_through_host(self.device.name, changes)
+
     def after_import(self) -> None:
         """Runs once the provider is imported."""
 

@@ -92,6 +92,7 @@ class Installation:
             raise ActivationError(f"no kernel can run, since {why}")
         try:
             self.accelerator.count_stand_ins(self.usage.calls, self._undoable())
+            self.accelerator.offer_collectives(self._undoable())
             self.load_provider()
             self.warning = self.accelerator.check_stack()
             torch_runtime.let_checkpoints_save_generators(self.accelerator.host, self._undoable())

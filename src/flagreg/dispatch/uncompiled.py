@@ -31,6 +31,7 @@ class Uncompiled:
 
     def install(self) -> None:
         self.accelerator.count_stand_ins(self.usage.calls, self._changes)
+        self.accelerator.offer_collectives(self._changes)
 
     def remove(self) -> None:
         self._changes.undo()

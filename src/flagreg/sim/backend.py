@@ -19,6 +19,7 @@ from flagreg.compat import backports, ops
 from flagreg.compat.device import VIEWS, register_kernels, with_lazy_bits
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.dispatch.operands import span
+from flagreg.errors import NotSimulated
 from flagreg.runtime import autocast, fallback
 from flagreg.sim import generators, graphs
 from flagreg.sim.host import Host
@@ -208,8 +209,19 @@ def _adapt_accelerator(host: Host) -> None:
 
 
 def _adapt_storages(host: Host) -> None:
-    """Lets `deepcopy` and `torch.load` build a storage, with no allocator in C++."""
-    construct = torch.UntypedStorage.__new__
+    """Lets a program build and resize a storage, with no allocator in C++."""
+    construct, resize = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
+
+    def resize_(storage: Any, nbytes: int) -> Any:
+        if storage.device.type != host.name:
+            return resize(storage, nbytes)
+        if not hasattr(storage, "_swap_data_ptr_"):
+            raise NotSimulated(f"torch {torch.__version__} cannot resize a simulated storage")
+        memory = _storage(nbytes, storage.device.index)
+        ctypes.memmove(memory.data_ptr(), storage.data_ptr(), min(nbytes, storage.nbytes()))
+        for other in (_storage(0, storage.device.index), memory):  # one of the two must be empty
+            storage._swap_data_ptr_(other)
+        return storage
 
     def new(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if device is None:
@@ -219,6 +231,7 @@ def _adapt_storages(host: Host) -> None:
         return _storage(args[0] if args else 0, host.index(device))
 
     torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
 
 
 def register(host: Host) -> None:

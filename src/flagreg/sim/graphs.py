@@ -55,6 +55,11 @@ class Stream(torch.Stream):
     def wait_event(self, event: Any) -> None:
         """Does nothing, since no work is ever pending."""
 
+    def record_event(self, event: Any = None) -> Any:
+        event = event or getattr(torch, self.device.type).Event()
+        event.record(self)
+        return event
+
     def query(self) -> bool:
         return True
 

@@ -9,11 +9,19 @@ from flagreg.manifest.models import Entry
 from flagreg.manifest.patches import ActionPatch
 from flagreg.manifest.repairs import DECOMPOSE, NORMALISE, Remedy
 from flagreg.review.results.usage import Calls
-from flagreg.rules import precautions, repairs
+from flagreg.rules import ordinary, precautions, repairs
 from flagreg.rules.conditions import ALWAYS, Condition
 from flagreg.rules.table import RuleTable
 
 _OWN_KERNEL = "give it a kernel of your own, with [aten-kernel.NAME]"
+_DEAD_ENDS = {
+    *("digamma", "frexp", "gcd", "igamma", "igammac", "lcm", "logspace", "nextafter", "polygamma"),
+    *("linalg_eigvals", "linalg_lstsq", "_scaled_dot_product_flash_attention_for_cpu"),
+    *(f"special_{name}" for name in ("bessel_j0", "bessel_j1", "erfcx", "i0e", "i1", "i1e")),
+    *(f"special_{name}" for name in ("log_ndtr", "ndtri", "spherical_bessel_j0", "zeta")),
+    *("binary_cross_entropy.out", "binary_cross_entropy_backward.grad_input", "i0"),
+}
+"""torch decomposes these into themselves, or into other ops that the portable kernels lack."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,9 @@ class Causes:
     def _remedies(self) -> repairs.Remedies:
         inventory = self._table.inventory
         kernels = repairs.overloads(self._table.manifest.aten_kernels, inventory)
-        return repairs.Remedies(inventory, inventory.table(self._provider.backend), kernels)
+        routes = self._table.routes.items()
+        idle = {key for key, route in routes if ordinary.place(self._table, route) != "flaggems"}
+        return repairs.Remedies(inventory, inventory.table(self._provider.backend), kernels, idle)
 
     def of(self, calls: Calls) -> Cause:
         key, label = calls.op, self._label(calls)
@@ -86,14 +96,15 @@ class Causes:
 
     def _remedy(self, key: str, condition: Condition) -> str | None:
         """The cheapest remedy that can serve an op, as TOML."""
-        if key not in self._table.inventory.aten or _is_declined(condition):
+        if key not in self._table.inventory.aten or _is_about_rare_dtypes(condition):
             return None
         # With no condition, a normalised call would reach the very kernel that is excluded.
         candidates = [NORMALISE] * bool(condition or key not in self._table.routes)
         candidates += [
             Remedy("kernel", name) for name, keys in self._remedies.kernels.items() if keys
         ]
-        for remedy in (*candidates, DECOMPOSE):
+        candidates += [DECOMPOSE] * _DEAD_ENDS.isdisjoint((key, family(key)))
+        for remedy in candidates:
             if self._remedies.repair(remedy, condition, key):
                 return remedy.toml
         return None
@@ -104,7 +115,7 @@ class Causes:
         return advice or _OWN_KERNEL
 
 
-def _is_declined(condition: Condition) -> bool:
-    """Whether a condition is about dtypes that no bundled remedy computes in."""
+def _is_about_rare_dtypes(condition: Condition) -> bool:
+    """The bundled remedies compute on complex numbers and float8 in only some ops."""
     dtypes = [clause.value for clause in condition if clause.key in ("dtypes", "all-dtypes")]
     return any(all(name.startswith(("complex", "float8")) for name in each) for each in dtypes)
