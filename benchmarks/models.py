@@ -124,7 +124,9 @@ def pictures(size: Size) -> dict[str, Tensor]:
     return {"pixel_values": pixels, "labels": torch.randint(CLASSES, (size.images,))}
 
 
-def build(name: str, device: Any, dtype: torch.dtype, size: Size) -> Callable[[], Results]:
+def build(
+    name: str, device: Any, dtype: torch.dtype, size: Size, *, compiled: bool = False
+) -> Callable[[], Results]:
     """One step, which gives the logits or every gradient. Each dtype starts from the same values.
 
     In bfloat16, BERT keeps float32 weights and runs under autocast.
@@ -142,6 +144,8 @@ def build(name: str, device: Any, dtype: torch.dtype, size: Size) -> Callable[[]
     # Dropout stays off, since kernels draw different numbers. Batch norm uses the batch.
     model = architecture(kind, size).bfloat16().to(stored).to(device).train(kind == "resnet")
     model.tie_weights()  # a move to another kind of device unties them
+    if compiled:
+        model.forward = torch.compile(model.forward)
     optimiser = torch.optim.AdamW(model.parameters(), lr=0)
 
     def train() -> Results:

@@ -1,6 +1,6 @@
 """How many of real models' calls stay on the device, and whether the models are right.
 
-    python benchmarks/on_device.py gcu300 --simulate [--defects] [--families] [--survey]
+    python benchmarks/on_device.py gcu300 --simulate [--defects] [--families] [--survey] [--compile]
     python benchmarks/on_device.py my.toml
 
 `--survey` trains the architectures of architectures.py, in place of the other steps. Each step runs
@@ -26,7 +26,9 @@ import flagreg
 from flagreg.sim.simulator import DEFECTS
 from flagreg.text import one_line
 
-Step = Callable[[torch.device | str], models.Results]
+Device = torch.device | str
+Step = Callable[[Device, bool], models.Results]
+"""It is also told whether to compile its model."""
 
 TOLERANCE = 1e-3
 SEARCHES = {
@@ -35,7 +37,7 @@ SEARCHES = {
     "beam": {"num_beams": 3},
 }
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-ROW = "{:36} {:>8} {:>6} {:>9} {:>9} {:>9}  {}"
+ROW = "{:36} {:>8} {:>6} {:>9} {:>9} {:>9} {:>9}  {}"
 
 
 def loss_of(result: Any) -> torch.Tensor:
@@ -47,7 +49,9 @@ def loss_of(result: Any) -> torch.Tensor:
     return sum((x + 1).pow(3).mean() for x in result.values() if getattr(x, "requires_grad", 0))
 
 
-def train(model: nn.Module, batch: families.Batch, device: torch.device | str) -> models.Results:
+def train(
+    model: nn.Module, batch: families.Batch, device: Device, compiled: bool
+) -> models.Results:
     """One step with dropout off, so that two devices can be compared."""
     model = copy.deepcopy(model).to(device).eval()
     for module in model.modules():
@@ -55,17 +59,21 @@ def train(model: nn.Module, batch: families.Batch, device: torch.device | str) -
             module.train()  # cuDNN has no backward otherwise, and these have no dropout
     getattr(model, "tie_weights", bool)()  # a move to another kind of device unties them
     optimiser = torch.optim.AdamW(model.parameters())
-    result = model(**{name: tensor.to(device) for name, tensor in batch.items()})
+    result = (torch.compile(model) if compiled else model)(
+        **{name: tensor.to(device) for name, tensor in batch.items()}
+    )
     loss_of(result).backward()
     optimiser.step()
     return {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
 
 
-def generate(options: dict[str, Any], device: torch.device | str) -> models.Results:
+def generate(options: dict[str, Any], device: Device, compiled: bool) -> models.Results:
     """Only the first token's logits are compared, since two devices draw different samples."""
     model, batch = architectures.build("text", "GPT2LMHeadModel")
     given = {name: batch[name].flip(1).to(device) for name in ("input_ids", "attention_mask")}
     options = options | {"max_new_tokens": 3, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2}
+    if compiled:
+        model.forward = torch.compile(model.forward)
     made = model.eval().to(device).generate(**given, **options, **WITH_LOGITS)
     logits = made.logits[:1] if options.get("do_sample") else made.logits
     return {f"token {n}": each for n, each in enumerate(logits)}
@@ -85,12 +93,12 @@ def steps(options: argparse.Namespace) -> Iterator[tuple[str, Step]]:
         yield type(model).__name__, partial(train, model, batch)
 
 
-def run_tiny(name: str, device: torch.device | str) -> models.Results:
-    return models.build(name, device, torch.float32, models.TINY)()
+def run_tiny(name: str, device: Device, compiled: bool) -> models.Results:
+    return models.build(name, device, torch.float32, models.TINY, compiled=compiled)()
 
 
-def survey(area: str, name: str, device: torch.device | str) -> models.Results:
-    return train(*architectures.build(area, name), device)
+def survey(area: str, name: str, device: Device, compiled: bool) -> models.Results:
+    return train(*architectures.build(area, name), device, compiled)
 
 
 def measure(name: str, step: Step, options: argparse.Namespace) -> tuple[str, bool, bool]:
@@ -99,14 +107,17 @@ def measure(name: str, step: Step, options: argparse.Namespace) -> tuple[str, bo
     with flagreg.activate(
         options.manifest, simulate=options.simulate, defects=defects, record=True, strict=True
     ) as activation:
-        results = step(activation.device)
-    error, _ = models.errors(results, step("cpu"))
+        results = step(activation.device, options.compile)
+    error, _ = models.errors(results, step("cpu", False))
     places, left = Counter[str](), Counter[str]()
     for call in activation.usage()["calls"]:
         places[call["via"]] += call["count"]
         left[call["op"]] += call["count"] * (call["via"] == "cpu")
     total = places.total()
-    shares = (1 - places["cpu"] / total, places["provider"] / total, places["vendored"] / total)
+    shares = (
+        1 - places["cpu"] / total,
+        *(places[via] / total for via in ("provider", "vendored", "compiled")),
+    )
     figures = f"{error:.1e}", total, *(f"{share:.1%}" for share in shares)
     return ROW.format(name, *figures, ", ".join(+left)), error < TOLERANCE, not places["cpu"]
 
@@ -118,11 +129,16 @@ def main() -> None:
     parser.add_argument("--defects", action="store_true", help="turn on every defect model")
     parser.add_argument("--families", action="store_true", help="also train 25 other small models")
     parser.add_argument("--survey", action="store_true", help="train transformers' architectures")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile on the device")
     parser.add_argument("--only", nargs="+", help="the names of the steps to run")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    print(ROW.format("step", "error", "calls", "on device", "FlagGems", "vendored", "left it"))
+    print(
+        ROW.format(
+            "step", "error", "calls", "on device", "FlagGems", "vendored", "compiled", "left it"
+        )
+    )
     outcomes = []
     for name, step in steps(options):
         if options.only is None or name in options.only:

@@ -61,6 +61,10 @@ def test_arithmetic_wraps(exact):
     exact(lambda x, y: (x + y.int(), x * (y > 0), x[1::2] - y[:1]), *operands())
 
 
+def test_a_range_may_be_given_in_whole_floats(exact):
+    exact(lambda x: torch.arange(2.0**33, -1, -(2.0**31), dtype=x.dtype, device=x.device), drawn(1))
+
+
 def test_division_rounds_as_asked(exact):
     x, y = operands()
     is_defined = (y != 0) & ((x != LEAST) | (y != -1))  # the CPU traps on the others

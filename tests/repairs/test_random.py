@@ -99,3 +99,24 @@ def test_a_capture_that_was_not_seen_to_begin_gets_no_key(repair, monkeypatch):
     monkeypatch.setattr(torch.flagos, "is_current_stream_capturing", lambda: True)
     with pytest.raises(NotImplementedError, match="same numbers"):
         flagreg.random_key(x)
+
+
+def test_a_strided_view_is_filled_on_the_device_and_nothing_around_it(agree):
+    def filled(x, fill):
+        fill(x[1:, ::2].T)
+        changed = x != 7
+        return changed.sum(0), changed.sum(1)
+
+    fills = [
+        torch.Tensor.bernoulli_,
+        torch.Tensor.cauchy_,
+        torch.Tensor.log_normal_,
+        torch.Tensor.normal_,
+    ]
+    fills += [
+        lambda x: x.bernoulli_(x / 9),
+        lambda x: x.geometric_(0.999),
+        torch.nn.init.trunc_normal_,
+    ]
+    for fill in fills:
+        agree(lambda x, fill=fill: filled(x, fill), torch.full((4, 6), 7.0))

@@ -54,6 +54,7 @@ ops = [
   "t_copy", "upsample_bicubic2d", "zero.out",
 ]
 instead = [{ kernel = "portable" }]
+about = "kernel"
 symptom = "raises"
 reason = "FlagGems' kernels for these insist on a CUDA tensor."
 evidence = { status = "simulated", where = "flag_gems 5.0.2, torch 2.13.0, Triton 3.7.1" }
@@ -76,6 +77,7 @@ reason = "FlagGems loads CUDA's libdevice, which cannot be built for an AMD GPU.
     "cambricon": """
 [[exclude]]
 ops = ["copy_"]
+about = "kernel"
 symptom = "raises"
 reason = "Its tuner's hooks look up the previous kernel in a table that only enable() fills."
 """,

@@ -31,7 +31,9 @@ def plan_data(plan: RuleTable) -> dict[str, Any]:
         when = str(rule.condition) or None
         spec = rule.entry.spec
         instead = [remedy.data() for remedy in spec.instead]
-        return _rationale(rule.entry) | {"symptom": spec.symptom, "when": when, "instead": instead}
+        about = "chip" if rule.entry.is_about_chip else "kernel"
+        own = {"about": about, "symptom": spec.symptom, "when": when, "instead": instead}
+        return _rationale(rule.entry) | own
 
     lock = plan.manifest.lock
     routes = {
@@ -125,6 +127,8 @@ def _exclusion(plan: RuleTable, rule: ExclusionRule, verb: str) -> Iterator[str]
     yield f"  reason: {spec.reason}"
     if spec.instead:
         yield f"  instead: {', '.join(map(str, spec.instead))}"
+    if entry.is_about_chip:
+        yield "  about: the chip, so `torch.compile` generates no kernel for it either"
     if spec.symptom:
         yield f"  symptom: {spec.symptom}"
     yield from render_upkeep.details(plan, entry)

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from flagreg.review.results.verify import Results
     from flagreg.tools.verify.settings import Settings
 
+_WORTH_COMPILING = (
+    "exact-multiples,infinity,large,nan,ties,tiny,broadcasting,several-blocks,transposed"
+)
+
 FolderOption = Annotated[
     Path | None,
     typer.Option(
@@ -93,6 +97,9 @@ def verify(
         bool,
         typer.Option("--modules", help="Test PyTorch's modules and optimisers, and no single op."),
     ] = False,
+    compiled: Annotated[
+        bool, typer.Option("--compile", help="Test the kernels that torch.compile generates.")
+    ] = False,
 ) -> None:
     """Test every routed op against the kernel that it displaces, and retest the exclusions."""
     from flagreg.testing.pool import Pool, default_workers
@@ -108,6 +115,9 @@ def verify(
         fail("--no-exclusions ignores the lock, which --unreviewed and --accept need", 2)
     if afresh and not accept:
         fail("--afresh records envelopes anew, so it needs --accept", 2)
+    if compiled and (accept or unreviewed or modules):
+        fail("--compile tests no routed kernel, so not with --accept, --unreviewed or --modules", 2)
+    kinds = kinds or (_WORTH_COMPILING if compiled else None)
     if accept and kinds:
         fail("--accept needs every kind of sample, so it cannot go with --kinds", 2)
     if accept and not os.access(home := locks.beside(policy.path).parent, os.W_OK):
@@ -124,6 +134,7 @@ def verify(
         depth=depth,
         autotune=autotune,
         timeout=timeout,
+        compile=compiled,
         accept=accept,
         afresh=afresh,
         calls=_recordings(calls or []),

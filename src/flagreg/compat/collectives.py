@@ -37,7 +37,7 @@ def stage_through_host(name: str, changes: Changes) -> None:
 
 
 def _offer_gloo(name: str, changes: Changes) -> None:
-    """Makes gloo the device's default until a vendor registers one, and adds it to gloo's groups."""
+    """Makes gloo the device's default until a vendor registers one, and part of gloo's groups."""
     defaults, register = dist.Backend.default_device_backend_map, dist.Backend.register_backend
     configure = dist.BackendConfig.__init__
 
@@ -88,7 +88,7 @@ def _route(name: str, op: Op, previous: Step, keyset: Any, /, *args: Any) -> Any
     work.wait()
     upload()
     (future := torch.futures.Future[list[Tensor]]()).set_result(results)
-    done = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    done = vars(torch._C._distributed_c10d)["_create_work_from_future"](future).boxed()
     return (args[0], done) if isinstance(returned, tuple) else done
 
 

@@ -22,6 +22,13 @@ _TORCH = Need("torch:accelerator.current_device_index", "2.7")
 DEVICE = (_TORCH,)
 ROUTING = (_TORCH, Need("triton.compiler:CompiledKernel.launch_metadata", "3.1"))
 SIMULATOR = (_TORCH, Need("triton.knobs:HookChain", "3.5"))
+INDUCTOR = (
+    Need("torch._inductor.config:assume_32bit_indexing", "2.11"),
+    Need("torch._inductor.compile_fx:_compile_fx_inner", "2.11"),
+    Need("torch._inductor.compile_fx:select_decomp_table", "2.11"),
+    Need("torch._inductor.graph:fallback_node_due_to_unsupported_type", "2.11"),
+    Need("torch._inductor.runtime.triton_heuristics:CachingAutotuner._interpret_args_grid", "2.11"),
+)
 _SHIPPED_KERNELS = {"gluon_attention": (Need("triton.experimental.gluon:amd", "3.6"),)}
 
 

@@ -1,12 +1,14 @@
-"""Finds modules without importing them, or their parents."""
+"""Finds modules without importing them or their parents, and waits for their import."""
 
 import importlib.metadata
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from flagreg.errors import ActivationError
 
@@ -47,3 +49,32 @@ def find(name: str) -> ModuleSpec | None:
 def blank(name: str) -> ModuleType:
     """An empty package."""
     return importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+
+
+class _Watcher:
+    """A finder that has one module's loader make a call once it has run the module."""
+
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        run = loader.exec_module
+
+        def run_and_call(module: ModuleType) -> None:
+            run(module)
+            self._then()
+
+        loader.exec_module = run_and_call
+        return spec
+
+
+def once_imported(name: str, then: Callable[[], None]) -> Callable[[], None]:
+    """Makes a call now, or else when the program imports a module. Returns what cancels that."""
+    if name in sys.modules:
+        then()
+        return lambda: None
+    sys.meta_path.insert(0, watcher := _Watcher(name, then))
+    return lambda: sys.meta_path.remove(watcher)

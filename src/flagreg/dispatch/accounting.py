@@ -114,13 +114,13 @@ class Calls:
         """Counts a block as one call, unless it raises. `call` holds the operands."""
         if not self._enabled or (op.key in _TRANSFERS and _is_transfer(op, call)):
             return self.overhead()
-        return self._counting(op, where, via, call)
+        return self._counting(op.key, where, via, call)
 
     @contextmanager
-    def _counting(self, op: Op, where: Where, via: str, call: Any) -> Iterator[None]:
+    def _counting(self, name: str, where: Where, via: str, call: Any) -> Iterator[None]:
         frames, own, start = (
             self._thread.frames,
-            _Frame(op.key, is_kernel=True, is_on_host=where == "host"),
+            _Frame(name, is_kernel=True, is_on_host=where == "host"),
             time.perf_counter_ns(),
         )
         with self._inside(own):
@@ -129,10 +129,10 @@ class Calls:
             elapsed = time.perf_counter_ns() - start
             # A structured op reaches its kernel as `out=`.
             forms = takewhile(
-                lambda key: family(key) == family(op.key), (f.key for f in frames[::-1])
+                lambda key: family(key) == family(name), (f.key for f in frames[::-1])
             )
             why = tuple(dict.fromkeys(frame.why for frame in frames if frame.why)) or self.why
-            site = Site([op.key, *forms][-1], where, via, why, _source())
+            site = Site([name, *forms][-1], where, via, why, _source())
             size = sum(t.numel() * t.element_size() for t in _tensors(call))
             with self._lock:
                 # A program that generates code has ever new lines.
@@ -141,6 +141,10 @@ class Calls:
                 self._totals.update(
                     {(site, "count"): 1, (site, "bytes"): size, (site, "nanoseconds"): elapsed}
                 )
+
+    def generated(self, name: str, call: Any) -> AbstractContextManager[None]:
+        """Counts a launch of a kernel that `torch.compile` has generated."""
+        return self._counting(name, "device", "compiled", call)
 
     def kernel_failed(self) -> None:
         """Takes back the running call, so that what serves it in its place is counted."""
@@ -156,7 +160,7 @@ class Calls:
         if running:  # it was taken for the device's own
             self.kernel_failed()
         where: Where = "host" if on_host else "device"
-        return self._counting(op, where, "cpu" if on_host else "native", call)
+        return self._counting(op.key, where, "cpu" if on_host else "native", call)
 
     def explained(self, op: Op, rule: Rule, step: Step) -> Step:
         def run(keyset: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -24,6 +24,7 @@ from flagreg.dispatch import (
 from flagreg.dispatch.actions import Action
 from flagreg.dispatch.actions.fast_launch import FastLaunch
 from flagreg.dispatch.checks import Checks, faults, reporting
+from flagreg.dispatch.compiling import Generation
 from flagreg.dispatch.observer import Observer
 from flagreg.dispatch.replay.cache import ReplayCache
 from flagreg.dispatch.router import Registration, Router
@@ -123,6 +124,8 @@ class Installation:
             self._survey()
             self._undo.callback(self._withdraw)
             self._register()
+            self.generation = Generation(self.table, self.accelerator, self._tool)
+            self.generation.install(self.usage, self._undoable())
             if problems := self.audit():
                 raise ActivationError(f"the dispatcher does not match the plan: {problems[0]}")
         except BaseException:

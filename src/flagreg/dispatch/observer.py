@@ -39,3 +39,10 @@ class Observer(ABC):
 
     def repaired(self, target: Target, remedy: Remedy) -> None:  # noqa: B027
         """Hears that a remedy has served a call."""
+
+    def lets_generate(self, op: Op) -> bool:
+        """Whether `torch.compile` may put a call in a kernel of its own, as the manifest would."""
+        return True
+
+    def launches_generated(self) -> None:  # noqa: B027
+        """Hears that a kernel which `torch.compile` has generated is about to run."""

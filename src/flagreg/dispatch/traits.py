@@ -30,6 +30,10 @@ class Trait(Enum):
     """Its kernel rounds both sides to one dtype, and its decomposition does not."""
     ROUNDS_NUMBERS = auto()
     """It rounds a number to the common dtype, as comparisons do and other arithmetic does not."""
+    NOT_GENERATED = auto()
+    """Off a GPU, its routed kernel is better than the code that Inductor would generate."""
+    CONTIGUOUS_OUT = auto()
+    """An `out=` that it resizes is contiguous, although its own result is not."""
     EMPTY_DIMS_ARE_NONE = auto()
     """An empty `dim` reduces nothing, where for other reductions it stands for all."""
 
@@ -76,6 +80,25 @@ OPS: dict[Trait, tuple[str, ...]] = {
     Trait.NORM: (*_NORMS, *_LAYER_NORM),
     Trait.ROUNDS_OPERANDS: ("isin",),
     Trait.ROUNDS_NUMBERS: ("fmod", "remainder", "pow"),
+    Trait.NOT_GENERATED: (
+        *("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "_int_mm", "_weight_int8pack_mm"),
+        *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "bucketize"),
+        *_with_backward("convolution", "grid_sampler_2d", "_convolution"),
+        *(
+            "im2col",
+            "col2im",
+            "unfold_backward",
+            "max_pool2d_with_indices",
+            "max_pool3d_with_indices",
+        ),
+        *_ranked("avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d"),
+        *_ranked("fractional_max_pool{}d", "upsample_nearest{}d", "_upsample_nearest_exact{}d"),
+        *_ranked("reflection_pad{}d", "replication_pad{}d"),
+        *_with_backward("reflection_pad1d", "replication_pad1d", "upsample_linear1d"),
+        *_with_backward("upsample_nearest1d", "_upsample_nearest_exact1d"),
+        *_with_backward("upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+    ),
+    Trait.CONTIGUOUS_OUT: ("_fft_r2c", "linalg_solve_triangular", "triangular_solve"),
     Trait.EMPTY_DIMS_ARE_NONE: ("any", "all"),
 }
 """The families and overloads that have each."""

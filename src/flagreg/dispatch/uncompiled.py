@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from flagreg.compat.changes import Changes
 from flagreg.device.accelerator import Accelerator
+from flagreg.dispatch.compiling import Generation
 from flagreg.dispatch.usage import Usage
 from flagreg.manifest.models import Manifest
 from flagreg.rules import inventory, precautions
@@ -32,6 +33,7 @@ class Uncompiled:
     def install(self) -> None:
         self.accelerator.count_stand_ins(self.usage.calls, self._changes)
         self.accelerator.offer_collectives(self._changes)
+        Generation(self.table, self.accelerator, None).install(self.usage, self._changes)
 
     def remove(self) -> None:
         self._changes.undo()

@@ -78,6 +78,8 @@ def _beyond_the_provider(rules: RuleTable, totals: Totals) -> Counter[Place]:
             found[Place(site.op, "host", _why_on_host(rules, site.op, site.why))] += calls
         elif site.via == "vendored" and site.why:
             found[Place(site.op, "repaired", ", ".join(site.why))] += calls
+        elif site.via == "compiled":
+            found[Place(site.op, "compiled")] += calls
         elif site.via == "native":
             route = rules.routes.get(site.op)
             if not (route and route.routed):  # or else it has been counted as diverted

@@ -11,6 +11,7 @@ from flagreg.manifest.repairs import Remedies
 from flagreg.manifest.versions import Versions
 
 Symptom = Literal["wrong-result", "compile-error", "raises", "abort", "hang", "slow"]
+Subject = Literal["chip", "kernel"]
 Probe = Literal["exact-multiples", "int64-fill"]
 
 
@@ -88,6 +89,9 @@ class Exclusion(Justified):
     )
     kernels: Literal["all", "generic"] | None = Field(
         None, description="Whether it holds for a vendor's own kernels. The file has a default."
+    )
+    about: Subject | None = Field(
+        None, description="One about the chip holds in compiled code too. The file has a default."
     )
     symptom: Symptom | None = None
     when: When | None = Field(None, description="Leave this out to exclude every call.")

@@ -18,7 +18,7 @@ from flagreg.manifest.base import (
     one_of,
     optional_in_overlays,
 )
-from flagreg.manifest.entries import Drop, Exclusion, Justified, Supply
+from flagreg.manifest.entries import Drop, Exclusion, Justified, Subject, Supply
 from flagreg.manifest.kernels import Kernel, Workspace
 from flagreg.manifest.lock import Lock
 from flagreg.manifest.patches import Patch
@@ -176,6 +176,9 @@ class Document(Model):
     kernels: Literal["all", "generic"] = Field(
         "all", description="With `generic`, this file's exclusions spare a vendor's own kernels."
     )
+    about: Subject = Field(
+        "chip", description="With `kernel`, this file's exclusions do not hold in compiled code."
+    )
     device: Device | None = None
     provider: Provider | None = None
     exclude: tuple[Exclusion, ...] = ()
@@ -235,6 +238,14 @@ class Entry(Generic[Spec]):
     def generic_only(self) -> bool:
         own = self.spec.kernels if isinstance(self.spec, Exclusion) else None
         return (own or self.source.data.get("kernels")) == "generic"
+
+    @property
+    def is_about_chip(self) -> bool:
+        """Whether it is an exclusion that holds in compiled code. Slowness is one kernel's."""
+        if not isinstance(spec := self.spec, Exclusion):
+            return False
+        usual = "kernel" if spec.symptom == "slow" else self.source.data.get("about", "chip")
+        return (spec.about or usual) == "chip"
 
     @property
     def label(self) -> str:

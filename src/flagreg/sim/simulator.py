@@ -110,11 +110,12 @@ class Simulator(Accelerator):
 
     def is_own_error(self, error: Exception) -> bool:
         from flagreg.compat.triton_hooks import is_compile_error
+        from flagreg.dispatch.recovery import causes
 
         # A kernel that insists on a CUDA device would have one, on the hardware.
         mentions_cuda = "cuda" in str(error).lower() and not is_compile_error(error)
         wants_cuda = self._is_moved and mentions_cuda
-        return wants_cuda or isinstance(error, NotSimulated)
+        return wants_cuda or any(isinstance(each, NotSimulated) for each in causes(error))
 
     def step_limit(self, steps: int) -> AbstractContextManager[None]:
         from flagreg.sim.interpreter import budget

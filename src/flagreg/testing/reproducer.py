@@ -89,6 +89,11 @@ def script(
     if call.bound_for("cpu").arguments.get("device"):
         kwargs["device"] = device
     line = _statement(call, args, kwargs)
+    if trial.compiled:
+        function = line.replace("result =", "function = lambda:", 1)
+        line = (
+            f"{function}\nresult = (torch.compile(function) if kernels is provider else function)()"
+        )
     run, expected = _run(call, trial, device, line), "attempt(nullcontext)"
     observed, helpers, check = _check(call, trial, names, selection)
     if has_bad_values(trial.kinds):
@@ -99,7 +104,7 @@ def script(
     )
     return _SCRIPT.format(
         header=textwrap.indent(textwrap.fill(header, 98), "# "),
-        setup=_setup(accelerator, manifest, reference, repaired=trial.repaired),
+        setup=_setup(accelerator, manifest, reference, repaired=trial.repaired or trial.compiled),
         device=device,
         margin=MARGIN,
         operands="\n".join(

@@ -41,6 +41,8 @@ class Trial(BaseModel):
     """`fast-launch` replayed the call too, and gave the same bits."""
     repaired: bool = False
     """A repair took the call."""
+    compiled: bool = False
+    """It went through `torch.compile`."""
     ran_on: Place | None = None
     retest: bool = False
     died: bool = False

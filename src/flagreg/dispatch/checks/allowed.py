@@ -218,7 +218,8 @@ def _in_a_plane(shape: Any, **more: Any) -> Allowed:
 
 @_of("max_unpool2d", "max_unpool3d")
 def _unpooling(call: Kwargs) -> Iterator[Allowed]:
-    yield _in_a_plane(call["output_size"])
+    if all(call["output_size"]):
+        yield _in_a_plane(call["output_size"])
 
 
 def _pooling(rank: int, also: int | None = None) -> Describe:

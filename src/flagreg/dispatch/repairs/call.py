@@ -53,7 +53,7 @@ class Call:
         if sibling is self.op:
             return run(self)
         written = self.targets() if self.writes_results else None
-        result = run(replace(self, op=sibling, values=results.inputs(self.op, self.values)))
+        result = run(replace(self, op=sibling, values=results.for_sibling(self.op, self.values)))
         with self.overhead():
             if written is None:
                 return results.conform(self.op, self.values, result, self.layouts)

@@ -47,7 +47,7 @@ class VendoredOp:
         """Runs a call to the kernel's overload, or to a form that follows from it."""
         op, device, values = self.op, call.device, call.values
         if op is not call.op:
-            values = results.inputs(call.op, values)
+            values = results.for_sibling(call.op, values)
         if self._declared.spec.envelope and not self._takes(*op.unbind(values)):
             raise Declined("it is outside the kernel's envelope")
         if self._declared.spec.differentiable:
@@ -78,7 +78,7 @@ class VendoredOp:
         result = self._call(device, args, kwargs)
         if not written:
             return results.conform(op, values, result, layouts)
-        results.write(call.op, written, result)
+        results.write(call.op, written, result, was_predicted=layouts is not None)
         return results.as_returned(call.op, written)
 
     def _run_differentiable(self, call: Call) -> Any:

@@ -139,7 +139,7 @@ class _Plain:
 def _unwritten_dtype(call: Call) -> torch.dtype | None:
     """For an in-place or `out=` call, the dtype of its result before that is cast and written."""
     for key in ops.siblings(call.op.key)[: call.op.mutates]:
-        for layout in predict(ops.op(key), results.inputs(call.op, call.values)) or ():
+        for layout in predict(ops.op(key), results.for_sibling(call.op, call.values)) or ():
             return layout.dtype if layout else None
     return None
 

@@ -100,7 +100,7 @@ def targets(op: Op, values: Kwargs, functional: Op | None) -> list[Tensor]:
     refuse_overlap(op, values)
     layouts = predict(op, values)
     if functional:
-        layouts = predict(functional, inputs(op, values))
+        layouts = predict(functional, for_sibling(op, values))
     pairs = list(zip(found, layouts or (), strict=False))
     is_in_place = op.arguments[0].is_written
     for target, layout in pairs:
@@ -115,13 +115,18 @@ def targets(op: Op, values: Kwargs, functional: Op | None) -> list[Tensor]:
     for target, layout in pairs:
         if layout and layout.shape != target.shape:
             target.resize_(layout.shape)
-            if target.stride() != layout.strides:
+            if target.stride() != layout.strides and Trait.CONTIGUOUS_OUT not in traits(op):
                 target.as_strided_(layout.shape, layout.strides)
     return found
 
 
 def inputs(op: Op, values: Kwargs) -> Kwargs:
     return {a.name: values[a.name] for a in op.arguments if a.name in values and not a.is_out}
+
+
+def for_sibling(op: Op, values: Kwargs) -> Kwargs:
+    """A call's inputs, with their defaults. A sibling may have none, as `bernoulli.p` has not."""
+    return inputs(op, op.with_defaults(values))
 
 
 def _is_read(op: Op, values: Kwargs, target: Tensor) -> bool:
@@ -153,14 +158,14 @@ def refuse_overlap(op: Op, values: Kwargs) -> None:
         )
 
 
-def write(op: Op, written: Sequence[Tensor], result: Any) -> None:
-    """Copies results into the caller's tensors."""
+def write(op: Op, written: Sequence[Tensor], result: Any, *, was_predicted: bool = True) -> None:
+    """Copies results into the caller's tensors. An `out=` is resized, if it could not be yet."""
     # An `out=` form may lack the tag that its functional one has.
     tags = (other.overload.tags for other in ops.relatives(op.key) if op.arguments[-1].is_out)
     is_sized_by_values = any(torch.Tag.dynamic_output_shape in each for each in tags)
     for target, value in zip(written, as_tuple(result), strict=True):
         if value is target:
             continue
-        if is_sized_by_values:
+        if is_sized_by_values or (op.arguments[-1].is_out and not was_predicted):
             target.resize_(value.shape)
         target.copy_(reshaped(op, value, target.shape))

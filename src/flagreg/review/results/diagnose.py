@@ -77,6 +77,8 @@ class Culprit(BaseModel):
     """The first call that failed. Bisection cannot tell which does, and gives the op's first."""
     operands: list[Operand]
     source: Source
+    generated: bool = False
+    """Whether the fault is in a kernel that `torch.compile` has generated for the op."""
     together_with: list[str] = []
     """The ops without which it does no harm."""
     reference: Literal["previous kernel", "CPU"] = "previous kernel"

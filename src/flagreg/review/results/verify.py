@@ -152,6 +152,8 @@ class Results(BaseModel):
     """The selected ops whose kernels the manifest's lock does not hold, once the run is over."""
     aten: dict[str, Unaided | Literal["routed"]] = {}
     """PyTorch's ops, tested or not. One is `routed` if the manifest gives it a kernel or repair."""
+    compiled: bool = False
+    """With `--compile`, which tests the kernels that Inductor generates, and no routed one."""
     modules: dict[str, ModuleResult] | None = None
     """With `--modules`, which tests these and no single op."""
 
@@ -164,6 +166,8 @@ class Results(BaseModel):
             yield "It ran on the simulator, which proves nothing about hardware."
         if not self.with_exclusions:
             yield "It tested stock FlagGems, with no exclusions."
+        if self.compiled:
+            yield "It tested the kernels that torch.compile generates, and no routed one."
         if not self.complete:
             yield "The run was interrupted."
         if len(self.shards) < self.of_shards:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from flagreg.text import count, one_line, table
 
-_ORDER = ("kernel", "vendored", "diverted", "fallback", "repaired", "native", "host")
+_ORDER = ("kernel", "vendored", "diverted", "fallback", "repaired", "compiled", "native", "host")
 
 
 class Summary(BaseModel):
@@ -37,6 +37,7 @@ class Summary(BaseModel):
             *of_provider * bool(self.provider),
             *[f"{totals['vendored']} ran on vendored kernels"] * bool(totals["vendored"]),
             *[f"{totals['repaired']} ran in repairs"] * bool(totals["repaired"]),
+            *[f"{totals['compiled']} in generated kernels"] * bool(totals["compiled"]),
             *[f"{totals['native']} on the device's own kernels"] * bool(totals["native"]),
             f"{totals['host']} left the device",
         ]

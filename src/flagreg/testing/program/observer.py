@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from flagreg.compat import triton_hooks
-from flagreg.compat.ops import Args, Kwargs, Step, as_kernel
+from flagreg.compat.ops import Args, Kwargs, Op, Step, as_kernel
 from flagreg.dispatch import evaluator
 from flagreg.dispatch.installation import Installation
 from flagreg.dispatch.observer import Observer, Target
@@ -82,6 +82,18 @@ class ProgramObserver(Observer):
                 return call.run_kernel()
 
         return observed
+
+    def lets_generate(self, op: Op) -> bool:
+        only = self.options.generated
+        self.recorder.heartbeat()
+        if op.overload.namespace != "aten":  # no manifest can name it
+            return only is None or bool(only)
+        if self.recorder.is_new("generated", op.key):
+            self.recorder.write(Record(key=op.key, generated=True))
+        return op.key not in self.options.diverted and (only is None or op.key in only)
+
+    def launches_generated(self) -> None:
+        self.recorder.heartbeat()
 
     def unchecked(self, key: str, reason: str) -> None:
         if self.recorder.is_new(key, reason):

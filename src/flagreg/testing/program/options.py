@@ -14,6 +14,8 @@ class RunOptions(BaseModel, frozen=True):
     """As a reproducer is to name it."""
     only: frozenset[str] | None = None
     """The keys that may use the provider, or None for all that the manifest routes."""
+    generated: frozenset[str] | None = None
+    """The keys that `torch.compile` may generate kernels for, or None for all."""
     diverted: Candidates = {}
     """Calls that go to the reference, as if the manifest excluded them."""
     suspects: frozenset[str] = frozenset()

@@ -35,6 +35,8 @@ class Record(BaseModel):
     key: str = ""
     platform: Platform | None = None
     reached: CallSite | None = None
+    generated: bool = False
+    """`torch.compile` would generate a kernel for the op."""
     unchecked: str | None = None
     passed: Trial | None = None
     failure: Failure | None = None

@@ -52,6 +52,8 @@ class Run:
     deaths: list[Death] = field(default_factory=list)
     reached: dict[str, CallSite] = field(default_factory=dict)
     """The first call of each op that went to FlagGems, in order."""
+    generated: dict[str, None] = field(default_factory=dict)
+    """The ops that `torch.compile` would generate kernels for, in the order that it met them."""
     counts: Counts = field(default_factory=Counts)
 
     @property
@@ -111,6 +113,8 @@ class Program:
                 self.platform = self.platform or record.platform
                 if record.reached:
                     run.reached.setdefault(record.key, record.reached)
+                if record.generated:
+                    run.generated[record.key] = None
                 on_record(record)
 
         try:

@@ -13,6 +13,7 @@ from flagreg.dispatch import refusals
 from flagreg.manifest.entries import Probe
 from flagreg.testing.calls import Call
 from flagreg.testing.samples import (
+    assumptions,
     bad_values,
     forms,
     indices,
@@ -148,6 +149,8 @@ class SampleGenerator:
                 if KINDS[kind].stage is stage:
                     torch.default_generator.manual_seed(zlib.crc32(f"{self._seed}{kind}".encode()))
                     call = KINDS[kind].apply(call, target)
+        if not (bad_values.has_bad_values(spec.kinds) or assumptions.hold(call)):
+            raise forms.Inapplicable
         return call
 
     def _start(self, spec: SampleSpec) -> Call:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from flagreg.manifest.entries import Symptom
-from flagreg.review.results.diagnose import Culprit
+from flagreg.review.results.diagnose import Culprit, Source
 from flagreg.rules.conditions import ALWAYS
 from flagreg.testing.program.options import RunOptions
 from flagreg.testing.program.supervisor import Inconclusive, Program, Run
@@ -13,12 +13,20 @@ from flagreg.tools.diagnose import search
 from flagreg.tools.diagnose.findings import Finding, Findings
 from flagreg.tools.diagnose.search import Flaky, Ops, Oracle
 
-STILL_IN_USE = (
+_STILL_IN_USE = (
     "The host's own code and the manifest's repairs were still in use: to rule the repairs out, "
     'run it under an overlay with provider.repairs = "never"'
 )
 _CANNOT_TEST = 125  # as in `git bisect run`
 _SIGNALLED = range(128 + 1, 128 + 32)  # as a shell reports it
+
+
+class FailsAnyway(Inconclusive):
+    """The program fails although no result comes from FlagGems."""
+
+    def __init__(self, message: str, run: Run) -> None:
+        super().__init__(f"{message}: {run.outcome()} (see {run.log}). {_STILL_IN_USE}")
+        self.run = run
 
 
 def _named(ops: Ops | None) -> str:
@@ -77,11 +85,41 @@ class Bisection:
 
     def _control(self, oracle: Oracle) -> None:
         if oracle.always_fails(()):
-            run = self._runs[frozenset()]
-            raise Inconclusive(
-                f"the program fails with no op on FlagGems too: {run.outcome()} (see {run.log}). "
-                + STILL_IN_USE
+            raise FailsAnyway(
+                "the program fails with no op on FlagGems too", self._runs[frozenset()]
             )
+
+    def blame_generated(self, failed: Run) -> bool:
+        """Sets aside an op whose generated kernel breaks the program. False if none does."""
+        oracle = Oracle(self._fails_generating, self._repeats)
+        suspects = [key for key in failed.generated if key not in self._findings.diverted]
+        try:
+            if not suspects or oracle.fails(()):
+                return False
+            found = sorted(search.minimal(suspects, oracle), key=suspects.index)
+        except Flaky:
+            return False
+        # An op comes before the parts that it is decomposed into, and the cause is in a part.
+        *others, key = found
+        run = self._runs[frozenset(found)]
+        culprit = Culprit(
+            op=key,
+            found_by="bisection",
+            symptom=_symptom(run),
+            detail=f"the program fails if torch.compile generates its kernel: {run.outcome()}",
+            call=f"{key}, in compiled code",
+            operands=[],
+            source=Source(),
+            generated=True,
+            together_with=others,
+        )
+        self._findings.add(Finding(culprit))
+        self._findings.conditions[key] = [ALWAYS]
+        return True
+
+    def _fails_generating(self, ops: Ops | None) -> bool:
+        say(f"run {len(self._program.runs) + 1}: {_named(ops)} in generated kernels")
+        return self._fails_with(ops, only=frozenset(), generated=ops)
 
     def _find(self, oracle: Oracle) -> None:
         whole = self._runs[None]
@@ -105,16 +143,15 @@ class Bisection:
         ]
 
     def _fails(self, ops: Ops | None) -> bool:
+        aside = ", less the calls set aside" * bool(self._findings.diverted and ops != frozenset())
+        say(f"run {len(self._program.runs) + 1}: {_named(ops)} on FlagGems{aside}")
+        return self._fails_with(ops, only=self._options.only if ops is None else ops)
+
+    def _fails_with(self, ops: Ops | None, **chosen: Ops | None) -> bool:
         program = self._program
         # A program cannot be quiet for longer than a whole run of it takes.
         longest = max((run.seconds for run in program.runs if run.status == 0), default=math.inf)
-        current = {
-            "diverted": self._findings.diverted,
-            "only": self._options.only if ops is None else ops,
-        }
-        options = self._options.model_copy(update=current)
-        aside = ", less the calls set aside" * bool(options.diverted and ops != frozenset())
-        say(f"run {len(program.runs) + 1}: {_named(ops)} on FlagGems{aside}")
+        options = self._options.model_copy(update={"diverted": self._findings.diverted, **chosen})
         run = program.run(
             options, on_record=self._findings.on_record, silence=longest + options.timeout
         )

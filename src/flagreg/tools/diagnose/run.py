@@ -14,7 +14,7 @@ from flagreg.testing.program.supervisor import NEVER_REACHED, Inconclusive, Prog
 from flagreg.testing.proposals.writing import Proposal, evidence_from, slug
 from flagreg.text import count, say
 from flagreg.tools.diagnose import reproducers, shadowing, summary
-from flagreg.tools.diagnose.bisection import STILL_IN_USE, Bisection
+from flagreg.tools.diagnose.bisection import Bisection, FailsAnyway
 from flagreg.tools.diagnose.causes.run import explain
 from flagreg.tools.diagnose.findings import Findings
 
@@ -41,18 +41,7 @@ class Diagnoser:
     def run(self, *, shadow: bool, bisect: bool, repeats: int) -> None:
         """Fills in `diagnosis`, even if it is interrupted."""
         try:
-            if shadow:
-                self._shadow()
-            if bisect:
-                bisection = Bisection(self.program, self.options, self._findings, repeats)
-                run = bisection.until_it_passes(self._shadow_again)
-                self.diagnosis.calls = self.diagnosis.calls or dict(
-                    sorted(run.counts.calls.items())
-                )
-                self._require_calls(run)
-                self.diagnosis.passes = True
-            elif not self.diagnosis.checked and not self._findings.found:
-                raise Inconclusive("no call could be compared with the reference")
+            self._search(shadow=shadow, bisect=bisect, repeats=repeats)
             self.diagnosis.complete = True
         except Inconclusive as problem:
             text = str(problem)
@@ -60,6 +49,24 @@ class Diagnoser:
             self.diagnosis.complete = True
         finally:
             self._conclude()
+
+    def _search(self, *, shadow: bool, bisect: bool, repeats: int) -> None:
+        bisection = Bisection(self.program, self.options, self._findings, repeats)
+        try:
+            if shadow:
+                self._shadow()
+            run = bisection.until_it_passes(self._shadow_again) if bisect else None
+        except FailsAnyway as failure:
+            if not (bisect and bisection.blame_generated(failure.run)):
+                raise
+            self._search(shadow=shadow, bisect=bisect, repeats=repeats)
+            return
+        if run:
+            self.diagnosis.calls = self.diagnosis.calls or dict(sorted(run.counts.calls.items()))
+            self._require_calls(run)
+            self.diagnosis.passes = True
+        elif not self.diagnosis.checked and not self._findings.found:
+            raise Inconclusive("no call could be compared with the reference")
 
     def _shadow_again(self) -> bool:
         """Runs shadow mode again: a diverted call's previous kernel may call other routed ops."""
@@ -98,10 +105,8 @@ class Diagnoser:
                 findings.depends_on_values(culprit.op)
         self._unshadowed = run.options.diverted != findings.diverted
         if run.failed:
-            raise Inconclusive(
-                "the program fails on the reference's results too, so the rest of it was not "
-                f"checked: {run.outcome()} (see {run.log}). {STILL_IN_USE}"
-            )
+            why = "the program fails on the reference's results too, so the rest was not checked"
+            raise FailsAnyway(why, run)
         self._require_calls(run)
         return run
 
@@ -125,6 +130,10 @@ class Diagnoser:
             reason = f"{culprit.call}: {culprit.detail.partition(', such as ')[0]}{error}."
             if cause := self._findings.cause_of(culprit.op, when):
                 reason += f" {summary.verdict(cause)}"
+            elif culprit.generated:
+                reason = (
+                    "Bisection finds that a program fails if torch.compile generates its kernel."
+                )
             elif culprit.found_by == "bisection":
                 company = " and ".join(["it", *culprit.together_with])
                 reason = f"Bisection finds that a program fails with {company} on FlagGems."

@@ -59,12 +59,13 @@ def _proposals(
 def _proposal(condition: Condition, failures: Sequence[Trial], evidence: Evidence) -> Proposal:
     first = failures[0]
     cause = " and ".join(first.kinds) or first.dtype
+    call = first.call + ", compiled" * first.compiled
     return Proposal(
         id=slug(f"{family(first.key)} {cause}"),
         keys=tuple(dict.fromkeys(trial.key for trial in failures)),
         when=condition,
         symptom=first.symptom or "raises",
-        reason=f"{first.call}: {first.detail}. {count(len(failures), 'sample')} failed.",
+        reason=f"{call}: {first.detail}. {count(len(failures), 'sample')} failed.",
         evidence=evidence,
         is_of_repair=any(trial.repaired for trial in failures),
     )

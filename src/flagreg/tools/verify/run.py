@@ -115,6 +115,7 @@ class Run:
             exclusions=exclusions,
             incidents=[incident for _, j in sorted(self._done.items()) for incident in j.incidents],
             aten=self._aten,
+            compiled=self._settings.compile,
         )
 
     def proposals(self, checked: Checked) -> list[Proposal]:
@@ -130,6 +131,8 @@ class Run:
             overlay = self._pool.folder / f"{writing.slug(str(remedy))}.toml"
             writing.write(overlay, checked, proposals)
             settings = replace(self._settings, manifest=overlay, exclusions=True, proposed={})
+            if settings.compile:  # a remedy is for the calls that now run eagerly
+                settings = replace(settings, compile=False, kinds=())
             return self._test_again(settings, keys, overlay.stem)
 
         found = proposing.propose(_evidence(self._done), rerun, self.platform)

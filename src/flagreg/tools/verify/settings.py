@@ -23,6 +23,8 @@ class Settings:
     """Files of a user's own calls."""
     kinds: tuple[str, ...] = ()
     """If there are any, only the samples of these kinds are tried, and no exclusion is retested."""
+    compile: bool = False
+    """Whether samples go through `torch.compile`, to test the kernels that it generates."""
     accept: bool = False
     """Whether kernels get the calls outside their envelopes, which are then worked out again."""
     afresh: bool = False

@@ -77,7 +77,8 @@ class TrialObserver(Observer):
         installation = Installation(manifest.without_routes(), accelerator, observer=self)
         installation.install()
         self._installation, self.routes = installation, installation.table.all_routes
-        self.warning = installation.warning
+        self.warning, self.generation = installation.warning, installation.generation
+        self.generated_launches = 0
         self.replay_cache = installation.replay_cache
         # It would serve a call that has to reach the reference.
         self._compiled = self.replay_cache and self.replay_cache.compiled
@@ -86,6 +87,9 @@ class TrialObserver(Observer):
 
     def close(self) -> None:
         self._installation.remove()
+
+    def launches_generated(self) -> None:
+        self.generated_launches += 1
 
     def can_test(self, key: str) -> bool:
         """Whether an op has a kernel to test. A supplied one also needs one to be compared with."""

@@ -74,6 +74,8 @@ class OpTest:
         return is_kept_out or self.runner.observer.excludes(call)
 
     def _is_chosen(self, kinds: tuple[str, ...]) -> bool:
+        if self.settings.compile:  # each takes a second to compile
+            return all(kind in self.settings.kinds for kind in kinds)
         return not self.settings.kinds or any(kind in self.settings.kinds for kind in kinds)
 
     def sample(self, spec: SampleSpec) -> Sample | None:

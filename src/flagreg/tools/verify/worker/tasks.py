@@ -37,7 +37,7 @@ class Survey(NamedTuple):
 
 
 def _observer(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
-    setup = replace(settings, seed=0, depth=1, proposed=None)
+    setup = replace(settings, seed=0, depth=1, proposed=None, compile=False)
     if setup not in _installed:
         while _installed:  # a remedy is tested under a manifest of its own
             _installed.popitem()[1].close()
@@ -72,6 +72,7 @@ def _start(worker: pool.WorkerInfo, settings: Settings) -> "TrialObserver":
 def survey(worker: pool.WorkerInfo, settings: Settings) -> Survey:
     """Starts a worker."""
     observer = _observer(worker, settings)
+    from flagreg.compat import ops
     from flagreg.testing.device import platform
     from flagreg.testing.samples.variations import KINDS
     from flagreg.tools.verify.worker.op_test import ENLARGED
@@ -82,6 +83,8 @@ def survey(worker: pool.WorkerInfo, settings: Settings) -> Survey:
         raise ActivationError(f"--kinds: there is no kind `{kind}` ({hint})")
 
     keys = [key for key in observer.routes if observer.can_test(key)]
+    if settings.compile:  # a graph has only functional forms
+        keys = [key for key in keys if not ops.op(key).mutates]
     keys.sort(key=lambda key: not _may_stall(observer.routes[key]))  # or they are the run's tail
     aten: dict[str, Unaided | Literal["routed"]] = {**observer.unaided}
     aten |= {key: "routed" for key, r in observer.routes.items() if r.routed or r.is_repaired}
@@ -122,6 +125,7 @@ def _report(
 ) -> Report:
     from flagreg.testing.samples import generator
     from flagreg.tools.verify.worker import retests
+    from flagreg.tools.verify.worker.compiled import CompiledRunner
     from flagreg.tools.verify.worker.op_test import OpTest
     from flagreg.tools.verify.worker.trials import TrialRunner
 
@@ -129,7 +133,9 @@ def _report(
     scale = replace(scale, grid_limits=observer.manifest.device.grid_limits or ())
     bases, recorded = _recorded(worker, key, settings)
     samples = generator.SampleGenerator(key, bases, settings.seed, scale, recorded)
-    runner = TrialRunner(observer, journal, worker, settings)
+    runner = (CompiledRunner if settings.compile else TrialRunner)(
+        observer, journal, worker, settings
+    )
     test = OpTest(runner, samples, settings)
     report = test.run()
     route = observer.routes[key]

@@ -1,0 +1,47 @@
+"""What PyTorch's kernels assume of a call without checking it. Other calls have no right result."""
+
+from collections.abc import Callable
+
+import torch
+
+from flagreg.aten.names import family
+from flagreg.testing.calls import Call
+
+
+def _bags_are_in_order(call: Call) -> bool:
+    offsets, count = call.value("offsets").tolist(), call.value("indices").numel()
+    if offsets[:1] != [0] or [*offsets, count] != sorted([*offsets, count]):
+        return False
+    saved = call.value("offset2bag")
+    if saved is None:
+        return not call.value("include_last_offset") or offsets[-1] == count
+    own = torch.searchsorted(torch.tensor(offsets), torch.arange(count), right=True) - 1
+    return saved.tolist() in ([], own.tolist()) and all(own < len(call.value("grad")))
+
+
+def _labels_are_classes(call: Call) -> bool:
+    labels, classes = call.value("targets"), call.value("log_probs").size(-1)
+    return bool(((labels >= 0) & (labels < classes)).all())
+
+
+def _labels_are_marked(call: Call) -> bool:
+    scores, labels = call.value("self"), call.value("target")
+    marked = torch.ops.aten.multilabel_margin_loss_forward(scores.float(), labels, 0)[1]
+    return torch.equal(marked, call.value("is_target").float())
+
+
+_ASSUMED: dict[str, Callable[[Call], bool]] = {
+    "_ctc_loss": _labels_are_classes,
+    "_embedding_bag": _bags_are_in_order,
+    "_embedding_bag_backward": _bags_are_in_order,
+    "_embedding_bag_forward_only": _bags_are_in_order,
+    "_embedding_bag_per_sample_weights_backward": _bags_are_in_order,
+    "multi_margin_loss": lambda call: call.value("self").numel() > 0,
+    "multilabel_margin_loss_backward": _labels_are_marked,
+    "_pdist_backward": lambda call: call.value("grad").ndim == call.value("pdist").ndim == 1,
+    "unique_dim": lambda call: not call.value("self").isnan().any(),
+}
+
+
+def hold(call: Call) -> bool:
+    return _ASSUMED.get(family(call.key), bool)(call)
