@@ -1,10 +1,13 @@
 """Full-size model steps under a manifest and on native PyTorch, in one run on one GPU.
 
     python benchmarks/full_size.py [sm90-bare] [--only llama-train] [--jobs 6] [--kernels 4]
+    python benchmarks/full_size.py sm90-bare --compile
+    python benchmarks/full_size.py examples/acme.toml
 
 Each step has a process of its own, with empty kernel caches unless `--cache` names one. With
 `--jobs`, that many compile side by side, which needs memory for all. They are then measured one at
-a time, while the others wait.
+a time, while the others wait. With `--compile`, or a device from a runtime library, they also
+compile one at a time. The ratio is always to native eager.
 """
 
 import argparse
@@ -15,18 +18,26 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from common import compiled_together, device_times, machine, spread
-from full_size_steps import SEVEN, STEPS, Step
+from full_size_steps import SEVEN, STEPS, Step, Target
 from torch import Tensor
 
 import flagreg
+from flagreg.rules.check import check
 
 WARM_UPS, TIMED = 5, 7
 ROW = "{:15} {:>9} {:>8} {:>6} {:>7} {:>9} {:>9} {:>8} {:>7}"
 HEADINGS = "step", "native ms", "ms", "time", "memory", "error", "native's", "Triton", "first s"
+
+
+class Figures(NamedTuple):
+    seconds: float
+    peak: int
+    error: str
+    kernels: dict[str, float]
 
 
 def timed(step: Step) -> float:
@@ -40,9 +51,9 @@ def timed(step: Step) -> float:
 def time_and_memory(step: Step) -> tuple[float, int]:
     for _ in range(WARM_UPS):
         step()
-    torch.cuda.reset_peak_memory_stats()
+    (host := torch.get_device_module(Target.device)).reset_peak_memory_stats()
     seconds = statistics.median(timed(step) for _ in range(TIMED))
-    return seconds, torch.cuda.max_memory_allocated()
+    return seconds, host.max_memory_allocated()
 
 
 def error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
@@ -58,7 +69,7 @@ def print_costliest(label: str, kernels: dict[str, float], count: int) -> None:
 
 
 def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) -> float:
-    """Prints a step's row, and returns its time over native's."""
+    """Runs one step, with and without the manifest."""
     try:
         step = STEPS[name](torch.bfloat16)
         with flagreg.activate(options.manifest, strict=True):
@@ -83,30 +94,67 @@ def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) ->
         del exact, results, native_results
         torch.cuda.empty_cache()
 
-        # Copies between the host and the device are no kernels, on any chip.
-        kernels = {k: t for k, t in kernels.items() if "HtoD" not in k and "DtoH" not in k}
-        on_triton = {path.stem for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")}
-        others = {k: t for k, t in kernels.items() if k not in on_triton}
-        share, ratio = 1 - sum(others.values()) / sum(kernels.values()), seconds / native_seconds
-        times = f"{native_seconds * 1e3:.1f}", f"{seconds * 1e3:.1f}", f"{ratio:.2f}x"
-        memory = f"{(peak - kept) / native_peak:.2f}x"
-        print(ROW.format(name, *times, memory, *errors, f"{share:.2%}", f"{first:.1f}"))
-        print_costliest("ours", kernels, options.kernels)
-        print_costliest("native", native_kernels, options.kernels)
-        print_costliest("not Triton", others, options.kernels)
+        ours = Figures(seconds, peak - kept, errors[0], kernels)
+        native = Figures(native_seconds, native_peak, errors[1], native_kernels)
+        return report(name, ours, native, first, options)
+
+
+def measure_afresh(name: str, options: argparse.Namespace, compiled: Any, turn: Any) -> float:
+    """Builds the step for each side. Native goes first, since a new device displaces CUDA."""
+
+    def figures(exact: Sequence[Tensor], *, profiled: bool = False) -> tuple[Figures, float]:
+        first = timed(step := STEPS[name](torch.bfloat16))
+        seconds, peak = time_and_memory(step)
+        away = f"{error([each.cpu() for each in step()], exact):.2e}"
+        return Figures(seconds, peak, away, device_times(step) if profiled else {}), first
+
+    compiled.wait()
+    with turn:
+        exact = [each.cpu() for each in STEPS[name](torch.float32)()]
+        native, _ = figures(exact)
+        if options.compile:
+            Target.is_compiled = True
+            print(f"{name}, native compiled: {figures(exact)[0].seconds / native.seconds:.2f}x")
+        torch.cuda.empty_cache()
+        with flagreg.activate(options.manifest, strict=True) as active:
+            Target.device = active.device.type
+            ours, first = figures(exact, profiled=True)
+        return report(name, ours, native, first, options)
+
+
+def report(
+    name: str, ours: Figures, native: Figures, first: float, options: argparse.Namespace
+) -> float:
+    """Prints a step's row, and returns its time over native's."""
+    # Copies between the host and the device are no kernels, on any chip.
+    kernels = {k: t for k, t in ours.kernels.items() if "HtoD" not in k and "DtoH" not in k}
+    on_triton = {path.stem for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")}
+    others = {k: t for k, t in kernels.items() if k not in on_triton}
+    share, ratio = 1 - sum(others.values()) / sum(kernels.values()), ours.seconds / native.seconds
+    times = f"{native.seconds * 1e3:.1f}", f"{ours.seconds * 1e3:.1f}", f"{ratio:.2f}x"
+    memory = f"{ours.peak / native.peak:.2f}x"
+    print(
+        ROW.format(name, *times, memory, ours.error, native.error, f"{share:.2%}", f"{first:.1f}")
+    )
+    print_costliest("ours", kernels, options.kernels)
+    print_costliest("native", native.kernels, options.kernels)
+    print_costliest("not Triton", others, options.kernels)
     return ratio
 
 
 def with_own_caches(name: str, options: argparse.Namespace, *arguments: Any) -> float:
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update(TRITON_CACHE_DIR=options.cache or caches, FLAGGEMS_CACHE_DIR=caches)
-        return measure(name, options, *arguments)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = caches
+        is_apart = options.compile or check(options.manifest).manifest.device.runtime
+        return (measure_afresh if is_apart else measure)(name, options, *arguments)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("manifest", nargs="?", default="sm90-bare")
     parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--compile", action="store_true", help="compile transformers' models")
     parser.add_argument("--jobs", type=int, default=1, help="how many steps compile at once")
     parser.add_argument("--kernels", type=int, default=4, help="how many of the costliest to name")
     parser.add_argument("--cache", help="a folder of Triton's compiled kernels, to use and fill")

@@ -15,20 +15,30 @@ from torch import Tensor, nn
 Step = Callable[[], Sequence[Tensor]]
 
 
+class Target:
+    """Where the next step is built, and whether a model of transformers' is compiled."""
+
+    device, is_compiled = "cuda", False
+
+
 def _model(kind: str, config: str, dtype: torch.dtype, **sizes: Any) -> nn.Module:
     """In evaluation mode, so that there is no dropout."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = getattr(transformers, kind)(getattr(transformers, f"{config}Config")(**sizes))
-    return model.bfloat16().to(dtype).eval()
+    model = model.bfloat16().to(Target.device, dtype).eval()
+    getattr(model, "tie_weights", bool)()  # a move to another kind of device unties them
+    if Target.is_compiled:
+        model.compile()
+    return model
 
 
 def _integers(low: int, high: int, *shape: int) -> Tensor:
-    return torch.randint(low, high, shape).cuda()
+    return torch.randint(low, high, shape).to(Target.device)
 
 
 def _signal(dtype: torch.dtype, *shape: int) -> Tensor:
-    return torch.randn(shape).bfloat16().to("cuda", dtype)
+    return torch.randn(shape).bfloat16().to(Target.device, dtype)
 
 
 def _trained(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
@@ -80,7 +90,7 @@ def llama_generate(dtype: torch.dtype) -> Step:
     mask = torch.ones(16, 1024, dtype=torch.int64)
     for row in range(16):
         mask[row, : 8 * row] = 0
-    options = {"attention_mask": mask.cuda(), "do_sample": False, "pad_token_id": 0}
+    options = {"attention_mask": mask.to(Target.device), "do_sample": False, "pad_token_id": 0}
     options |= dict.fromkeys(("min_new_tokens", "max_new_tokens"), 24)
     options |= dict.fromkeys(("output_logits", "return_dict_in_generate"), True)
     return lambda: model.generate(ids, **options).logits[:1]
@@ -98,9 +108,9 @@ def bert_train(dtype: torch.dtype) -> Step:
     mask = torch.ones(32, 512, dtype=torch.int64)
     for row in range(32):
         mask[row, 512 - 7 * row :] = 0
-    mask = mask.cuda()
+    mask = mask.to(Target.device)
 
-    @torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.bfloat16)
+    @torch.autocast(Target.device, torch.bfloat16, enabled=dtype is torch.bfloat16)
     def loss() -> Tensor:
         return model(ids, mask, labels=ids.masked_fill(mask == 0, -100)).loss
 
@@ -200,7 +210,7 @@ def unet_train(dtype: torch.dtype) -> Step:
     down = nn.ModuleList([block(128, 128), block(128, 256), block(256, 512)])
     up = nn.ModuleList([block(512 + 256, 256), block(256 + 128, 128)])
     ends = nn.Conv2d(4, 128, 3, padding=1), nn.Conv2d(128, 4, 3, padding=1)
-    model = nn.ModuleList([down, up, *ends]).bfloat16().to("cuda", dtype)
+    model = nn.ModuleList([down, up, *ends]).bfloat16().to(Target.device, dtype)
     pictures, noise = _signal(dtype, 2, 32, 4, 128, 128)
 
     def loss() -> Tensor:
