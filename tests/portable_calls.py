@@ -66,6 +66,15 @@ def attend(x, *bias, **options):
     return with_gradients(partial(F.scaled_dot_product_attention, **options), x, x, x, *bias)
 
 
+def stepped(x, kind, **options):
+    weights, scaler = [each.clone() for each in x], torch.amp.GradScaler(x.device.type, 2.0)
+    for weight in weights:
+        weight.grad = scaler.scale(weight)
+    scaler.step(kind(weights, 0.1, fused=True, **options))
+    scaler.update()
+    return weights
+
+
 def in_pieces(call):
     """Makes a call as if offsets overflowed at 150 elements."""
     (operands,) = (
@@ -171,6 +180,59 @@ TEMPLATES = {
         torch._foreach_zero_(list(x.clone())),
     ],
 }
+MODEL_OPS = {
+    **{
+        f"complex {name}": lambda x, name=name: getattr(torch, name)(torch.polar(x.abs(), x))
+        for name in ("sgn", "sqrt", "exp", "log", "reciprocal", "abs", "neg", "isnan")
+    },
+    **{
+        f"complex {name}": lambda x, name=name: getattr(torch, name)(torch.complex(x, x), x[0])
+        for name in ("add", "eq", "ne", "logical_and", "logical_or", "logical_xor")
+    },
+    **{
+        f"complex {name}": lambda x, name=name: getattr(torch, name)(*torch.complex(x, x + 2))
+        for name in ("addcmul", "addcdiv", "lerp")
+    },
+    "complex where": lambda x: torch.where(x > 0, torch.complex(x, x), 2j),
+    "angle": lambda x: x.angle(),
+    "shrinking": lambda x: with_gradients(F.hardshrink, x),
+    "fractional maxima": lambda x: F.fractional_max_pool2d(
+        x, 2, (2, 5), _random_samples=x[None, :, 0, :2].abs()
+    ),
+    "Fourier transform": lambda x: torch.fft.irfft(torch.fft.rfft(x[0, 0], 521), 66),
+    "float8": lambda x: torch.empty_like(x, dtype=torch.float8_e4m3fn).fill_(0.3).view(torch.uint8),
+    "scaled product": lambda x: torch._scaled_mm(
+        *(each.to(torch.float8_e5m2) for each in (x[0], x[0].repeat(4, 1).T)),
+        *(x[0, 0, 0], x[0, 0, 1]),
+        out_dtype=torch.float32,
+    ),
+    "product of bytes": lambda x: torch._int_mm(*((each * 99).char() for each in (x[0], x[0].T))),
+    "int8 weight": lambda x: torch._weight_int8pack_mm(x[0], (x[1] * 9).char(), x[2, 0, :4]),
+    "triangular system": lambda x: torch.linalg.solve_triangular(x[0, :, :4] + 3, x[1], upper=True),
+    "grid sample": lambda x: F.grid_sample(
+        x[None], x[None, ..., :2], "bicubic", "reflection", False
+    ),
+    "ctc": lambda x: F.ctc_loss(x.log_softmax(2), on(x, [1, 2, 2, 5]), [3] * 4, [1] * 4),
+    "adaptive maxima": lambda x: F.adaptive_max_pool2d(x, (3, 5)),
+    "medians": lambda x: (x.median(2).values, x.nanmedian(), x.logcumsumexp(1), F.pdist(x[0])),
+    "other draws": lambda x: [
+        in_range(draws, -1e9, 1e9)
+        for draws in (x.clone().cauchy_(), x.clone().log_normal_(), x.clone().geometric_(0.3))
+    ],
+    "fused optimisers": lambda x: [
+        stepped(x, torch.optim.AdamW, amsgrad=True),
+        stepped(x, torch.optim.Adam),
+        stepped(x, torch.optim.SGD, momentum=0.9),
+        stepped(x, torch.optim.SGD),
+    ],
+    "fused Adagrad": lambda x: [
+        torch._fused_adagrad_(
+            *(lists := [[each] for each in (*x.abs(), x.new_ones(()))]),
+            **{"lr": 0.1, "lr_decay": 0.0, "weight_decay": 0.0, "eps": 1e-9, "maximize": False},
+        ),
+        lists,
+    ],
+}
 ATTENTION = {
     "causal attention": lambda x: attend(x.half()[None], is_causal=True),
     "attention with a mask": lambda x: attend(x[None], attn_mask=x[0, :, :4] > -0.5),
@@ -197,6 +259,7 @@ WIDE = {
     ),
     "float64 sort": lambda x: x.double().sort().indices,
     "float64 product": lambda x: x.double() @ x.double().mT,
+    "complex128": lambda x: (torch.complex(x.double(), x.double() + 1) ** 2).sum(1),
     "int64": lambda x: (wide(x) * 3).cumsum(0),
 }
 
@@ -233,7 +296,7 @@ CHIPS = {
     "no libdevice": (
         "libdevice = []",
         DEFECTS,
-        FUNCTIONS | FORMULAS | TEMPLATES | ATTENTION | PAIRS,
+        FUNCTIONS | FORMULAS | TEMPLATES | MODEL_OPS | ATTENTION | PAIRS,
     ),
     "gcu300": ("", DEFECTS, {name: FUNCTIONS[name] for name in ("exp", "pow")}),
     "64 bits": ("compiler-cannot = []", (), WIDE),

@@ -1,6 +1,7 @@
 """`torch.compile` on simulated gcu300, with every defect model on."""
 
 import json
+import re
 import runpy
 import sys
 import warnings
@@ -74,6 +75,20 @@ def test_what_the_chip_cannot_do_runs_eagerly_at_any_size(chip):
     generated = ran(activation, "compiled")
     assert ("cat" in generated, "tanh" in generated) == (True, True)
     assert ("log1p" in ran(activation, "vendored"), left_the_device(activation)) == (True, set())
+
+
+def test_an_op_between_two_graphs_runs_its_kernel_uncompiled(chip):
+    def function(x):
+        chosen = x.masked_select(x > 0)
+        return chosen.unique() * torch.allclose(x, x + 1)
+
+    traced = []
+    with chip() as activation:
+        compiled = torch.compile(function, backend=lambda graph, _: traced.append(graph) or graph)
+        agrees(compiled, function, torch.randn(9))
+    stacks = "".join(str(n.meta.get("stack_trace")) for each in traced for n in each.graph.nodes)
+    assert set(re.findall(r'File "(.*?)"', stacks)) == {__file__}
+    assert not left_the_device(activation)
 
 
 def test_a_grid_beyond_the_limits_is_launched_in_parts(chip):

@@ -7,6 +7,7 @@ import torch
 
 from flagreg.compat import backports
 from flagreg.compat.ops import Kernel, Op
+from flagreg.compat.torch_runtime import untraced
 
 # The dispatcher holds no reference to a kernel while it runs, or while its thread waits for the
 # GIL. So no moment is provably safe for freeing one, and a handle to each is kept for good.
@@ -36,7 +37,7 @@ class Registrations:
     ) -> None:
         """`route` is a compiled one, to go in front of the kernel."""
         forwarder = _Forwarder()
-        forwarder.__call__ = kernel
+        forwarder.__call__ = untraced(kernel)
         self._forwarders.append((forwarder, op.redispatch if with_keyset else op.dispatch))
         # This is `allow_override=True`, which torch 2.7 lacks.
         torch.library._impls.discard(f"{op.overload.name().replace('::', '/')}/{dispatch_key}")

@@ -4,8 +4,8 @@ import ctypes
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from flagreg.compat.changes import Changes
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 """The dispatch key at which a call enters the transforms of `torch.func`."""
@@ -198,6 +200,21 @@ def modes_are_off() -> bool:
 
 def outside_modes() -> AbstractContextManager[object]:
     return _disable_current_modes() if modes() else nullcontext()
+
+
+def untraced(kernel: _Function) -> _Function:
+    """Keeps Dynamo out of a kernel and all that it calls, at no cost to a call.
+
+    An op that runs between two graphs of a compiled function would have its kernel compiled too.
+    """
+    inner: Any = kernel
+    while isinstance(inner, partial):
+        inner = inner.func
+    if code := getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 class DispatchMode(TorchDispatchMode):

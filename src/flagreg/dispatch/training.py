@@ -61,7 +61,7 @@ def _define(name: str, signature: str, function: Any, fake: Any) -> None:
     _library.define(
         name + signature, tags=(torch.Tag.pt2_compliant_tag, torch_runtime.EXACT_STRIDES)
     )
-    _library.impl(name, function, "CompositeExplicitAutograd")
+    _library.impl(name, torch_runtime.untraced(function), "CompositeExplicitAutograd")
     torch.library.register_fake(f"flagreg::{name}", fake, lib=_library)
 
 

@@ -62,8 +62,9 @@ class Operation:
             f"{self.name}({', '.join(parameters)}) -> Tensor",
             tags=(torch.Tag.pt2_compliant_tag, torch_runtime.EXACT_STRIDES),
         )
-        _library.impl(self.name, self._differentiate, "Autograd", with_keyset=True)
-        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
+        differentiate, run = map(torch_runtime.untraced, (self._differentiate, self._run))
+        _library.impl(self.name, differentiate, "Autograd", with_keyset=True)
+        _library.impl(self.name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"flagreg::{self.name}", self._fake, lib=_library)
         self._op = getattr(torch.ops.flagreg, self.name).default
         vendored.operations[self.name] = op_of(self._op), self._run

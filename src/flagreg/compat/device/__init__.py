@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from flagreg.compat import ops
 from flagreg.compat.extensions import Extension
 from flagreg.compat.ops import Kernel
+from flagreg.compat.torch_runtime import untraced
 
 VIEWS = (
     *("as_strided.default", "view.default", "_reshape_alias.default", "unfold.default"),
@@ -61,10 +62,10 @@ def register_kernels(
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for dispatch_key, table in (("PrivateUse1", kernels), ("AutocastPrivateUse1", autocast)):
         for key, kernel in table.items():
-            aten.impl(ops.op(key).overload, kernel, dispatch_key)
+            aten.impl(ops.op(key).overload, untraced(kernel), dispatch_key)
     for lazy_bit in ("Conjugate", "Negative"):  # their fallbacks copy, and would never end
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_bit)
-    everything.fallback(fallback, "PrivateUse1")
+    everything.fallback(untraced(fallback), "PrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     _libraries.extend((aten, everything))
     _keep_backward_on_its_thread()

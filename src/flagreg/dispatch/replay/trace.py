@@ -14,6 +14,7 @@ from torch import Tensor
 from flagreg.compat.cuda_launch import PackedLaunch
 from flagreg.compat.ops import Op
 from flagreg.compat.symbolic.program import Number, Program, Register
+from flagreg.compat.torch_runtime import untraced
 from flagreg.compat.triton_launch import Grid, Pointer, Relaunch
 
 Layout = tuple[Sequence[int], Sequence[int], int]
@@ -120,6 +121,7 @@ class TracedLaunch:
     places: tuple[int, ...] = field(compare=False)
     """The positions of the arguments that have to be filled."""
 
+    @untraced  # the compiled route calls it with no Python kernel above
     def run(self, tensors: list[Tensor], registers: Registers) -> None:
         arguments = self.arguments.copy()
         for position in self.places:

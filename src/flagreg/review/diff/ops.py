@@ -202,13 +202,16 @@ def _scope(rule: ExclusionRule) -> Hashable:
 def _without_effect(was: _Rules, now: _Rules) -> _Cause | None:
     """Finds a change to an op's exclusions that moves none of its calls."""
     old, new = (
-        {(_scope(r), entries.rationale(r.entry.spec)): r for r in each} for each in (was, now)
+        {(_scope(r), entries.rationale(r.entry.spec), r.entry.is_about_chip): r for r in each}
+        for each in (was, now)
     )
     removed = tuple(rule for content, rule in old.items() if content not in new)
     added = tuple(rule for content, rule in new.items() if content not in old)
     if not (removed or added):
         return None
-    callouts: list[Callout] = ["exclusion dropped"] if _uncovered(was, now, anywhere=True) else []
+    in_compiled_code = (tuple(r for r in each if r.entry.is_about_chip) for each in (was, now))
+    is_dropped = _uncovered(was, now, anywhere=True) or _uncovered(*in_compiled_code)
+    callouts: list[Callout] = ["exclusion dropped"] if is_dropped else []
     if any(rule.entry.spec.evidence is None for rule in _uncovered(now, was, anywhere=True)):
         callouts.append("new exclusion with no evidence")
     elif any(r.entry.spec.evidence for r in removed) and not all(

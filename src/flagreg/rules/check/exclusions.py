@@ -90,7 +90,7 @@ class _Name:
     index: int
     keys: list[str]
     scope: Condition
-    """The entry's condition, with its versions and `kernels` as further clauses."""
+    """The entry's condition, with its versions, `kernels` and `about` as further clauses."""
     depth: int
     """How far along the chain of `extends` its file is."""
 
@@ -105,6 +105,8 @@ def _each_name(rules: Sequence[ExclusionRule]) -> Iterator[_Name]:
         further = [Clause(f"versions.{n}", r) for n, r in entry.spec.versions.specifiers().items()]
         if entry.generic_only:  # a vendor's own entry for the same op has its own reason to stand
             further.append(Clause("kernels", "generic"))
+        if not entry.is_about_chip:  # one about the chip holds in compiled code too
+            further.append(Clause("about", "kernel"))
         scope = Condition(*rule.condition, *further)
         depth = depths.setdefault(entry.source.path, len(depths))
         yield from (

@@ -41,6 +41,8 @@ class Proposal:
     instead: tuple[Remedy, ...] = ()
     is_of_repair: bool = False
     """Whether it was a repair that failed, so that an exclusion with `instead` is no cover."""
+    is_of_generated: bool = False
+    """Whether a kernel of `torch.compile` failed, which only an entry about the chip covers."""
     repairs_always: bool = False
     goes_first: bool = False
     """Whether it must come before the file's own entries, which would take some of its calls."""
@@ -120,7 +122,8 @@ def _uncovered(proposal: Proposal, known: Checked) -> tuple[str, ...]:
     def is_covered(key: str) -> bool:
         route = known.table.routes.get(key)
         rules = route.all_exclusions if route and not proposal.is_of_repair else ()
-        return any(rule.condition.covers(proposal.when) for rule in rules)
+        holding = (r for r in rules if r.entry.is_about_chip or not proposal.is_of_generated)
+        return any(rule.condition.covers(proposal.when) for rule in holding)
 
     return tuple(key for key in proposal.keys if not is_covered(key))
 
@@ -183,6 +186,7 @@ def _render(text: str, entries: Sequence[Proposal], names: Sequence[list[str]]) 
             f"{key} = {tomlkit.item(value).as_string()}" for key, value in evidence.items() if value
         )
         reason = entry.reason if inline else _wrapped(entry.reason)
+        table.update({"about": "chip"} if entry.is_of_generated else {})
         table.update(symptom=entry.symptom, reason=reason, evidence=tomlkit.value(f"{{ {pairs} }}"))
         tables.append(table)
     goes_first = any(entry.goes_first for entry in entries)

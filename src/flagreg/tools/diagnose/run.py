@@ -144,6 +144,7 @@ class Diagnoser:
                 symptom=culprit.symptom,
                 reason=reason,
                 evidence=evidence_from(self.diagnosis.platform),
+                is_of_generated=culprit.generated,
             )
 
         diverted = [(key, when) for key, found in self._findings.diverted.items() for when in found]

@@ -67,5 +67,6 @@ def _proposal(condition: Condition, failures: Sequence[Trial], evidence: Evidenc
         symptom=first.symptom or "raises",
         reason=f"{call}: {first.detail}. {count(len(failures), 'sample')} failed.",
         evidence=evidence,
+        is_of_generated=first.compiled,
         is_of_repair=any(trial.repaired for trial in failures),
     )

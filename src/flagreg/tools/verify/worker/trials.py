@@ -108,7 +108,8 @@ class TrialRunner:
                 seen = Observation(sample.call.key, mode, is_enlarged=bool(sample.enlargement))
                 seen.is_admitted = self.admits(sample.call, trial.forms)
                 found = self._run(sample, trial, seen)
-                found |= {"repaired": seen.repairs > 0, "ran_on": self.observer.place(seen)}
+                place = None if self._settings.compile else self.observer.place(seen)
+                found |= {"repaired": seen.repairs > 0, "ran_on": place}
             self.journal.add(
                 trial=trial.model_copy(update=found | {"asks_for": frozenset(asks_for)})
             )
