@@ -278,6 +278,14 @@ def minilm(session: nox.Session) -> None:
     session.run("python", "examples/minilm.py")
 
 
+@nox.session(default=False)
+def survey(session: nox.Session) -> None:
+    """Train transformers' architectures, cut small, on simulated gcu300 or the given manifest."""
+    install(session, "examples")
+    options = session.posargs or ["gcu300", "--simulate", "--defects"]
+    session.run("python", "benchmarks/on_device.py", "--survey", *options)
+
+
 @nox.session(reuse_venv=False)
 def package(session: nox.Session) -> None:
     """Install from the sdist's wheel and from a git URL, and work outside the checkout."""

@@ -228,7 +228,8 @@ MODEL_OPS = {
     "fused Adagrad": lambda x: [
         torch._fused_adagrad_(
             *(lists := [[each] for each in (*x.abs(), x.new_ones(()))]),
-            **{"lr": 0.1, "lr_decay": 0.0, "weight_decay": 0.0, "eps": 1e-9, "maximize": False},
+            **dict.fromkeys(("lr", "lr_decay", "weight_decay", "eps"), 0.1),
+            maximize=False,
         ),
         lists,
     ],

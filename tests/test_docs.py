@@ -48,7 +48,7 @@ def test_the_guide_takes_a_vendor_from_init_to_a_model_on_the_device(tmp_path):
     assert "nan-dropped" in compiled.stdout.partition("relu.default\n")[2]
     assert without_figures(blocks(page, "text")[0]) in without_figures(compiled.stderr)
     assert "It trains" in gate.stdout
-    assert "2 right on the device" in verified.stdout
+    assert "2 right on the device" in " ".join(verified.stdout.split())
     assert '"zero_.default".passed' in (tmp_path / "acme.lock").read_text()
     assert "\nzero_.default,,flaggems," in (tmp_path / "matrix.csv").read_text()
 
@@ -57,7 +57,14 @@ def without_figures(text):
     return re.sub(r"[\d.]+ m?s\b|\d+|\s", "", text)
 
 
-@pytest.mark.parametrize("page", ["docs/activation.md", "docs/kernels.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "docs/activation.md",
+        "docs/kernels.md",
+        pytest.param("docs/compile.md", marks=pytest.mark.long),
+    ],
+)
 def test_the_python_example_prints_what_it_says(page):
     source = blocks(page, "python")[0]
     assert python(source).stdout == source.rpartition("  # ")[2]
@@ -65,7 +72,7 @@ def test_the_python_example_prints_what_it_says(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/manifest.md", "docs/kernels.md", "docs/repairs.md", "docs/runtime.md"],
+    ["README.md", *map("docs/{}.md".format, "manifest kernels repairs runtime compile".split())],
 )
 def test_the_first_overlay_is_valid(tmp_path, page):
     (tmp_path / "my.toml").write_text(blocks(page, "toml")[0])

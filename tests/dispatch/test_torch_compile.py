@@ -6,6 +6,7 @@ import runpy
 import sys
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,6 +99,7 @@ def test_a_grid_beyond_the_limits_is_launched_in_parts(chip):
     with chip("[device]\ngrid-limits = [2, 1, 1]") as activation:
         agrees(torch.compile(function), function, torch.randn(50, 50))
     assert ran(activation, "compiled")
+    assert {c["source"].split(":")[0] for c in activation.usage()["calls"]} == {Path(__file__).name}
 
 
 def test_an_exclusion_about_the_chip_holds_and_an_edit_is_not_answered_from_a_cache(chip):
@@ -192,15 +194,17 @@ def unaware(bare):
 def test_verify_finds_a_wrong_generated_kernel_and_its_proposal_mends_it(unaware, tmp_path):
     options = "--compile", "--ops", "remainder.Tensor,tanh.default,mm", "--workers", 1, "--json"
     options += "--kinds", "exact-multiples", "-o", tmp_path
+    before = unaware[0].read_text()
     ran = flagreg("verify", *unaware, *options, "--propose", unaware[0], timeout=900)
+    script = next((tmp_path / "reproducers").iterdir()).read_text()
     results = json.loads(ran.stdout)
     assert {key: op["status"] for key, op in results["ops"].items()} == {
         "remainder.Tensor": "failed",
         "tanh.default": "passed",
     }
-    script = next((tmp_path / "reproducers").iterdir())
-    assert "Mismatched elements" in execute(sys.executable, script).stderr
     assert flagreg("verify", *unaware, *options, timeout=900).returncode == 0
+    unaware[0].write_text(before)
+    assert "Mismatched elements" in execute(sys.executable, "-c", script).stderr
 
 
 @pytest.mark.long

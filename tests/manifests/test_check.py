@@ -145,6 +145,10 @@ def test_repeating_an_inherited_exclusion_suggests_drop(overlay):
     assert 'id = "int64-widening"' in problem.suggestion
 
 
+def test_an_entry_that_says_it_is_about_the_chip_adds_to_one_about_the_kernel(overlay):
+    assert not problems(overlay(exclude("sort", more='about = "chip"')))
+
+
 def test_a_dormant_name_that_flaggems_uses_for_another_op_is_a_warning(overlay):
     (problem,) = check(overlay(exclude("batch_norm_backward"))).problems
     assert problem.severity == "warning"

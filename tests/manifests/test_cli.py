@@ -87,9 +87,10 @@ def test_explain_shows_every_field_of_an_exclusion(overlay):
         "  runs FlagGems' vendor gcu300.ops.gelu:gelu",
     ]
     assert lines[2].startswith("  its envelope, in a bundled lock: float32, bfloat16")
-    assert lines[-8:] == [
+    assert lines[-9:] == [
         '  diverted by `tanh` at overlay.toml:3 when approximate is "tanh"',
         "    reason: Gives the wrong result.",
+        "    about: the chip, so `torch.compile` generates no kernel for it either",
         "    symptom: hang",
         "    versions: triton >=3",
         "    evidence: reproduced on card 7, https://example.com/1",

@@ -147,10 +147,10 @@ def test_addmv_with_no_rows_is_the_cpus(repair):
 def test_the_manifest_lists_the_overloads_that_the_package_has(portable):
     kernels = check(ROOT / "configs" / "gcu300.toml").manifest.aten_kernels
     assert len(kernels) > 1
-    for kernel in kernels:
-        module, name = kernel.spec.entry.removeprefix("portable").split(":")
-        entry = portable(module, name)
-        assert len(kernel.spec.ops) == 1 if callable(entry) else {*kernel.spec.ops} == {*entry}
+    for text in {kernel.spec.entry for kernel in kernels}:
+        entry = portable(*text.removeprefix("portable").split(":"))
+        listed = [op for kernel in kernels if kernel.spec.entry == text for op in kernel.spec.ops]
+        assert len(listed) == 1 if callable(entry) else sorted(listed) == sorted(entry)
 
 
 @pytest.mark.parametrize(

@@ -58,12 +58,9 @@ def test_with_a_compiler_it_stays_on_the_device(toy):
     with toy.activate(record=True) as act:
         trains_as_on_the_cpu(toy.name)
         assert (left_the_device(act), {call[1] for call in places(act)}) == (set(), {"vendored"})
-        before, x = places(act), torch.ones(2, 2, dtype=torch.complex64).to(toy.name)
-        assert (x.t().contiguous() + 1).tolist() == [[2, 2], [2, 2]]
-    assert {call[:2]: n for call, n in (places(act) - before).items()} == {
-        ("copy_.default", "cpu"): 1,
-        ("add.Tensor", "cpu"): 1,
-    }
+        x = torch.ones(2, 2, dtype=torch.complex64)
+        torch.testing.assert_close(x.to(toy.name).t().contiguous().cosh().cpu(), x.cosh())
+    assert left_the_device(act) == {"cosh.default"}
 
 
 @on(READABLE, ACME)

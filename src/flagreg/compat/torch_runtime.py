@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -200,6 +201,12 @@ def modes_are_off() -> bool:
 
 def outside_modes() -> AbstractContextManager[object]:
     return _disable_current_modes() if modes() else nullcontext()
+
+
+def is_generated(frame: FrameType) -> bool:
+    """Whether Inductor or `torch.fx` wrote a frame's code."""
+    by_inductor = str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
+    return by_inductor or frame.f_code.co_filename.startswith("<eval_with_key>")
 
 
 def untraced(kernel: _Function) -> _Function:

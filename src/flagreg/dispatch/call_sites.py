@@ -41,6 +41,8 @@ def find() -> tuple[Place | None, Place | None]:
         frames += traceback.walk_stack(sys._current_frames()[main.ident or 0])
     library = None
     for place in frames:
+        if torch_runtime.is_generated(place[0]):
+            continue
         owner = _owner(place[0].f_code.co_filename)
         if owner == "user":
             return place, library

@@ -40,7 +40,6 @@ class Generation:
             self._key,
             self.runs_eagerly,
             counting if usage.record or self._tool else None,
-            has_compiler=not self._accelerator.no_compiler,
         )
         inductor.install(policy, changes)
 

@@ -83,7 +83,7 @@ OPS: dict[Trait, tuple[str, ...]] = {
     Trait.NOT_GENERATED: (
         *("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "_int_mm", "_weight_int8pack_mm"),
         *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "bucketize"),
-        *_with_backward("convolution", "grid_sampler_2d", "_convolution"),
+        *("_convolution", *_with_backward("convolution", "grid_sampler_2d")),
         *(
             "im2col",
             "col2im",

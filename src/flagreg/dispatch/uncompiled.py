@@ -5,9 +5,9 @@ It imports nothing of Triton's, which may not be installed.
 
 from dataclasses import replace
 
+from flagreg.compat import inductor
 from flagreg.compat.changes import Changes
 from flagreg.device.accelerator import Accelerator
-from flagreg.dispatch.compiling import Generation
 from flagreg.dispatch.usage import Usage
 from flagreg.manifest.models import Manifest
 from flagreg.rules import inventory, precautions
@@ -33,7 +33,7 @@ class Uncompiled:
     def install(self) -> None:
         self.accelerator.count_stand_ins(self.usage.calls, self._changes)
         self.accelerator.offer_collectives(self._changes)
-        Generation(self.table, self.accelerator, None).install(self.usage, self._changes)
+        inductor.keep_eager(self.accelerator.device, self._changes)
 
     def remove(self) -> None:
         self._changes.undo()

@@ -30,7 +30,6 @@ class Policy:
     """Whether a call on these dtypes has to be left to the op's routed kernel."""
     counting: Callable[[str, Any], AbstractContextManager[None]] | None = None
     """Wraps each launch of a generated kernel. It takes the kernel's name and arguments."""
-    has_compiler: bool = True
 
     @property
     def is_foreign(self) -> bool:
@@ -44,17 +43,24 @@ class Policy:
 
 def install(policy: Policy, changes: Changes) -> None:
     """Makes `torch.compile` follow a policy, until the changes are undone."""
+    _once_imported(partial(_adapt, policy), changes)
+
+
+def keep_eager(device: Device, changes: Changes) -> None:
+    """Makes `torch.compile` run its graphs as they are, on a device that has no compiler."""
+    _once_imported(partial(_divert, device, lambda graph: graph.forward), changes)
+
+
+def _once_imported(adapt: Callable[[Changes], None], changes: Changes) -> None:
     _forget_compiled()
     changes.on_undo(_forget_compiled)
     changes.on_undo((later := Changes()).undo)
-    changes.on_undo(modules.once_imported(_COMPILER, partial(_adapt, policy, later)))
+    changes.on_undo(modules.once_imported(_COMPILER, partial(adapt, later)))
 
 
 def _adapt(policy: Policy, changes: Changes) -> None:
     if why := features.lacking("torch.compile under flagreg", features.INDUCTOR):
-        _divert(policy, changes, partial(_refuse, why))
-    elif not policy.has_compiler:
-        _divert(policy, changes, lambda graph: graph.forward)
+        _divert(policy.device, partial(_refuse, why), changes)
     else:
         from flagreg.compat.inductor import backend, lowering
 
@@ -74,7 +80,7 @@ def _refuse(why: str, graph: object) -> None:
     )
 
 
-def _divert(policy: Policy, changes: Changes, instead: Callable[[Any], Any]) -> None:
+def _divert(device: Device, instead: Callable[[Any], Any], changes: Changes) -> None:
     """Keeps the graphs that use the device from Inductor."""
     compiler = sys.modules[_COMPILER]
     original = compiler.compile_fx
@@ -83,7 +89,7 @@ def _divert(policy: Policy, changes: Changes, instead: Callable[[Any], Any]) -> 
         values = torch.utils._pytree.tree_leaves(
             [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
         )
-        if any(isinstance(x, torch.Tensor) and x.device.type == policy.device.name for x in values):
+        if any(isinstance(x, torch.Tensor) and x.device.type == device.name for x in values):
             return instead(graph)
         return original(graph, *args, **kwargs)
 

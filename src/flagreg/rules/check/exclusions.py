@@ -90,7 +90,7 @@ class _Name:
     index: int
     keys: list[str]
     scope: Condition
-    """The entry's condition, with its versions, `kernels` and `about` as further clauses."""
+    """The entry's condition, with its versions and `kernels` as further clauses."""
     depth: int
     """How far along the chain of `extends` its file is."""
 
@@ -105,8 +105,6 @@ def _each_name(rules: Sequence[ExclusionRule]) -> Iterator[_Name]:
         further = [Clause(f"versions.{n}", r) for n, r in entry.spec.versions.specifiers().items()]
         if entry.generic_only:  # a vendor's own entry for the same op has its own reason to stand
             further.append(Clause("kernels", "generic"))
-        if not entry.is_about_chip:  # one about the chip holds in compiled code too
-            further.append(Clause("about", "kernel"))
         scope = Condition(*rule.condition, *further)
         depth = depths.setdefault(entry.source.path, len(depths))
         yield from (
@@ -145,6 +143,8 @@ def shadows(rules: Sequence[ExclusionRule], *, are_repaired: bool) -> Iterator[P
             continue  # it changes what becomes of those calls
         if name.entry.spec.repairs and not first.entry.spec.repairs:
             continue
+        if _is_for_compiled_code(name.entry) and not first.entry.is_about_chip:
+            continue
         same = (first.keys, first.scope) == (name.keys, name.scope)
         verb = "is a duplicate of" if same else "is shadowed by"
         message = f"`{name}` {verb} `{first}` at {first.entry.origin}"
@@ -152,3 +152,8 @@ def shadows(rules: Sequence[ExclusionRule], *, are_repaired: bool) -> Iterator[P
         if first.depth < name.depth and first.entry.spec.id:
             suggestion += f', or replace that entry: [[drop]] id = "{first.entry.spec.id}"'
         yield name.entry.problem(("ops", name.index), message, suggestion, "redundant")
+
+
+def _is_for_compiled_code(entry: Entry[Exclusion]) -> bool:
+    """Whether it says that it is about the chip, and is not so merely by default."""
+    return (entry.spec.about or entry.source.data.get("about")) == "chip"
