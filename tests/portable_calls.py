@@ -194,6 +194,7 @@ MODEL_OPS = {
         for name in ("addcmul", "addcdiv", "lerp")
     },
     "complex where": lambda x: torch.where(x > 0, torch.complex(x, x), 2j),
+    "digamma": lambda x: (x * 9).digamma(),
     "angle": lambda x: x.angle(),
     "shrinking": lambda x: with_gradients(F.hardshrink, x),
     "fractional maxima": lambda x: F.fractional_max_pool2d(

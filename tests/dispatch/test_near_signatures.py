@@ -142,7 +142,7 @@ class Passing(TorchDispatchMode):
 @on(*BOTH)
 def test_no_dispatch_hides_a_mode_from_every_kind_of_call(target):
     def work():
-        return bits([x.neg(), x.digamma(), torch.view_as_real(z - 2), x.int().sum(0)])
+        return bits([x.neg(), x.polygamma(2), torch.view_as_real(z - 2), x.int().sum(0)])
 
     x, z = target.put(X, X * 1j)
     with repairing(target)[0]:

@@ -108,6 +108,8 @@ def test_margin_losses(agree):
     x, labels = torch.randn(3, 4), torch.tensor([[3, 0, -1, 1], [-1, 0, 0, 0], [2, 2, 1, -1]])
     agree(partial(F.multi_margin_loss, p=2, reduction="none"), x, labels[:, 1], gradients=True)
     agree(F.multilabel_margin_loss, x, labels, gradients=True)
+    met = 9 * torch.eye(2), torch.arange(2), torch.tensor([torch.nan, 1])
+    agree(lambda x, labels, weight: F.multi_margin_loss(x, labels, weight=weight), *met)
 
 
 def test_rarer_scans_and_scatters(agree):
@@ -121,3 +123,9 @@ def test_rarer_scans_and_scatters(agree):
         ),
         x,
     )
+
+
+def test_digamma_with_its_poles(agree):
+    ends = torch.tensor([0.0, -0.0, -3, -2.5, 1e-30, 1e30, -1e9, torch.inf, -torch.inf, torch.nan])
+    agree(torch.digamma, torch.cat([ends, torch.linspace(-20.01, 20, 999)]), **LOOSE)
+    agree(torch.lgamma, torch.rand(9) * 9, gradients=True)

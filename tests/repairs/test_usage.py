@@ -19,13 +19,13 @@ def test_each_call_counts_once_where_its_arithmetic_ran(repair):
     before = backend.fallback_calls.total()
     x = torch.rand(4, 4).to(DEVICE)
     x.T.unsqueeze(0).half().cpu(), torch.empty_like(x), x[0, 0].item()
-    x.exp().relu().tanh().digamma().frexp()
+    x.exp().relu().tanh().polygamma(2).frexp()
     x.long().neg()
     assert places(act) == {
         ("exp.default", "provider"): 1,
         ("relu.default", "vendored", "enflame-nan-dropped"): 1,
         ("tanh.default", "cpu", "mine"): 1,
-        ("digamma.out", "cpu"): 1,
+        ("polygamma.out", "cpu"): 1,
         ("frexp.Tensor_out", "cpu"): 1,
         ("neg.default", "cpu", "cpu-arithmetic"): 1,
     }

@@ -35,7 +35,7 @@ def table(tmp_path_factory):
         ),
         ("special_entr.out", [], "FlagGems has no kernel", 'ops = ["special_entr"] and'),
         ("geqrf.default", ["decomposed"], "FlagGems has no kernel", "a kernel of your own"),
-        ("digamma.out", [], "FlagGems has no kernel", "a kernel of your own"),
+        ("polygamma.out", [], "FlagGems has no kernel", "a kernel of your own"),
         ("abs.default", [], "its kernel raised", "--ops abs.default"),
         ("abs.default", ["unreviewed"], "unreviewed", "--unreviewed --accept"),
         ("abs.default", ["gone"], "gone", "no longer has the entry"),

@@ -15,7 +15,7 @@ from flagreg.rules.table import RuleTable
 
 _OWN_KERNEL = "give it a kernel of your own, with [aten-kernel.NAME]"
 _DEAD_ENDS = {
-    *("digamma", "frexp", "gcd", "igamma", "igammac", "lcm", "logspace", "nextafter", "polygamma"),
+    *("frexp", "gcd", "igamma", "igammac", "lcm", "logspace", "nextafter", "polygamma"),
     *("linalg_eigvals", "linalg_lstsq", "_scaled_dot_product_flash_attention_for_cpu"),
     *(f"special_{name}" for name in ("bessel_j0", "bessel_j1", "erfcx", "i0e", "i1", "i1e")),
     *(f"special_{name}" for name in ("log_ndtr", "ndtri", "spherical_bessel_j0", "zeta")),

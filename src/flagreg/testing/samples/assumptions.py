@@ -36,6 +36,7 @@ _ASSUMED: dict[str, Callable[[Call], bool]] = {
     "_embedding_bag_backward": _bags_are_in_order,
     "_embedding_bag_forward_only": _bags_are_in_order,
     "_embedding_bag_per_sample_weights_backward": _bags_are_in_order,
+    "_logcumsumexp": lambda call: len({x.dtype for x in call.operands.values()}) == 1,
     "multi_margin_loss": lambda call: call.value("self").numel() > 0,
     "multilabel_margin_loss_backward": _labels_are_marked,
     "_pdist_backward": lambda call: call.value("grad").ndim == call.value("pdist").ndim == 1,

@@ -41,9 +41,15 @@ def collect(key: str, seed: int, others: Sequence[Call] = ()) -> Bases:
 
 
 def _without_an_entry(name: str) -> list[Call]:
-    """Calls that OpInfo makes only from inside a kernel, where they cannot be recorded."""
+    """Calls that OpInfo makes only inside a kernel or on complex numbers, and so go unrecorded."""
     blank = torch.zeros(3, 20, dtype=torch.float64)
+    spectrum = torch.polar(*torch.linspace(1, 9, 120, dtype=torch.float32).view(2, 3, 20))
+    inverse = {"self": spectrum, "dim": [1], "normalization": 2, "last_dim_size": 38}
     calls = {
+        "_fft_c2r": [
+            Call("_fft_c2r.default", inverse | other)
+            for other in ({}, {"last_dim_size": 39}, {"dim": [0, 1], "normalization": 1})
+        ],
         "random": [Call("random_.from", {"self": blank, "from": -3, "to": 11})],
         "randperm": [Call("randperm.generator", {"n": n, "generator": None}) for n in (60, 1, 0)],
     }
