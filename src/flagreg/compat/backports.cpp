@@ -78,3 +78,10 @@ extern "C" void flagreg_define(Handle* handle, const char* name) {
 extern "C" void flagreg_free(Handle* handle) {
   delete handle;
 }
+
+extern "C" void flagreg_swap_memory(c10::StorageImpl* storage, c10::StorageImpl* other) {
+  size_t size = storage->nbytes();
+  storage->set_nbytes(other->nbytes());
+  other->set_nbytes(size);
+  storage->set_data_ptr_noswap(other->set_data_ptr(storage->set_data_ptr({})));
+}

@@ -1,6 +1,6 @@
-"""Two functions that torch gained in 2.9 and 2.10, for the releases before.
+"""Functions that torch gained from 2.9 to 2.12, for the releases before.
 
-Python alone can do neither, so there a few lines of C++ are built on first use.
+Python alone can do none of them, so there a few lines of C++ are built on first use.
 """
 
 import ctypes
@@ -48,6 +48,16 @@ def get_kernel(overload: Any, dispatch_key: str) -> Any:
         library = _library()
     address = library.flagreg_get(schema.name.encode(), schema.overload_name.encode(), key)
     return _Handle(address) if address else None
+
+
+def swap_memory(storage: Any, other: Any) -> None:
+    """Gives each of two storages the other's memory and size. One of them must be empty."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(other)
+        return
+    with _building("resizing a simulated storage needs torch 2.12"):
+        library = _library()
+    library.flagreg_swap_memory(ctypes.c_void_p(storage._cdata), ctypes.c_void_p(other._cdata))
 
 
 class _Handle:

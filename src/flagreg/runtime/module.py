@@ -60,6 +60,9 @@ class DeviceModule(ModuleType, ABC):
     def is_available(self) -> bool:
         return True
 
+    def _lazy_init(self) -> None:
+        """Without this, torch 2.11 takes the device for unused, and `synchronize` does nothing."""
+
     def is_initialized(self) -> bool:
         return True
 

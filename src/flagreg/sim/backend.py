@@ -19,7 +19,6 @@ from flagreg.compat import backports, ops
 from flagreg.compat.device import VIEWS, register_kernels, with_lazy_bits
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.dispatch.operands import span
-from flagreg.errors import NotSimulated
 from flagreg.runtime import autocast, fallback
 from flagreg.sim import generators, graphs
 from flagreg.sim.host import Host
@@ -215,12 +214,10 @@ def _adapt_storages(host: Host) -> None:
     def resize_(storage: Any, nbytes: int) -> Any:
         if storage.device.type != host.name:
             return resize(storage, nbytes)
-        if not hasattr(storage, "_swap_data_ptr_"):
-            raise NotSimulated(f"torch {torch.__version__} cannot resize a simulated storage")
         memory = _storage(nbytes, storage.device.index)
         ctypes.memmove(memory.data_ptr(), storage.data_ptr(), min(nbytes, storage.nbytes()))
-        for other in (_storage(0, storage.device.index), memory):  # one of the two must be empty
-            storage._swap_data_ptr_(other)
+        for other in (_storage(0, storage.device.index), memory):
+            backports.swap_memory(storage, other)
         return storage
 
     def new(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
