@@ -15,8 +15,11 @@ import flagreg
 from flagreg.review.results import verify as results
 from flagreg.review.results.diagnose import Diagnosis
 from flagreg.review.results.tune import Tuning
+from flagreg.review.results.usage import Usage
+from flagreg.review.results.warm import Index
 from flagreg.rules import inventory
 from flagreg.rules.check import check
+from flagreg.testing.samples import call_file
 
 STORED = Path(__file__).with_name("stored")
 ANNOUNCED = {
@@ -118,11 +121,34 @@ def test_an_inventory_is_written_back_whole():
 
 
 @pytest.mark.parametrize(
-    ("name", "model"), [("results", results.Results), ("diagnosis", Diagnosis), ("tuning", Tuning)]
+    ("name", "model"),
+    [
+        ("results", results.Results),
+        ("placed", results.Results),  # it also says where each dtype ran
+        ("diagnosis", Diagnosis),
+        ("tuning", Tuning),
+        ("usage", Usage),
+        ("warm/index", Index),
+    ],
 )
 def test_each_tools_results_open_and_keep_their_fields(name, model):
     written = model.model_validate(stored(name)).model_dump_json()
     assert lost(stored(name), json.loads(written)) == []
+
+
+def test_recorded_calls_are_written_back_whole(tmp_path):
+    call_file.write(tmp_path / "calls.jsonl", call_file.read_all([STORED / "calls.jsonl"]))
+    old, new = (
+        [*map(json.loads, (folder / "calls.jsonl").read_text().splitlines())]
+        for folder in (STORED, tmp_path)
+    )
+    assert lost(old, new) == []
+
+
+def test_the_same_results_give_the_same_matrix():
+    matrix = json.loads(support.flagreg("matrix", STORED / "placed.json", "--json").stdout)
+    matrix["ops"] = [row for row in matrix["ops"] if row["op"].startswith("neg")]  # as is stored
+    assert lost(stored("matrix"), matrix) == []
 
 
 def test_commands_read_stored_results():
