@@ -72,7 +72,10 @@ def test_the_python_example_prints_what_it_says(page):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *map("docs/{}.md".format, "manifest kernels repairs runtime compile".split())],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("manifest", "kernels", "repairs", "runtime", "compile")),
+    ],
 )
 def test_the_first_overlay_is_valid(tmp_path, page):
     (tmp_path / "my.toml").write_text(blocks(page, "toml")[0])
