@@ -5,6 +5,7 @@ overload of a name, with its in-place and `out=` forms.
 """
 
 import re
+from functools import cache
 
 _IN_PLACE_OPERATOR = re.compile(r"__i(and|or|xor|lshift|rshift)__")
 
@@ -20,6 +21,7 @@ def qualified(key: str) -> str:
     return f"aten::{key.removesuffix('.default')}"
 
 
+@cache
 def family(name: str) -> str:
     """The family of a key or a bare name: `fill_.Scalar` and `fill.Tensor_out` are in `fill`."""
     base = name.partition(".")[0]

@@ -1,6 +1,7 @@
 """What a device can do with no help from flagreg."""
 
 from dataclasses import replace
+from functools import cache
 
 from flagreg.compat import ops
 from flagreg.compat.composites import composite_key
@@ -24,15 +25,21 @@ _HOOKS = {
 
 def has_kernel(key: str, backend: str) -> bool:
     """Whether the backend implements an op, or the op that PyTorch hands its calls to."""
+    return any(op.has_kernel(backend) for op in _servers(key))
+
+
+@cache
+def _servers(key: str) -> list[Op]:
+    """An op, and the others whose kernels PyTorch may give its calls to."""
     op = ops.op(key)
-    if any(ops.op(each).has_kernel(backend) for each in (key, *_HOOKS.get(key, ()))):
-        return True
-    outs = (other for other in ops.relatives(key) if any(a.is_out for a in other.arguments))
     inputs = [argument.name for argument in op.arguments]
-    return runs_as_out_form(op) and any(
-        other.has_kernel(backend) and inputs == [a.name for a in other.arguments if not a.is_out]
-        for other in outs
-    )
+    outs = [
+        other
+        for other in (ops.relatives(key) if runs_as_out_form(op) else ())
+        if any(a.is_out for a in other.arguments)
+        and inputs == [a.name for a in other.arguments if not a.is_out]
+    ]
+    return [op, *map(ops.op, _HOOKS.get(key, ())), *outs]
 
 
 def runs_as_out_form(op: Op) -> bool:

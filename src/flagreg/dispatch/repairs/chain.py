@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from flagreg.aten.names import family
@@ -74,10 +74,13 @@ class Repairer:
         self._context, self._op, self._route = context, target.op, target.route
         self._kernel, self._family = kernel, family(target.op.key)
         self._listeners = [partial(observer.repaired, target) for observer in observers]
-        self._has_wide_number = scalars.TESTS["wide-scalar"](target.op)
         self._uncompilable: dict[Repair, Cache[signature.Key, None]] = {}
         self._kernels: dict[Repair, VendoredOp] = {}
         self._matchers: dict[tuple[Rule, ...], Callable[[Args, Kwargs], Rule | None]] = {}
+
+    @cached_property
+    def _has_wide_number(self) -> Callable[[Args, Kwargs], bool]:
+        return scalars.TESTS["wide-scalar"](self._op)
 
     def before(self, rule: Rule, last: Step) -> Step:
         """Returns what tries a rule's repairs, and gives `last` the calls that they all decline."""
