@@ -1,6 +1,6 @@
 """What each of two ranks does for `test_distributed.py`. It knows nothing of flagreg.
 
-torchrun --nproc-per-node 2 distributed_program.py FOLDER [BACKEND]
+torchrun --nproc-per-node 2 distributed_program.py FOLDER [BACKEND] [--compile]
 """
 
 import sys
@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
-folder, *backend = sys.argv[1:]
+folder, *backend = (each for each in sys.argv[1:] if each != "--compile")
 dist.init_process_group(*backend)
 rank = dist.get_rank()
 torch.accelerator.set_device_index(rank)
@@ -39,9 +39,14 @@ def collectives(device):
     return found
 
 
+class Network(nn.Sequential):
+    def forward(self, x):  # inside DDP, Dynamo skips the `forward` of PyTorch's own modules
+        return self[1](self[0](x).tanh())
+
+
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2))
+    return Network(nn.Linear(3, 5), nn.Linear(5, 2))
 
 
 def sharded():
@@ -52,7 +57,8 @@ def sharded():
 
 def step(model, optimiser, x):
     optimiser.zero_grad()
-    model(x).square().mean().backward()
+    is_compiled = "--compile" in sys.argv and not x.is_cpu
+    (torch.compile(model) if is_compiled else model)(x).square().mean().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimiser.step()
     whole = [getattr(x, "full_tensor", x.detach)() for p in model.parameters() for x in (p, p.grad)]

@@ -27,6 +27,14 @@ def test_they_do_on_a_runtime_whose_streams_lag(tmp_path):
     two_ranks([toys.manifest(tmp_path)], tmp_path / "checkpoint", "gloo")
 
 
+@pytest.mark.long
+def test_they_do_when_compiled(tmp_path):
+    two_ranks(
+        ["gcu300", "--simulate", f"--usage={tmp_path}/usage"], tmp_path / "saved", "--compile"
+    )
+    assert '"via": "compiled"' in (tmp_path / "usage").read_text()
+
+
 @forked
 def test_a_vendors_backend_is_preferred_whenever_it_is_registered():
     import torch.distributed as dist
