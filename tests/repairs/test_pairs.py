@@ -113,6 +113,11 @@ def test_ranges_and_draws_pass_32_bits(exact):
         quarters = [(each - low) * 4 // (high - low) for each in draws]
         assert all(400 < quarters.count(n) < 600 for n in range(4))
         assert set(quarters) == set(range(4))
+    # The remainder of 64 bits is uneven over so wide a range, and the CPU's is too.
+    ours, cpus = (
+        torch.randint(3 * 2**61, (8000,), device=on).cpu() >> 61 for on in (DEVICE, "cpu")
+    )
+    torch.testing.assert_close(ours.bincount(), cpus.bincount(), rtol=0, atol=300)
 
 
 @pytest.mark.parametrize("shape", [(5, 37), (2, 5000)], ids=str)
