@@ -47,12 +47,14 @@ def first_that_holds(
         step = cases[0][1]
         return lambda keyset, /, *args, **kwargs: step(keyset, args, kwargs)
 
+    select: Callable[[Args, Kwargs], Any]
+
     def first_select(args: Args, kwargs: Kwargs) -> Any:
         nonlocal select  # it is generated now, since a program calls few of the routed ops
         select = evaluator.first_match(cases, op, accelerator)
         return select(args, kwargs)
 
-    select: Any = first_select
+    select = first_select
     return lambda keyset, /, *args, **kwargs: select(args, kwargs)(keyset, args, kwargs)
 
 
