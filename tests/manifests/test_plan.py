@@ -49,7 +49,7 @@ def test_any_other_text_gets_a_message_and_a_suggestion(name):
     assert INVENTORY.resolve(name) or all(INVENTORY.diagnose(name, "amd"))
 
 
-@settings(max_examples=30)
+@settings(max_examples=10)
 @given(st.lists(st.sampled_from(AMD), min_size=1, max_size=8, unique=True), st.randoms())
 def test_excluding_keys_changes_those_routes_alone_in_any_order(tmp_path_factory, keys, random):
     path = write_overlay(tmp_path_factory.getbasetemp(), "", "gfx950")

@@ -49,6 +49,7 @@ def findings(ops, folder):
     return {fault: finding(*how) for fault, how in FAULTS.items() if how[0] in ops}
 
 
+@pytest.mark.long
 def test_each_kind_is_found_unaided(tmp_path):
     found = findings({op for op, _, _ in FAULTS.values()} - SLOW, tmp_path)
     assert [fault for fault in found if not found[fault]] == []

@@ -35,6 +35,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.long
 def test_an_upgrade_fails_closed_until_verify_accepts_it(tmp_path):
     root = shutil.copytree(installed.root("flag_gems"), tmp_path / "site" / "flag_gems")
     edit(root / OWN / "bitwise_not.py", "return ~x", "return x")
