@@ -156,6 +156,12 @@ def test_distributions(spoil, expected):
     assert found is None if expected is None else expected in found
 
 
+def test_only_a_heavy_tail_may_overflow_float16():
+    draws = torch.tensor([1, math.inf, -math.inf, math.nan]).half()
+    for key, finite in (("cauchy_.default", 3), ("normal_.default", 1)):
+        assert distributions.saturated(Call(key, {"self": draws}), draws).isfinite().sum() == finite
+
+
 def test_a_shared_value_may_be_rounded_another_way_but_a_bound_is_exact():
     draws = torch.rand(2**16, generator=torch.Generator().manual_seed(0))
     kept = draws > 0.1

@@ -107,7 +107,8 @@ def _draws(call: Call, name: str, *sides: Tensor) -> Iterator[Mismatch]:
     if how := distributions.impossible(call, sides[0]):
         yield Mismatch("draws", name, how)
     first = next(pieces(*sides, most=_MOST_DRAWS))
-    if how := distributions.difference(*(side.cpu() for side in first)):
+    draws = (distributions.saturated(call, side.cpu()) for side in first)
+    if how := distributions.difference(*draws):
         yield Mismatch("distribution", name, how)
 
 

@@ -68,6 +68,13 @@ def difference(ours: torch.Tensor, native: torch.Tensor, exact: torch.Tensor) ->
     return None
 
 
+def saturated(call: Call, draws: torch.Tensor) -> torch.Tensor:
+    """Makes finite the draws of a heavy tail that rightly pass float16's largest value."""
+    if draws.dtype is torch.float16 and family(call.key) in ("cauchy", "log_normal"):
+        return draws.nan_to_num(torch.nan)
+    return draws
+
+
 def impossible(call: Call, draws: torch.Tensor) -> str | None:
     """Finds a draw whose probability is 0, of which one is enough to fail a kernel."""
     name = family(call.key)

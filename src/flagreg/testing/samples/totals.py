@@ -51,6 +51,8 @@ def near_limit(call: Call, target: str) -> Call:
     if tensor.dtype is torch.bool:
         return call.having({place: torch.ones_like(tensor)})
     if tensor.is_floating_point():
+        if tensor.dtype is not torch.float16:  # its total has no wider range to be kept in
+            raise forms.Inapplicable
         most = torch.finfo(tensor.dtype).max
         return call.having({place: torch.empty_like(tensor).uniform_(0.6 * most, 0.9 * most)})
     # Odd numbers keep a product that wraps from becoming 0.
