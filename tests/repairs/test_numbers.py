@@ -14,6 +14,12 @@ OF_REPAIRS = [
     lambda d: half(d, 0.1, 0.2) % 0.1,
     lambda d: torch.div(half(d, 30, 90).char(), torch.tensor(300), out=torch.empty(2, device=d)),
     lambda d: is_refused(lambda: half(d, 1, 2).clamp_min(65536)),
+    lambda d: half(d, 0.3, 0.5).greater(0.3),
+    lambda d: half(d, 1, torch.inf).greater(65536),
+    lambda d: half(d, 0.1, 0.5).float().bfloat16().greater(0.1),
+    lambda d: half(d, 0.3, 0.5).greater(torch.tensor(0.3)),
+    lambda d: torch.greater(half(d, 0.3, 0.5), 0.3, out=torch.empty(2, dtype=bool, device=d)),
+    lambda d: torch.ops.aten.mul.Tensor(2, half(d, 1, 3).to(torch.float8_e4m3fn)).float(),
 ]
 
 

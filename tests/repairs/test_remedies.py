@@ -265,3 +265,28 @@ def test_a_call_that_only_a_real_kernel_refuses_is_refused(simulator, call):
         for device in ("cpu", act.device):
             with pytest.raises(RuntimeError):
                 call(torch.ones(3, 4, device=device))
+
+
+def test_an_empty_call_of_a_decomposed_op_is_answered(repair):
+    repair()
+    x = torch.empty(3, 0)
+    same(x.to(DEVICE).round(decimals=2), x.round(decimals=2))
+
+
+def test_a_cross_product_with_int64_is_not_promoted(repair):
+    repair()
+    x = torch.rand(5, 3, device=DEVICE)
+    with pytest.raises(RuntimeError, match="expected scalar type"):
+        torch.linalg.cross(x, x.long())
+
+
+@pytest.mark.parametrize("key", ["gt.Scalar", "le.Scalar", "eq.Scalar", "pow.Tensor_Scalar"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_normalise_rounds_a_number_before_it_widens_the_data(repair, spy, key, dtype):
+    function, when = getattr(torch, family(key)), 'dtypes = ["float16", "bfloat16"]'
+    seen = spy(key, function)
+    repair(entry(key, when=when, instead='"normalise"'))
+    x = torch.tensor([0.1, 0.3, 0.5, 7], dtype=dtype)
+    for number in (0.1, 0.3):
+        same(function(x.to(DEVICE), number), function(x, number), rtol=0, atol=0)
+    assert [call[0].dtype for call in seen] == [torch.float32] * 2

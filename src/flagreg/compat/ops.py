@@ -23,6 +23,8 @@ Step = Callable[[Any, Args, Kwargs], Any]
 
 # The types that torch prints in another way than a schema does.
 _TYPE_NAMES = {"NumberType": "Scalar", "SymIntType": "SymInt"}
+# No overload of these has the pointwise tag, though the comparisons that they stand for do.
+_UNTAGGED_ALIASES = ("greater", "greater_equal", "less", "less_equal", "not_equal")
 
 stand_ins: set[tuple[str, str]] = set()
 """The ops and dispatch keys whose kernel only stands in for one, and counts its own calls."""
@@ -62,6 +64,8 @@ class Op:
     @cached_property
     def is_pointwise(self) -> bool:
         """Whether any overload of its family has the tag, which many lack."""
+        if names.family(self.key) in _UNTAGGED_ALIASES:
+            return True
         return any(torch.Tag.pointwise in other.overload.tags for other in relatives(self.key))
 
     @property

@@ -48,6 +48,14 @@ class Call:
         with self.overhead():
             return results.targets(self.op, self.values, functional)
 
+    def empty_result(self) -> Any:
+        """What the call returns if none of its results has an element, or else None."""
+        device, layouts = self.device, [layout for layout in self.layouts or () if layout]
+        if not layouts or any(layout.shape.numel() for layout in layouts):
+            return None
+        empty = self.targets() if self.writes_results else [x.allocate(device) for x in layouts]
+        return results.as_returned(self.op, empty) if len(empty) == len(self.op.returns) else None
+
     def as_sibling(self, sibling: Op, run: Callable[["Call"], Any]) -> Any:
         """Runs the call as a functional overload of its family."""
         if sibling is self.op:

@@ -28,6 +28,9 @@ def decompose(call: Call) -> Any:
         raise Declined("a norm's kernel and its decomposition differ on an empty input")
     if Trait.ROUNDS_OPERANDS in traits(op) and _has_to_round(call):
         raise Declined("the decomposition does not round the two sides as the kernel does")
+    # A kernel may hand back an empty operand as its result, which torch's primitives refuse.
+    if op.is_pointwise and (empty := call.empty_result()) is not None:
+        return empty
     device, widened = call.device, cast.casting(cast.opmath(op))
 
     def rewrite(argument: Argument, value: Any) -> Any:

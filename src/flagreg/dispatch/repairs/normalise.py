@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flagreg.aten.schema import Argument
-from flagreg.compat import ops
+from flagreg.compat import ops, torch_runtime
 from flagreg.compat.numbers import NUMBERS, WIDEST
 from flagreg.compat.ops import Kernel
 from flagreg.dispatch.operands import is_dense, is_expanded, span
@@ -34,12 +34,9 @@ _PROMOTING = frozenset(
 
 def normalise(call: Call, keys: Collection[str], kernel: Kernel) -> Any:
     """Runs a kernel on a call that is rewritten to end the clauses with these keys, or else all."""
-    device, needs = call.device, {_ENDED_AS.get(key, key) for key in keys} or _EVERYTHING
-    layouts = [layout for layout in call.layouts or () if layout]
-    if layouts and not any(layout.shape.numel() for layout in layouts):
-        empty = call.targets() if call.writes_results else [x.allocate(device) for x in layouts]
-        if len(empty) == len(call.op.returns):
-            return results.as_returned(call.op, empty)
+    needs = {_ENDED_AS.get(key, key) for key in keys} or _EVERYTHING
+    if (empty := call.empty_result()) is not None:
+        return empty
     if not needs.isdisjoint(DIMENSIONS):
         call = _with_dimensions(call)
     return call.rewritten(_Plain(call, needs), kernel)
@@ -103,6 +100,8 @@ class _Plain:
         needs = self._needs
         if argument.is_tensor and type(value) in NUMBERS and "scalar" in needs and self._dtypes:
             value = torch.tensor(value, dtype=WIDEST[type(value)], device="cpu")
+        elif type(value) in (int, float) and (argument.is_tensor or argument.type == "Scalar"):
+            return self._rounded(value)
         elif not (argument.is_tensor and isinstance(value, Tensor)):
             return cast.casting(self._half)(argument, value)
         elif value.is_cpu and "mixed-devices" not in needs:
@@ -114,6 +113,15 @@ class _Plain:
         value = results.moved(cast.casting(self._half)(argument, value), self._device)
         # The value of a fill has to stay 0-dim.
         return self._laid_out(value if argument.name == "value" else self._shaped(value))
+
+    def _rounded(self, number: float) -> float:
+        """A kernel that gets widened data no longer rounds a number to the data's own dtype."""
+        if len(set(self._dtypes)) < 2:
+            return number
+        with torch_runtime.outside_modes():
+            return (
+                torch.tensor(number, dtype=torch.float64, device="cpu").to(self._dtypes[0]).item()
+            )
 
     def _shaped(self, tensor: Tensor) -> Tensor:
         expands = self._is_elementwise and {"broadcasting", "mixed-shapes"} & {*self._needs}

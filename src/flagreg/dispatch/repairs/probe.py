@@ -43,6 +43,7 @@ _REFUSED: dict[str, Callable[[Kwargs], bool]] = {
     # The meta kernel gives int64 for bools, and the real ones do not.
     "pow": lambda v: torch.result_type(v["self"], v["exponent"]) is torch.bool,
     "index_add": _source_misfits,
+    "linalg_cross": lambda v: v["self"].dtype is not v["other"].dtype,
     "constant_pad_nd": _value_overflows,
 }
 """By family, the calls that a device refuses, and neither the meta kernel nor a small call does."""
