@@ -129,3 +129,18 @@ def test_digamma_with_its_poles(agree):
     ends = torch.tensor([0.0, -0.0, -3, -2.5, 1e-30, 1e30, -1e9, torch.inf, -torch.inf, torch.nan])
     agree(torch.digamma, torch.cat([ends, torch.linspace(-20.01, 20, 999)]), **LOOSE)
     agree(torch.lgamma, torch.rand(9) * 9, gradients=True)
+
+
+@pytest.mark.parametrize("shape", [(), (4,), (1, 4)])
+def test_an_unreduced_margin_loss_has_the_batchs_shape(agree, shape):
+    labels = torch.tensor([0, 2, -1, 1])[: shape[-1] if shape else 1].view(shape)
+    loss = lambda x, labels: F.multilabel_margin_loss(x, labels, reduction="none")  # noqa: E731
+    agree(loss, torch.randn(shape), labels, gradients=True)
+    loss = lambda x, label: F.multi_margin_loss(x, label, reduction="none")  # noqa: E731
+    for label in (torch.tensor(0), torch.tensor([0])):
+        agree(loss, torch.randn(shape), label, gradients=True)
+
+
+def test_fractional_pooling_takes_more_draws_than_it_needs(agree):
+    pool = lambda x, draws: torch.ops.aten.fractional_max_pool2d(x, [3, 3], [4, 3], draws)  # noqa: E731
+    agree(pool, torch.randn(2, 3, 10, 9), torch.rand(4, 3, 2))

@@ -25,6 +25,8 @@ _DTYPES: dict[str, dict[int, Callable[[Kwargs], torch.dtype | None]]] = {
 }
 """The dtypes that real kernels give some results, by position, where meta kernels give others."""
 _NO_BUFFER_ON_CUDA = ("log_sigmoid_forward.default",)
+_UNBATCHED_TARGETS = {"multi_margin_loss.default": 0, "multilabel_margin_loss_forward.default": 1}
+"""For a target of up to this rank, real kernels give a 0-dim loss and meta kernels a vector."""
 
 
 class Declined(Exception):
@@ -88,6 +90,9 @@ def _corrected(op: Op, values: Kwargs, layouts: list[Layout | None]) -> list[Lay
             layouts[number] = layout._replace(dtype=dtype(values) or layout.dtype)
     if op.key in _NO_BUFFER_ON_CUDA and layouts[1] and values["self"].is_cuda:
         layouts[1] = Layout(torch.Size([0]), (1,), layouts[1].dtype)
+    most = _UNBATCHED_TARGETS.get(op.key)
+    if most is not None and layouts[0] and values["target"].ndim <= most:
+        layouts[0] = Layout(torch.Size(), (), layouts[0].dtype)
     operands = (values.get(name) for name in ("self", "input", "weight"))
     ranks = {each.ndim for each in operands if _is_channels_last(each)}
     for number, layout in enumerate(layouts if Trait.KEEPS_CHANNELS_LAST in traits(op) else ()):
