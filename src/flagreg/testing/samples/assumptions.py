@@ -30,12 +30,19 @@ def _labels_are_marked(call: Call) -> bool:
     return torch.equal(marked, call.value("is_target").float())
 
 
+def _draws_are_fractions(call: Call) -> bool:
+    draws = call.value("random_samples").real.double()
+    return bool(((draws >= 0) & (draws <= 1)).all())
+
+
 _ASSUMED: dict[str, Callable[[Call], bool]] = {
     "_ctc_loss": _labels_are_classes,
     "_embedding_bag": _bags_are_in_order,
     "_embedding_bag_backward": _bags_are_in_order,
     "_embedding_bag_forward_only": _bags_are_in_order,
     "_embedding_bag_per_sample_weights_backward": _bags_are_in_order,
+    "fractional_max_pool2d": _draws_are_fractions,
+    "fractional_max_pool3d": _draws_are_fractions,
     "_logcumsumexp": lambda call: len({x.dtype for x in call.operands.values()}) == 1,
     "multi_margin_loss": lambda call: call.value("self").numel() > 0,
     "multilabel_margin_loss_backward": _labels_are_marked,
