@@ -70,6 +70,7 @@ class TrialObserver(Observer):
         self.manifest, self.accelerator, self.host = manifest, accelerator, accelerator.host
         self.candidates: Candidates = {}
         self._current: Observation | None = None
+        self._is_enlarging = False
         self._test = cache(lambda key, *found: evaluator.any_of(found, ops.op(key), accelerator))
         self.device = torch.device(accelerator.device.name, index % self.host.device_count())
         self.host.set_device(self.device.index)
@@ -121,6 +122,15 @@ class TrialObserver(Observer):
         finally:
             self._current = current
 
+    @contextmanager
+    def enlarging(self) -> Iterator[None]:
+        """Routes the ops that the device lacks, whose operands are too large for the CPU."""
+        self._is_enlarging = not self.accelerator.is_simulated
+        try:
+            yield
+        finally:
+            self._is_enlarging = False
+
     def wrap(self, target: Target, rule: Rule, step: Step) -> Step:
         usual = self._wrap(target, rule, step)
         if rule is not target.route.envelope:
@@ -140,9 +150,13 @@ class TrialObserver(Observer):
         if rule.action == PREVIOUS_KERNEL and not (is_exclusion or is_repair):
             return partial(self._unless_bad_values, key, step)
         reference = self._reference(target)
+        is_lacking = not native.has_kernel(key, self.accelerator.device.dispatch_key)
 
         def choose(args: ops.Args, kwargs: ops.Kwargs) -> Step:
-            if (seen := self._current) is None:
+            seen = self._current
+            if self._is_enlarging and is_lacking and not (seen and seen.key == key):
+                return step
+            if seen is None:
                 return reference
             is_tested = key == seen.key
             if seen.mode == "forced":
@@ -193,6 +207,8 @@ class TrialObserver(Observer):
         def declined(keyset: Any, args: ops.Args, kwargs: ops.Kwargs) -> Any:
             if seen := self._current:
                 seen.left |= self.unaided.get(target.op.key) == "cpu"
+                if self._is_enlarging and seen.left:
+                    raise Diverted
             if seen and seen.key == target.op.key:
                 seen.repairs -= 1
                 if seen.is_enlarged or seen.has_bad_values:

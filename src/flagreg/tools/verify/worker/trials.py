@@ -196,7 +196,8 @@ class TrialRunner:
         where = self.observer.device
         during = partial(self.observer.observing, seen, replaying=replaying)
         if sample.enlargement:
-            return sample.enlargement.observe(call, native, where, during)
+            with self.observer.enlarging():
+                return sample.enlargement.observe(call, native, where, during)
         if call.captured:
             return observe_replays(call, where, during)
         attempt = partial(observe, call, where, during)
