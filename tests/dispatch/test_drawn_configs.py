@@ -1,4 +1,4 @@
-"""Autotuners draw a configuration by seed, for verify."""
+"""Autotuners draw a configuration by seed, for verify, and their trials leave no trace."""
 
 import pytest
 import torch
@@ -72,3 +72,18 @@ def test_a_new_seed_drops_replays(activate, plant, draw):
         draw(seed)
         blocks.add([x.abs() for _ in range(4)][-1].tolist()[0])
     assert len(blocks) > 1
+
+
+@triton.jit
+def _double(x, out, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+
+
+def test_trials_do_not_change_an_input_that_is_also_the_output(activate, draw):
+    activate()
+    draw(0)
+    kernel = triton.autotune([triton.Config({"BLOCK": n}) for n in (4, 8)], ["n"])(_double)
+    x = torch.tensor([1.0, 2.0, 3.0]).to("flagos")
+    kernel[(1,)](x, x.view(3), 3)
+    assert x.tolist() == [2, 4, 6]

@@ -127,9 +127,9 @@ def shares_a_tuned_kernel(kernel):
             return kernel(x)
         from tuned_negation import negate
 
-        out = x if kernel.__name__.endswith("_") else x.new_empty(x.shape)
-        negate[lambda meta: (-(-x.numel() // meta["BLOCK"]),)](x, out, x.numel())
-        return out
+        in_place, out = kernel.__name__.endswith("_"), x.new_empty(x.shape)
+        negate[lambda meta: (-(-x.numel() // meta["BLOCK"]),)](x, out, x.numel(), in_place)
+        return x if in_place else out
 
     return planted
 

@@ -6,6 +6,6 @@ import triton.language as tl
 
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (512, 1024)], key=[])
 @triton.jit
-def negate(x, out, count, BLOCK: tl.constexpr):
+def negate(x, out, count, IN_PLACE: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, -1.0 * tl.load(x + at, at < count), at < count)
+    tl.store((x if IN_PLACE else out) + at, -1.0 * tl.load(x + at, at < count), at < count)

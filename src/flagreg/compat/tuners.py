@@ -4,6 +4,7 @@ import copy
 import hashlib
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -135,6 +136,28 @@ def install(changes: Changes) -> None:
         kinds += [each for each in kind.__subclasses__() if each not in kinds]
         if "run" in vars(kind):
             changes.set(kind, "run", _steered(kind.run))
+        if "_bench" in vars(kind):
+            changes.set(kind, "_bench", _restoring(kind._bench))
+
+
+def _restoring(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Undoes a trial's writes to memory that its kernel is given twice, as for `out=x`."""
+
+    @wraps(stock)
+    def bench(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from flagreg.compat.triton_launch import tensor_behind
+
+        given = [x for x in map(tensor_behind, _tensors(args, kwargs)) if x is not None]
+        starts = Counter(each.data_ptr() for each in given)
+        shared = [x.data for x in given if starts[x.data_ptr()] > 1 and 0 not in x.stride()]
+        saved = [each.clone() for each in shared]
+        try:
+            return stock(tuner, *args, **kwargs)
+        finally:
+            for each, before in zip(shared, saved, strict=True):
+                each.copy_(before)
+
+    return bench
 
 
 def _steered(stock: Callable[..., Any]) -> Callable[..., Any]:
