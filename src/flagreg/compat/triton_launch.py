@@ -106,10 +106,11 @@ def _told(describe: Callable[..., Any]) -> Callable[..., Any]:
     # Both a JIT function and a cached kernel call this, with exactly what they then launch.
     def launch_metadata(kernel: Any, grid: Any, stream: Any, *arguments: Any) -> Any:
         x, y, z = (*grid, 1, 1)[:3]
+        described = describe(kernel, grid, stream, *arguments)  # it loads a new kernel
         for thread, saw in _watchers.copy():
             if thread == threading.get_ident():
                 saw(Launch(kernel, (x, y, z), stream, arguments))
-        return describe(kernel, grid, stream, *arguments)
+        return described
 
     return launch_metadata
 
