@@ -220,3 +220,10 @@ def test_diagnose_blames_a_generated_kernel(unaware, tmp_path):
     found = json.loads((tmp_path / "out" / "diagnosis.json").read_text())
     assert [(c["op"], c["generated"]) for c in found["culprits"]] == [("remainder.Scalar", True)]
     assert found["passes"]
+
+
+def test_it_compiles_on_a_machine_that_has_another_gpu(chip, monkeypatch):
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    with chip() as active:
+        agrees(torch.compile(lambda x: x * 7 + 2), lambda x: x * 7 + 2, torch.arange(5.0))
+    assert "triton_poi" in ran(active, "compiled")

@@ -1,6 +1,6 @@
 """Makes a PrivateUse1 device one that Inductor generates Triton kernels for."""
 
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -95,9 +95,7 @@ def register(policy: Policy, changes: Changes) -> bool:
     common.get_device_op_overrides("cpu")  # it loads the built-in ones only while it has none
     _put(common.device_op_overrides_dict, name, _Statements(name), changes)
     _put(device_interface.device_interfaces, name, _interface(policy.host), changes)
-    if name not in utils.GPU_TYPES:
-        utils.GPU_TYPES.append(name)
-        changes.on_undo(lambda: utils.GPU_TYPES.remove(name))
+    _make_the_gpu(name, changes)
     for module in (scheduler, _triton):
         changes.set(module, "has_triton", lambda: True)
     # The driver's target may be one that only the vendor's own Triton has a backend for.
@@ -105,6 +103,19 @@ def register(policy: Policy, changes: Changes) -> bool:
     _launch_through_triton(policy, changes)
     _capture_in_hosts_graphs(policy, changes)
     return True
+
+
+def _make_the_gpu(name: str, changes: Changes) -> None:
+    """Inductor remembers the one kind of GPU that is available, and raises if CUDA is too."""
+
+    def remember(kinds: list[str]) -> None:
+        utils.GPU_TYPES[:] = kinds
+        utils.get_gpu_type.cache_clear()
+
+    changes.on_undo(partial(remember, others := list(utils.GPU_TYPES)))
+    remember([name])
+    utils.get_gpu_type()
+    utils.GPU_TYPES[:] = dict.fromkeys([*others, name])
 
 
 def _launch_through_triton(policy: Policy, changes: Changes) -> None:
