@@ -184,3 +184,12 @@ def test_a_random_op_that_draws_nothing_keeps_its_kernel(activate, plant):
     graph, (result, _) = captured(lambda: torch.native_dropout(x, 0.5, False))
     graph.replay()
     assert result.tolist() == [2, 2]
+
+
+def test_a_tensor_that_grows_in_a_graph_keeps_its_values(simulator):
+    x, graph = torch.zeros(3).to("flagos"), torch.flagos.CUDAGraph()
+    with torch.flagos.graph(graph):
+        grown = x.clone().resize_(8)
+    x.copy_(torch.tensor([1.0, 2.0, 3.0]))
+    graph.replay()
+    assert grown[:3].tolist() == [1, 2, 3]

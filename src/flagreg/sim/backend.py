@@ -109,7 +109,9 @@ def _resize(tensor: Tensor, size: Any, *, memory_format: Any = None) -> Any:
     nbytes = (offset + layout.numel()) * tensor.element_size()
     if nbytes > storage.nbytes():
         smaller, storage = storage, _storage(nbytes, tensor.device.index)
-        ctypes.memmove(storage.data_ptr(), smaller.data_ptr(), smaller.nbytes())
+        if kept := smaller.nbytes():  # a graph has to replay this copy
+            index = tensor.device.index
+            _copy_from(*(_set(_allocate(0, index), each, 0, [kept]) for each in (smaller, storage)))
     return _set(tensor, storage, offset, size, layout.stride())
 
 
