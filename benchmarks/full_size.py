@@ -6,17 +6,18 @@
 
 Each step has a process of its own, with empty kernel caches unless `--cache` names one. With
 `--jobs`, that many compile side by side, which needs memory for all. They are then measured one at
-a time, while the others wait. With `--compile`, or a device from a runtime library, they also
-compile one at a time. The ratio is always to native eager.
+a time, while the others wait. The ratio is always to native eager.
 """
 
 import argparse
+import gc
 import os
 import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,25 +102,58 @@ def measure(name: str, options: argparse.Namespace, compiled: Any, turn: Any) ->
 
 def measure_afresh(name: str, options: argparse.Namespace, compiled: Any, turn: Any) -> float:
     """Builds the step for each side. Native goes first, since a new device displaces CUDA."""
+    meetings = (compiled.wait() for _ in range(2 * (3 if options.compile else 2)))
 
-    def figures(exact: Sequence[Tensor], *, profiled: bool = False) -> tuple[Figures, float]:
+    @contextmanager
+    def alone() -> Iterator[tuple[Step, float]]:
+        """A step and its first time, once no process is compiling or measuring."""
         first = timed(step := STEPS[name](torch.bfloat16))
+        step()
+        torch.get_device_module(Target.device).empty_cache()
+        next(meetings)
+        with turn:
+            yield step, first
+            torch.get_device_module(Target.device).empty_cache()
+        next(meetings)
+
+    def figures(step: Step, *, profiled: bool = False) -> Figures:
         seconds, peak = time_and_memory(step)
         away = f"{error([each.cpu() for each in step()], exact):.2e}"
-        return Figures(seconds, peak, away, device_times(step) if profiled else {}), first
+        return Figures(seconds, peak, away, device_times(step) if profiled else {})
 
-    compiled.wait()
-    with turn:
-        exact = [each.cpu() for each in STEPS[name](torch.float32)()]
-        native, _ = figures(exact)
+    try:
+        with alone() as (step, _):
+            exact = [each.cpu() for each in STEPS[name](torch.float32)()]
+            native = figures(step)
+        del step
         if options.compile:
             Target.is_compiled = True
-            print(f"{name}, native compiled: {figures(exact)[0].seconds / native.seconds:.2f}x")
+            with alone() as (step, _):
+                ratio = time_and_memory(step)[0] / native.seconds
+                print(f"{name}, native compiled: {ratio:.2f}x", flush=True)
+            del step
+        gc.collect()
         torch.cuda.empty_cache()
         with flagreg.activate(options.manifest, strict=True) as active:
             Target.device = active.device.type
-            ours, first = figures(exact, profiled=True)
-        return report(name, ours, native, first, options)
+            with alone() as (step, first):
+                ratio = report(name, figures(step, profiled=True), native, first, options)
+    finally:
+        list(meetings)  # or the others would wait for a process that has failed
+    if Target.device != "cuda":
+        with turn:
+            print(f"{name}, calls through the CPU: {through_cpu(step, options)}", flush=True)
+    return ratio
+
+
+def through_cpu(step: Step, options: argparse.Namespace) -> dict[str, int] | int:
+    with flagreg.activate(options.manifest, strict=True, record=True) as active:
+        step()
+    calls = Counter[str]()
+    for call in active.usage()["calls"]:
+        calls[call["op"]] += call["count"] * (call["where"] == "host")
+    torch.get_device_module(Target.device).empty_cache()
+    return dict(+calls) or 0
 
 
 def report(
@@ -163,8 +197,8 @@ def main() -> None:
     for start in range(0, len(options.only), options.jobs):
         names = options.only[start : start + options.jobs]
         ratios |= zip(names, compiled_together(with_own_caches, names, options), strict=True)
-    if all(map(ratios.get, SEVEN)):
-        print(spread("the seven steps", [ratios[name] for name in SEVEN]))
+    if all(map(ratios.get, usual := [name for name in SEVEN if name in ratios])) and usual:
+        print(spread(f"{len(usual)} of the seven steps", [ratios[name] for name in usual]))
     raise SystemExit(not all(ratios.values()))
 
 
