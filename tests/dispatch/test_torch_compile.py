@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import toys
 from support import ROOT, exclude, execute, flagreg, forked, left_the_device
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from flagreg import FlagregWarning, activate
 from flagreg.sim import DEFECTS
@@ -227,3 +228,16 @@ def test_it_compiles_on_a_machine_that_has_another_gpu(chip, monkeypatch):
     with chip() as active:
         agrees(torch.compile(lambda x: x * 7 + 2), lambda x: x * 7 + 2, torch.arange(5.0))
     assert "triton_poi" in ran(active, "compiled")
+
+
+def test_a_graph_follows_the_manifest_that_is_in_effect_when_it_is_traced(chip):
+    def traced():
+        q = torch.ones(1, 2, 8, 16).to("flagos").requires_grad_()
+        attend = make_fx(lambda q: F.scaled_dot_product_attention(q, q, q), tracing_mode="symbolic")
+        return "flagreg.tiled_attention" in attend(q).code
+
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
+    before = traced()
+    with chip():
+        during = traced()
+    assert (before, during, traced()) == (False, True, False)

@@ -31,6 +31,7 @@ class Registrations:
         self._library.m = torch._C._dispatch_library("IMPL", namespace, "", __file__, _LINE)
         self._forwarders: list[tuple[_Forwarder, Kernel]] = []
         self._routes: list[Any] = []
+        self._ops: list[Op] = []
 
     def add(
         self, op: Op, dispatch_key: str, kernel: Kernel, *, with_keyset: bool, route: Any = None
@@ -45,6 +46,8 @@ class Registrations:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             self._library.impl(op.overload, forwarder, dispatch_key, with_keyset=with_keyset)
         _kept.append(backports.get_kernel(op.overload, dispatch_key))
+        self._ops.append(op)
+        _resolve_again(op)
         if route:
             route.install(f"registered at {__file__}:{_LINE}")
             self._routes.append(route)
@@ -55,9 +58,16 @@ class Registrations:
         while self._routes:
             self._routes.pop().remove()
         self._library._destroy()
+        while self._ops:
+            _resolve_again(self._ops.pop())
         for forwarder, again in self._forwarders:
             forwarder.__call__ = again
         self._forwarders.clear()
+
+
+def _resolve_again(op: Op) -> None:
+    """The dispatcher that `torch.compile` traces with remembers which kernel each key led to."""
+    op.overload._dispatch_cache.clear()
 
 
 def is_ours(owner: str) -> bool:
