@@ -51,7 +51,7 @@ def _on_device(step: Callable[[], object]) -> list[Any]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    events = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    events = (e for e in profile.events() if e.device_type != torch.autograd.DeviceType.CPU)
     return [event for event in events if not event.is_user_annotation]
 
 
@@ -63,7 +63,7 @@ def device_times(step: Callable[[], object]) -> dict[str, float]:
     """The microseconds that a step spends in each kernel."""
     times = defaultdict[str, float](float)
     for event in _on_device(step):
-        times[event.name] += event.device_time
+        times[event.name] += event.time_range.elapsed_us()
     return times
 
 

@@ -11,6 +11,7 @@ a time, while the others wait. The ratio is always to native eager.
 
 import argparse
 import gc
+import math
 import os
 import statistics
 import tempfile
@@ -30,6 +31,7 @@ import flagreg
 from flagreg.rules.check import check
 
 WARM_UPS, TIMED = 5, 7
+LONGEST_FILE_NAME = 150  # in Triton's cache
 ROW = "{:15} {:>9} {:>8} {:>6} {:>7} {:>9} {:>9} {:>8} {:>7}"
 HEADINGS = "step", "native ms", "ms", "time", "memory", "error", "native's", "Triton", "first s"
 
@@ -105,14 +107,14 @@ def measure_afresh(name: str, options: argparse.Namespace, compiled: Any, turn: 
     meetings = (compiled.wait() for _ in range(2 * (3 if options.compile else 2)))
 
     @contextmanager
-    def alone() -> Iterator[tuple[Step, float]]:
-        """A step and its first time, once no process is compiling or measuring."""
-        first = timed(step := STEPS[name](torch.bfloat16))
+    def alone(step: Step) -> Iterator[float]:
+        """Gives a step's first time, once no process is compiling or measuring."""
+        first = timed(step)
         step()
         torch.get_device_module(Target.device).empty_cache()
         next(meetings)
         with turn:
-            yield step, first
+            yield first
             torch.get_device_module(Target.device).empty_cache()
         next(meetings)
 
@@ -122,13 +124,13 @@ def measure_afresh(name: str, options: argparse.Namespace, compiled: Any, turn: 
         return Figures(seconds, peak, away, device_times(step) if profiled else {})
 
     try:
-        with alone() as (step, _):
+        with alone(step := STEPS[name](torch.bfloat16)):
             exact = [each.cpu() for each in STEPS[name](torch.float32)()]
             native = figures(step)
         del step
         if options.compile:
             Target.is_compiled = True
-            with alone() as (step, _):
+            with alone(step := STEPS[name](torch.bfloat16)):
                 ratio = time_and_memory(step)[0] / native.seconds
                 print(f"{name}, native compiled: {ratio:.2f}x", flush=True)
             del step
@@ -136,8 +138,9 @@ def measure_afresh(name: str, options: argparse.Namespace, compiled: Any, turn: 
         torch.cuda.empty_cache()
         with flagreg.activate(options.manifest, strict=True) as active:
             Target.device = active.device.type
-            with alone() as (step, first):
-                ratio = report(name, figures(step, profiled=True), native, first, options)
+        step = STEPS[name](torch.bfloat16)  # a manifest's kernels would draw other weights
+        with flagreg.activate(options.manifest, strict=True), alone(step) as first:
+            ratio = report(name, figures(step, profiled=True), native, first, options)
     finally:
         list(meetings)  # or the others would wait for a process that has failed
     if Target.device != "cuda":
@@ -163,8 +166,9 @@ def report(
     # Copies between the host and the device are no kernels, on any chip.
     kernels = {k: t for k, t in ours.kernels.items() if "HtoD" not in k and "DtoH" not in k}
     on_triton = {path.stem for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin")}
-    others = {k: t for k, t in kernels.items() if k not in on_triton}
-    share, ratio = 1 - sum(others.values()) / sum(kernels.values()), ours.seconds / native.seconds
+    others = {k: t for k, t in kernels.items() if k[:LONGEST_FILE_NAME] not in on_triton}
+    share = 1 - sum(others.values()) / (sum(kernels.values()) or math.nan)
+    ratio = ours.seconds / native.seconds
     times = f"{native.seconds * 1e3:.1f}", f"{ours.seconds * 1e3:.1f}", f"{ratio:.2f}x"
     memory = f"{ours.peak / native.peak:.2f}x"
     print(
