@@ -144,3 +144,10 @@ def test_an_unreduced_margin_loss_has_the_batchs_shape(agree, shape):
 def test_fractional_pooling_takes_more_draws_than_it_needs(agree):
     pool = lambda x, draws: torch.ops.aten.fractional_max_pool2d(x, [3, 3], [4, 3], draws)  # noqa: E731
     agree(pool, torch.randn(2, 3, 10, 9), torch.rand(4, 3, 2))
+
+
+@pytest.mark.parametrize("order", [1, 1.5, 2])
+def test_a_norm_over_a_last_dimension_of_size_1(agree, order):
+    x = torch.randn(2, 3, 1)
+    agree(lambda x: (torch.linalg.vector_norm(x, order, -1), x.norm(order, -1)), x)
+    agree(lambda x: torch.cdist(x, x, order), x)

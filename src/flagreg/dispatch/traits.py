@@ -36,6 +36,8 @@ class Trait(Enum):
     """An `out=` that it resizes is contiguous, although its own result is not."""
     EMPTY_DIMS_ARE_NONE = auto()
     """An empty `dim` reduces nothing, where for other reductions it stands for all."""
+    MISREADS_NEGATIVE_DIMS = auto()
+    """In torch 2.11, its meta kernel and its decomposition keep such a dimension of size 1."""
 
 
 def _with_backward(*names: str) -> tuple[str, ...]:
@@ -100,6 +102,7 @@ OPS: dict[Trait, tuple[str, ...]] = {
     ),
     Trait.CONTIGUOUS_OUT: ("_fft_r2c", "linalg_solve_triangular", "triangular_solve"),
     Trait.EMPTY_DIMS_ARE_NONE: ("any", "all"),
+    Trait.MISREADS_NEGATIVE_DIMS: ("linalg_vector_norm", "norm"),
 }
 """The families and overloads that have each."""
 

@@ -98,7 +98,11 @@ class Repairer:
     def repair(self, rule: Rule, keyset: Any, args: Args, kwargs: Kwargs) -> Any:
         """Raises `Declined` unless one of a rule's repairs takes the call."""
         overhead = self._context.usage.calls.overhead
-        call = Call(self._op, self._op.bind(args, kwargs), overhead, keyset)
+        values = self._op.bind(args, kwargs)
+        if Trait.MISREADS_NEGATIVE_DIMS in traits(self._op) and (dims := values.get("dim")):
+            rank = values["self"].ndim
+            values["dim"] = [dim + rank if -rank <= dim < 0 else dim for dim in dims]
+        call = Call(self._op, values, overhead, keyset)
         for repair in self._route.repairs.get(rule, ()):
             # A remedy that leads back to its own op goes on to the next, and so cannot loop.
             running = self._op.key, rule if repair.remedy.name == "normalise" else repair
