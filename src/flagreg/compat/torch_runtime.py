@@ -83,6 +83,7 @@ def let_checkpoints_save_generators(host: Any, changes: Changes) -> None:
     changes.set(host, "_initialized", True)
 
 
+@cache
 def _keyset(*names: str) -> Any:
     first, *others = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, n)) for n in names)
     for other in others:
@@ -96,6 +97,7 @@ _ABOVE_MODES = _keyset(
 )
 
 
+@cache
 @cache
 def plain_call_test(backend: str, key: str) -> Callable[[Any], bool]:
     """Returns a test of a call's key set: that no mode, transform or subclass lies below `key`."""

@@ -17,6 +17,7 @@ class Host(DeviceModule):
     def __init__(self, name: str, native: Any) -> None:
         super().__init__(name)
         self._native, self.triton_driver = native, None
+        vars(self)["current_device"] = native.current_device  # each launch asks, so skip Python
         self.default_generators = tuple(map(native.default_generator, range(self.device_count())))
         self.Stream, self.Event = _stream_class(self, native), _event_class(name)
         self.OutOfMemoryError = torch.OutOfMemoryError
