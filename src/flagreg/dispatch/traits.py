@@ -76,7 +76,7 @@ OPS: dict[Trait, tuple[str, ...]] = {
         *("nextafter", "nan_to_num", "frexp", "rms_norm", "_fused_rms_norm"),
         *("hardshrink", "hardshrink_backward", "softshrink_backward"),
     ),
-    Trait.ELEMENTWISE: ("copy_.default", "normal"),
+    Trait.ELEMENTWISE: ("copy_.default", "normal", "bernoulli.out"),
     Trait.UNIFORM: ("fill", "zero", "masked_fill"),
     Trait.FLAT_STATISTICS: _LAYER_NORM,
     Trait.NORM: (*_NORMS, *_LAYER_NORM),

@@ -74,7 +74,7 @@ def planted(values: Iterable[float]) -> Callable[[Call, str], Call]:
     def apply(call: Call, target: str) -> Call:
         changes = {}
         # A transposed convolution may or may not multiply its filter by the zeros of padding.
-        count = 1 if call.value("transposed") else 2
+        count = 1 if call.value("transposed") or "conv_transpose" in call.key else 2
         for number, (place, tensor) in enumerate(list(floats(call).items())[:count]):
             flat = tensor.flatten().clone()
             for order, value in enumerate(values, 1):
