@@ -14,7 +14,7 @@ from flagreg.device import warm_folder
 from flagreg.dispatch.accounting import Calls
 from flagreg.dispatch.operands import is_dense
 from flagreg.errors import ActivationError
-from flagreg.runtime import autocast, fallback
+from flagreg.runtime import fallback
 from flagreg.runtime.copies import Copier
 from flagreg.runtime.host import Host
 from flagreg.runtime.library import Symbols
@@ -35,7 +35,7 @@ class Backend:
         stand_ins = fallback.convolutions(self._run_on_cpu) | fallback.recurrent_cells()
         stand_ins |= {"_copy_from.default": copier.copy_from, "zero_.default": self._zero}
         own = {"_local_scalar_dense.default": copier.item}
-        extension.register_kernels(own, stand_ins, self._fall_back, autocast.kernels(name))
+        extension.register_kernels(own, stand_ins, self._fall_back)
 
     def _counting(self, op: Op, call: Any, *, on_host: bool = True) -> AbstractContextManager[None]:
         return self.calls.standing_in(op, call, on_host=on_host) if self.calls else nullcontext()

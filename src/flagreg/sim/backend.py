@@ -19,8 +19,8 @@ from flagreg.compat import backports, ops
 from flagreg.compat.device import VIEWS, register_kernels, with_lazy_bits
 from flagreg.compat.ops import Args, Kwargs, Op
 from flagreg.dispatch.operands import span
-from flagreg.runtime import autocast, fallback
-from flagreg.sim import generators, graphs
+from flagreg.runtime import fallback
+from flagreg.sim import autocast, generators, graphs
 from flagreg.sim.host import Host
 
 fallback_calls: Counter[str] = Counter()

@@ -51,7 +51,7 @@ def register_kernels(
     own: Mapping[str, Kernel],
     stand_ins: Mapping[str, Kernel],
     fallback: Kernel,
-    autocast: Mapping[str, Kernel],
+    autocast: Mapping[str, Kernel] | None = None,
 ) -> None:
     """Gives PrivateUse1 its kernels in Python. `fallback` takes the overload first.
 
@@ -60,13 +60,14 @@ def register_kernels(
     ops.stand_ins.update((key, "PrivateUse1") for key in stand_ins)
     kernels = {**own, **stand_ins}
     aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    for dispatch_key, table in (("PrivateUse1", kernels), ("AutocastPrivateUse1", autocast)):
+    for dispatch_key, table in (("PrivateUse1", kernels), ("AutocastPrivateUse1", autocast or {})):
         for key, kernel in table.items():
             aten.impl(ops.op(key).overload, untraced(kernel), dispatch_key)
     for lazy_bit in ("Conjugate", "Negative"):  # their fallbacks copy, and would never end
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_bit)
     everything.fallback(untraced(fallback), "PrivateUse1")
-    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    if autocast:
+        everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     _libraries.extend((aten, everything))
     _keep_backward_on_its_thread()
     _let_no_dispatch_find_the_fallback()

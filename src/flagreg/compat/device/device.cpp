@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 #include <torch/library.h>
 
+#include "autocast.h"
 #include "generator.h"
 #include "pool.h"
 
@@ -276,6 +277,7 @@ void start(const Symbols& symbols, const std::vector<std::string>& views) {
   });
   for (const auto& name : views)
     aten.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<as_on_cpu>());
+  register_autocast();
 }
 
 // As `Driver::current_stream` in route/cuda.h.

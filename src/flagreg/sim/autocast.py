@@ -1,4 +1,4 @@
-"""CUDA's autocast policy, for a device of ours. PyTorch's own casts only CUDA tensors."""
+"""CUDA's autocast policy, for the simulator. PyTorch's own would need a C++ compiler."""
 
 from collections.abc import Callable
 from functools import partial
