@@ -151,3 +151,39 @@ def test_a_norm_over_a_last_dimension_of_size_1(agree, order):
     x = torch.randn(2, 3, 1)
     agree(lambda x: (torch.linalg.vector_norm(x, order, -1), x.norm(order, -1)), x)
     agree(lambda x: torch.cdist(x, x, order), x)
+
+
+def test_a_point_outside_a_volume_has_no_gradient_even_from_a_nan(agree):
+    def of_grid(grad, x, grid):
+        return torch.ops.aten.grid_sampler_3d_backward(grad, x, grid, 0, 0, False, [True, True])
+
+    grid = torch.tensor([[5.0, 0, 0], [0.1, 0.2, 0.3]]).view(1, 1, 1, 2, 3)
+    grad = torch.tensor([torch.nan, 1]).view(1, 1, 1, 1, 2)
+    agree(of_grid, grad, torch.randn(1, 1, 3, 3, 3), grid)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_under_deterministic_algorithms_no_element_is_written_twice(agree, launched, dtype):
+    """The interpreter writes in order, so only the launches show that a GPU would not race."""
+
+    def writes(x, at, values):
+        return (
+            x.index_copy(0, at, values),
+            x.index_put((at,), values),
+            x.scatter(0, at[:, None].expand_as(values), values),
+        )
+
+    operands = torch.zeros(4, 3, dtype=dtype), torch.tensor([2, 0, 2, 2, 0]), torch.randn(5, 3) * 9
+    torch.use_deterministic_algorithms(True)
+    try:
+        agree(lambda x, at, values: writes(x, at, values.to(dtype)), *operands)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert sum(launch["name"] == "sort_blocks" for launch in launched) >= 3
+
+
+def test_a_copy_of_nothing_may_have_any_strides(repair):
+    device = repair('[provider]\nrepairs = "always"').device
+    out = torch.empty_strided((6, 7, 0), (2**29, 1, 1), device=device)
+    assert out.copy_(torch.empty(6, 7, 0, device=device)).shape == (6, 7, 0)
+    assert (out + 1).shape == (6, 7, 0)
