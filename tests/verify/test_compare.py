@@ -133,10 +133,22 @@ def test_a_jump_earns_no_tolerance():
     assert verdict("remainder.Tensor", lambda f, x, y: f(x, y) + y, self=multiples, other=three)
 
 
-def test_a_call_with_no_one_answer_is_not_judged():
-    twice = {"self": torch.zeros(3), "dim": 0, "index": torch.tensor([1, 1]), "src": X[0, :2]}
+@pytest.mark.parametrize(
+    ("key", "others"),
+    [
+        ("scatter.src", lambda at: {"dim": 0, "index": at, "src": X[0, :2]}),
+        ("index_copy.default", lambda at: {"dim": 0, "index": at, "source": X[0, :2]}),
+        ("put_.default", lambda at: {"index": at, "source": X[0, :2]}),
+        (
+            "max_unpool2d.default",
+            lambda at: {"self": X[None, :1, :2], "indices": at[None, None], "output_size": [2, 2]},
+        ),
+    ],
+)
+def test_a_call_with_no_one_answer_is_not_judged(key, others):
+    assert exact(Call(key, {"self": torch.zeros(3)} | others(torch.tensor([2, 1]))))["result"].any()
     with pytest.raises(ValueError, match="no defined order"):
-        exact(Call("scatter.src", twice))
+        exact(Call(key, {"self": torch.zeros(3)} | others(torch.tensor([1, 1]))))
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,15 @@ def writes_twice(call: Call) -> bool:
         hits = torch.zeros(given["self"].shape)
         indices = [None if index is None else index.cpu() for index in given["indices"]]
         torch.ops.aten.index_put_(hits, indices, torch.ones(()), True)
+    elif name == "index_copy":
+        hits = given["index"].unique(return_counts=True)[1]
+    elif name == "put" and not call.value("accumulate"):
+        hits = (given["index"] % max(given["self"].numel(), 1)).unique(return_counts=True)[1]
+    elif name in ("max_unpool2d", "max_unpool3d"):
+        # Windows that overlap give one element the same value twice, which is no contest.
+        plane = -len(given["output_size"])
+        kept = _values(call)["result"].flatten(plane).gather(-1, given["indices"].flatten(plane))
+        return not torch.allclose(kept, given["self"].flatten(plane), 0, 0, equal_nan=True)
     else:
         return False
     return bool((hits > 1).any())

@@ -35,6 +35,12 @@ def _draws_are_fractions(call: Call) -> bool:
     return bool(((draws >= 0) & (draws <= 1)).all())
 
 
+def _buffer_is_the_forwards(call: Call) -> bool:
+    """The CPU reads it, and other devices compute it again."""
+    saved, own = call.value("buffer"), torch.ops.aten.log_sigmoid_forward(call.value("self"))[1]
+    return saved.shape == own.shape and torch.allclose(saved.to(own.dtype), own, equal_nan=True)
+
+
 _ASSUMED: dict[str, Callable[[Call], bool]] = {
     "_ctc_loss": _labels_are_classes,
     "_embedding_bag": _bags_are_in_order,
@@ -44,6 +50,7 @@ _ASSUMED: dict[str, Callable[[Call], bool]] = {
     "fractional_max_pool2d": _draws_are_fractions,
     "fractional_max_pool3d": _draws_are_fractions,
     "_logcumsumexp": lambda call: len({x.dtype for x in call.operands.values()}) == 1,
+    "log_sigmoid_backward": _buffer_is_the_forwards,
     "multi_margin_loss": lambda call: call.value("self").numel() > 0,
     "multilabel_margin_loss_backward": _labels_are_marked,
     "_pdist_backward": lambda call: call.value("grad").ndim == call.value("pdist").ndim == 1,
