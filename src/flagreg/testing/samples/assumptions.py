@@ -53,6 +53,8 @@ _ASSUMED: dict[str, Callable[[Call], bool]] = {
     "log_sigmoid_backward": _buffer_is_the_forwards,
     "multi_margin_loss": lambda call: call.value("self").numel() > 0,
     "multilabel_margin_loss_backward": _labels_are_marked,
+    # Its cost is the square of the classes, so the CPU would take hours over a long row.
+    "multilabel_margin_loss_forward": lambda call: max(call.value("self").shape, default=1) < 2**11,
     "_pdist_backward": lambda call: call.value("grad").ndim == call.value("pdist").ndim == 1,
     "unique_dim": lambda call: not call.value("self").isnan().any(),
 }
