@@ -187,3 +187,13 @@ def test_a_copy_of_nothing_may_have_any_strides(repair):
     out = torch.empty_strided((6, 7, 0), (2**29, 1, 1), device=device)
     assert out.copy_(torch.empty(6, 7, 0, device=device)).shape == (6, 7, 0)
     assert (out + 1).shape == (6, 7, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+@pytest.mark.parametrize("columns", [3, 6, 301])
+def test_unique_rows_take_few_launches_however_long(agree, launched, columns, dtype):
+    rows = torch.randint(-1, 2, (1, columns)).repeat(9, 1)
+    rows[torch.arange(6), torch.tensor([0, -1, 1, -2, columns // 2, 0])] += torch.arange(-3, 3)
+    asked = {"dim": 0, "return_inverse": True, "return_counts": True}
+    agree(lambda x: x.unique(**asked), rows[torch.randperm(9)].to(dtype))
+    assert len(launched) < 301
