@@ -68,6 +68,12 @@ def _unique(call: Call, values: Values) -> Values:
     return result
 
 
+def _resized(call: Call, values: Values) -> Values:
+    """What a tensor has grown by holds whatever its memory held."""
+    kept = call.arguments["self"].numel()
+    return {name: x.flatten()[:kept] if x.is_contiguous() else x for name, x in values.items()}
+
+
 _HALF = (torch.float16, torch.bfloat16)
 _INDICES = ("result[1]", "indices")
 _REWRITES: dict[str, Callable[[Call, Values], Values]] = {
@@ -77,6 +83,7 @@ _REWRITES: dict[str, Callable[[Call, Values], Values]] = {
     ),
     **dict.fromkeys(("sort", "argsort", "topk"), _ranked),
     **dict.fromkeys(("_unique", "_unique2"), _unique),
+    **dict.fromkeys(("resize", "resize_as"), _resized),
     "max_pool2d_with_indices": _pooled,
 }
 _SAVING = ("log_sigmoid_forward", "_ctc_loss", "_embedding_bag", "_embedding_bag_forward_only")
