@@ -213,6 +213,9 @@ MODEL_OPS = {
     "grid sample": lambda x: F.grid_sample(
         x[None], x[None, ..., :2], "bicubic", "reflection", False
     ),
+    "a volume's gradient": lambda x: torch.ops.aten.grid_sampler_3d_backward(
+        x[None, None, :, :, :1], x[None, None], x[None, :, :, None, :3], 0, 0, False, [False, True]
+    )[1],
     "ctc": lambda x: F.ctc_loss(x.log_softmax(2), on(x, [1, 2, 2, 5]), [3] * 4, [1] * 4),
     "adaptive maxima": lambda x: F.adaptive_max_pool2d(x, (3, 5)),
     "medians": lambda x: (x.median(2).values, x.nanmedian(), x.logcumsumexp(1), F.pdist(x[0])),

@@ -34,7 +34,7 @@ def blocks(simulator, monkeypatch):
     import triton
     import triton.language as tl
 
-    monkeypatch.setattr(triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", lambda *args, **kwargs: 1 / 0)
     configs = [triton.Config({"BLOCK": block}) for block in (16, 32, 64, 128)]
 
     @triton.autotune(configs, key=["count"])
