@@ -98,7 +98,6 @@ _ABOVE_MODES = _keyset(
 
 
 @cache
-@cache
 def plain_call_test(backend: str, key: str) -> Callable[[Any], bool]:
     """Returns a test of a call's key set: that no mode, transform or subclass lies below `key`."""
     usual = (key, backend, f"Autograd{backend}", "CPU", "ADInplaceOrView", "BackendSelect")

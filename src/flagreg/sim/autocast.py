@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flagreg.compat import ops, torch_runtime
 from flagreg.compat.ops import Args, Kwargs, Op
+from flagreg.compat.torch_runtime import tree_map
 from flagreg.dispatch.operands import finder
 
 # Which ops are cast is read from the dispatcher. Any that is not named here runs in float32.
@@ -28,18 +29,13 @@ _FLOAT32_RESULT = """
 
 
 def _is_cast(value: Any, device: str) -> bool:
-    if not (isinstance(value, Tensor) and value.is_floating_point()):
+    if not (isinstance(value, Tensor) and value.device.type == device):
         return False
-    return value.dtype is not torch.float64 and value.device.type == device
+    return value.is_floating_point() and value.dtype != torch.float64
 
 
 def _cast(dtype: torch.dtype, device: str, args: Args, kwargs: Kwargs) -> Any:
-    def cast(value: Any) -> Any:  # `tree_map` would take longer than the casts
-        if isinstance(value, Tensor):
-            return value.to(dtype) if value.dtype != dtype and _is_cast(value, device) else value
-        return list(map(cast, value)) if isinstance(value, list | tuple) else value
-
-    return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
+    return tree_map(lambda v: v.to(dtype) if _is_cast(v, device) else v, (args, kwargs))
 
 
 def _lower(op: Op, device: str, args: Args, kwargs: Kwargs) -> Any:
@@ -74,7 +70,8 @@ _POLICIES = {
 }
 
 
-def _run(policy: Callable[..., Any], op: Op, device: str, /, *args: Any, **kwargs: Any) -> Any:
+def _run(op: Op, device: str, /, *args: Any, **kwargs: Any) -> Any:
+    policy = _POLICIES.get(op.key.partition(".")[0], _float32)
     with torch_runtime.without_key("AutocastPrivateUse1"):
         args, kwargs = policy(op, device, args, kwargs)
         return op.dispatch(*args, **kwargs)
@@ -82,7 +79,4 @@ def _run(policy: Callable[..., Any], op: Op, device: str, /, *args: Any, **kwarg
 
 def kernels(device: str) -> dict[str, Callable[..., Any]]:
     """A kernel for each op that CUDA casts."""
-    return {
-        op.key: partial(_run, _POLICIES.get(op.key.partition(".")[0], _float32), op, device)
-        for op in ops.registered_at("AutocastCUDA")
-    }
+    return {op.key: partial(_run, op, device) for op in ops.registered_at("AutocastCUDA")}
