@@ -166,11 +166,15 @@ def test_a_point_outside_a_volume_has_no_gradient_even_from_a_nan(agree):
 def test_under_deterministic_algorithms_no_element_is_written_twice(agree, launched, dtype):
     """The interpreter writes in order, so only the launches show that a GPU would not race."""
 
+    def last_wins(x, at, values):  # the CPU's `put` refuses to run in this mode
+        return x.flatten().index_copy(0, at, values).view_as(x)
+
     def writes(x, at, values):
         return (
             x.index_copy(0, at, values),
             x.index_put((at,), values),
             x.scatter(0, at[:, None].expand_as(values), values),
+            x.put(at, values[:, 0]) if not x.is_cpu else last_wins(x, at, values[:, 0]),
         )
 
     operands = torch.zeros(4, 3, dtype=dtype), torch.tensor([2, 0, 2, 2, 0]), torch.randn(5, 3) * 9
@@ -179,7 +183,7 @@ def test_under_deterministic_algorithms_no_element_is_written_twice(agree, launc
         agree(lambda x, at, values: writes(x, at, values.to(dtype)), *operands)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert sum(launch["name"] == "sort_blocks" for launch in launched) >= 3
+    assert sum(launch["name"] == "sort_blocks" for launch in launched) >= 4
 
 
 def test_a_copy_of_nothing_may_have_any_strides(repair):

@@ -202,3 +202,18 @@ def test_an_out_whose_size_depends_on_values_is_resized(repair):
     out = torch.empty(26, 2, device=DEVICE)
     torch.ops.aten.index.Tensor_out(x.to(DEVICE), [mask.to(DEVICE)], out=out)
     assert torch.equal(out.cpu(), x[mask])
+
+
+def test_a_copy_between_views_of_one_storage_stays_on_the_device(agree):
+    def shifted(x):
+        x[:, :2] = x[:, 3:]
+        return x
+
+    for _ in range(3):  # the later ones are replayed
+        agree(shifted, torch.randn(4, 5))
+        agree(lambda x: F.pad(x, (2, 1, 1, 3), "circular"), torch.randn(2, 3, 4), gradients=True)
+
+
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+def test_a_norm_of_no_rows_has_zero_gradients_on_the_device(agree, norm):
+    agree(lambda x, weight: norm(x, [5], weight), torch.randn(0, 5), torch.randn(5), gradients=True)
