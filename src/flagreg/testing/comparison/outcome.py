@@ -107,8 +107,9 @@ class Placed:
         self._before = {
             at: _memory(tensor, is_written=call.writes(at)) for at, tensor in call.operands.items()
         }
+        # Where workers share a GPU, each wait for it lasts until the others have had their turns.
         self._memory = {
-            at: memory.to("cpu" if at in call.on_cpu else device, copy=True)
+            at: memory.to("cpu" if at in call.on_cpu else device, non_blocking=True, copy=True)
             for at, memory in self._before.items()
         }
         self.call = call.placed_in(self._memory, MARGIN).bound_for(device)
