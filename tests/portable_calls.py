@@ -216,7 +216,12 @@ MODEL_OPS = {
     "a volume's gradient": lambda x: torch.ops.aten.grid_sampler_3d_backward(
         x[None, None, :, :, :1], x[None, None], x[None, :, :, None, :3], 0, 0, False, [False, True]
     )[1],
-    "ctc": lambda x: F.ctc_loss(x.log_softmax(2), on(x, [1, 2, 2, 5]), [3] * 4, [1] * 4),
+    "ctc": lambda x: with_gradients(
+        lambda x: F.ctc_loss(x.log_softmax(2), on(x, [1, 2, 2, 5]), [3] * 4, [1] * 4), x
+    ),
+    "embedding bags": lambda x: with_gradients(
+        lambda x: F.embedding_bag(on(x, [[0, 3], [3, 3]]), x[0]), x
+    ),
     "adaptive maxima": lambda x: F.adaptive_max_pool2d(x, (3, 5)),
     "medians": lambda x: (x.median(2).values, x.nanmedian(), x.logcumsumexp(1), F.pdist(x[0])),
     "other draws": lambda x: [

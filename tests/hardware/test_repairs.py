@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import isolated
+from portable_calls import MODEL_OPS, check
+from support import ROOT, isolated
 
 import flagreg
 
@@ -32,3 +33,11 @@ def test_repaired_calls_give_natives_results_and_are_counted(tmp_path):
     torch.testing.assert_close(ours, right)
     calls = act.usage()["calls"]
     assert {call["via"] for call in calls} == {"provider", "vendored"}, calls
+
+
+@isolated
+def test_the_rarer_ops_give_the_cpus_results():
+    """`verify` has no samples for some, such as the fused optimisers and the quantised products."""
+    with flagreg.activate(ROOT / "examples" / "acme.toml", record=True, strict=True) as act:
+        for name, call in MODEL_OPS.items():
+            check(act, name, call)

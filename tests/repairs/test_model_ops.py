@@ -102,6 +102,7 @@ def test_unique(agree):
     for function, dim in itertools.product((torch.unique, torch.unique_consecutive), (None, 0, 1)):
         agree(partial(function, dim=dim, **asked), x)
     agree(lambda x: (x.float().unique(), x[:0].unique(), (x > 0).unique(**asked)), x)
+    assert x.to("flagos").unique_consecutive(dim=1).is_contiguous()  # as on CUDA
 
 
 def test_margin_losses(agree):

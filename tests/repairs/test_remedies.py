@@ -290,3 +290,11 @@ def test_normalise_rounds_a_number_before_it_widens_the_data(repair, spy, key, d
     for number in (0.1, 0.3):
         same(function(x.to(DEVICE), number), function(x, number), rtol=0, atol=0)
     assert [call[0].dtype for call in seen] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize(("shape", "count"), [((2,), 0), ((3, 2), 0), ((0, 5), 9)])
+def test_an_impossible_draw_is_declined_though_its_result_would_be_empty(shape, count):
+    with pytest.raises(RuntimeError, match="cannot sample"):
+        torch.ones(shape).multinomial(count)
+    with pytest.raises(Declined):
+        predict(ops.op("multinomial.default"), {"self": torch.ones(shape), "num_samples": count})

@@ -1,5 +1,6 @@
 """Asks the CPU's kernel whether it takes a call's dtypes, since meta kernels seldom check them."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,6 +38,12 @@ def _value_overflows(values: Kwargs) -> bool:
     return refused_dtypes(ops.op("fill.Scalar"), filled) is not None
 
 
+def _cannot_draw(values: Kwargs) -> bool:
+    categories = values["self"].size(-1) if values["self"].ndim else 0
+    most = math.inf if values.get("replacement") and categories else categories
+    return not 0 < values["num_samples"] <= most
+
+
 _REFUSED: dict[str, Callable[[Kwargs], bool]] = {
     # The CPU promotes such a mask, the meta kernel does not, and CUDA's source refuses it.
     "native_dropout_backward": lambda v: v["mask"].dtype is not torch.bool,
@@ -45,6 +52,7 @@ _REFUSED: dict[str, Callable[[Kwargs], bool]] = {
     "index_add": _source_misfits,
     "linalg_cross": lambda v: v["self"].dtype is not v["other"].dtype,
     "constant_pad_nd": _value_overflows,
+    "multinomial": _cannot_draw,
 }
 """By family, the calls that a device refuses, and neither the meta kernel nor a small call does."""
 
