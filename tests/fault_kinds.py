@@ -37,6 +37,10 @@ def frozen_batch_norm_gradient(device):
     return torch.autograd.grad(F.batch_norm(x, mean, mean.exp()), x, x.detach())[0]
 
 
+def strides(tensor):
+    return torch.tensor(tensor.stride())
+
+
 def is_refused(call):
     try:
         call()
@@ -147,6 +151,14 @@ KINDS = {
         lambda d: torch.full((4, 8), 2**30, dtype=torch.int32).to(d).cumsum(0),
         lambda d: torch.full((4, 8), 2**30, dtype=torch.int32).to(d).mean(1, dtype=torch.float32),
         lambda d: half(d, -60000).lerp(half(d, 60000), 0.25),
+    ],
+    "memory format": [
+        lambda d: strides(
+            torch.zeros_like(normal(d, 2, 3).T, memory_format=torch.contiguous_format)
+        ),
+        lambda d: strides(
+            torch.ones_like(normal(d, 2, 3, 4, 5), memory_format=torch.channels_last)
+        ),
     ],
     "more than one block": [
         lambda d: torch.isin(torch.tensor([200.0]).to(d), torch.arange(300.0).to(d))

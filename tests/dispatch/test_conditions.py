@@ -161,6 +161,23 @@ def test_a_call_that_pytorch_refuses_gets_its_error(activate, when, meets, error
     assert act.stats()["add_.Tensor"]["kernel"] == 1
 
 
+@pytest.mark.parametrize(
+    ("asked", "holds"),
+    [
+        ({"dtype": torch.half, "device": torch.device("cpu"), "layout": torch.strided}, False),
+        ({"memory_format": torch.preserve_format, "pin_memory": False}, False),
+        ({"memory_format": torch.contiguous_format}, True),
+        ({"device": torch.device("meta")}, True),
+        ({"layout": torch.sparse_coo}, True),
+        ({"pin_memory": True}, True),
+    ],
+)
+def test_tensor_options(asked, holds):
+    condition = Condition.parse("tensor-options = true")
+    test = evaluator.any_of([condition], ops.op("zeros_like.default"), None)
+    assert bool(test((torch.ones(2),), asked)) == holds
+
+
 def test_capturing(activate, monkeypatch):
     capturing = [False]
     monkeypatch.setattr(torch.flagos, "is_current_stream_capturing", lambda: capturing[0])

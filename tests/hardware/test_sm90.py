@@ -46,6 +46,17 @@ def test_diverted_scalars_are_bit_identical_to_native(tmp_path):
 
 
 @isolated
+def test_a_kernel_of_pytorchs_gets_the_memory_format_that_it_asks_for():
+    def gradient(device):
+        x = rnd(2, 8, 3, 8).to(device).transpose(1, 2).requires_grad_()
+        pooled = torch.nn.functional.adaptive_avg_pool2d(x, (5, 7))
+        return torch.autograd.grad(pooled, x, rnd(2, 3, 5, 7).to(device))[0].cpu()
+
+    with flagreg.activate("sm90", strict=True):
+        torch.testing.assert_close(gradient("cuda"), gradient("cpu"))
+
+
+@isolated
 def test_capturing(tmp_path):
     x, graph = rnd(8).cuda(), torch.cuda.CUDAGraph()
     path = write_overlay(tmp_path, exclude("sin", when="capturing = true"), "sm90")

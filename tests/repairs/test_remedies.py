@@ -298,3 +298,12 @@ def test_an_impossible_draw_is_declined_though_its_result_would_be_empty(shape, 
         torch.ones(shape).multinomial(count)
     with pytest.raises(Declined):
         predict(ops.op("multinomial.default"), {"self": torch.ones(shape), "num_samples": count})
+
+
+@pytest.mark.parametrize("key", ["full.default", "new_full.default"])
+def test_a_fill_that_overflows_is_declined_so_that_no_wider_dtype_takes_it(key):
+    given = {"self": torch.ones(1)} if key.startswith("new") else {}
+    given |= {"size": [3], "dtype": torch.float16}
+    assert predict(ops.op(key), given | {"fill_value": 65504})[0].dtype == torch.float16
+    with pytest.raises(Declined):
+        predict(ops.op(key), given | {"fill_value": 65536})

@@ -15,7 +15,7 @@ from flagreg.testing.comparison.exact import exact
 from flagreg.testing.comparison.outcome import Placed, observe, same_bits
 from flagreg.testing.comparison.tolerance import Tolerance
 from flagreg.testing.samples import tiling
-from flagreg.tools.verify.worker.trials import _check_promotion
+from flagreg.tools.verify.worker.trials import _check_promotion, _varies
 
 CPU = torch.device("cpu")
 X = torch.linspace(-4, 4, 24).view(4, 6)
@@ -324,3 +324,32 @@ def test_a_wrong_float8_result_is_reported():
         return (native(x, *rest).float() * 2).to(x.dtype)
 
     assert "is wrong in" in verdict("t_copy.default", doubled, self=X.to(torch.float8_e4m3fn))
+
+
+def test_a_memory_format_that_is_asked_for_must_be_given():
+    asked = {"self": X.T, "memory_format": torch.contiguous_format}
+    assert verdict("clone.default", lambda native, x, **how: native(x, **how), **asked) is None
+    assert "is not contiguous" in verdict(
+        "clone.default", lambda native, x, **_: native(x), **asked
+    )
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_pooling_window_of_only_padding_is_held_to_the_references_index(shift):
+    def kernel(native, *args):
+        values, indices = native(*args)
+        return values, indices + shift
+
+    window = {"kernel_size": [3, 2], "stride": [2, 1], "padding": [1, 1], "dilation": [1, 2]}
+    found = verdict(
+        "max_pool2d_with_indices.default", kernel, self=torch.ones(1, 2, 1, 1), **window
+    )
+    assert bool(found) == bool(shift)
+
+
+def test_a_reference_that_varies_is_told_from_one_that_does_not():
+    call, errors = Call("neg.default", {"self": X}), iter([0, 0, 0, 1])
+    native, truth = observe(call, CPU), exact(call)
+    assert not _varies(call, CPU, native, truth)
+    with planted("neg.default", lambda native, x: native(x) + next(errors))():
+        assert _varies(call, CPU, native, truth)

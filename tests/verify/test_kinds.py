@@ -21,6 +21,7 @@ FAULTS = {
     "a complex operand": ("mul_.Tensor", "complex64", "is wrong"),
     "a long reduction": ("mean.default", "long", "such as inf"),
     "a result's strides": ("index.Tensor", "inner-index", "is not contiguous"),
+    "an ignored memory format": ("ones_like.default", "memory-format", "is not channels-last"),
     "a missing error": ("add_.Tensor", "python-scalar", "accepts a call that PyTorch refuses"),
     "an op with no OpInfo sample": ("_weight_norm_interface.default", "bfloat16", "not float32"),
     "an ignored generator": ("normal_.default", "generator", "equal seeds"),

@@ -1,4 +1,4 @@
-"""Tests that tell a call's data from its indices and masks."""
+"""Tests that depend on what an argument is for: data, an index, a mask or an option."""
 
 from collections.abc import Callable
 
@@ -71,5 +71,22 @@ def broadcast(op: Op) -> Test:
     return test
 
 
-TESTS = {"mixed-data": mixed_data, "odd-index": odd_index, "broadcast": broadcast}
+def tensor_options(op: Op) -> Test:
+    find, given = finder(op.arguments), {a.name: op.getter(a) for a in op.arguments}
+
+    def test(args: Args, kwargs: Kwargs) -> bool:
+        own = {"memory_format": torch.preserve_format, "layout": torch.strided, "pin_memory": False}
+        if operands := find(args, kwargs):
+            own["device"] = operands[0].device
+        return any(given[k](args, kwargs) not in (None, own[k]) for k in own.keys() & given.keys())
+
+    return test
+
+
+TESTS = {
+    "mixed-data": mixed_data,
+    "odd-index": odd_index,
+    "broadcast": broadcast,
+    "tensor-options": tensor_options,
+}
 """By the key that a `when` table has for each."""

@@ -170,6 +170,10 @@ FLAGS = {
     "odd-index": Meaning(
         "an index is not int64, or a mask is not bool", "indices are int64, and masks are bool"
     ),
+    "tensor-options": Meaning(
+        "it asks for a memory format, or for another layout or device than its input's",
+        "the result is to be laid out and placed as its input is",
+    ),
     "resized-out": Meaning(
         "an `out=` tensor has to be resized",
         "each `out=` tensor has its result's shape",
@@ -239,6 +243,7 @@ class When(Conditions):
     broadcast: StrictBool | None = _flag("broadcast")
     mixed_data: StrictBool | None = _flag("mixed-data")
     odd_index: StrictBool | None = _flag("odd-index")
+    tensor_options: StrictBool | None = _flag("tensor-options")
     resized_out: StrictBool | None = _flag("resized-out")
     size: Range | None = Field(None, description="Some input has a dimension of this size.")
     span: Range | None = Field(

@@ -55,6 +55,9 @@ def obstacle(condition: Condition, arguments: Arguments) -> str | None:
         return "has no `out=`"
     if get("odd-index") and not any(a.is_index or a.is_mask for a in inputs):
         return "has no index or mask"
+    options = ("memory_format", "device") if inputs else ("memory_format",)
+    if get("tensor-options") and not any(argument.name in options for argument in arguments):
+        return "takes no memory format, and makes no tensor like another"
     if (get("broadcasting") or get("broadcast")) and _single(inputs):
         return "has fewer than two tensor inputs"
     if get("scalar") and all(argument.is_list for argument in inputs):

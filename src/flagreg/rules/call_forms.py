@@ -38,6 +38,7 @@ FORMS: dict[str, Clause] = {
     "captured": Flag("capturing", True),
     "2^31-offsets": InRange("span", Range(min=2**31)),
     "2^31-elements": InRange("numel", Range(min=2**31)),
+    "tensor-options": Flag("tensor-options", True),
     "odd-index": Flag("odd-index", True),
     "wide-scalar": Flag("wide-scalar", True),
     "bool-scalar": Flag("bool-scalar", True),

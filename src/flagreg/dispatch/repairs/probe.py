@@ -38,6 +38,14 @@ def _value_overflows(values: Kwargs) -> bool:
     return refused_dtypes(ops.op("fill.Scalar"), filled) is not None
 
 
+def _fill_overflows(values: Kwargs) -> bool:
+    like = values.get("self", values.get("out"))
+    dtype = values.get("dtype") or getattr(like, "dtype", None)
+    with torch_runtime.outside_modes():
+        filled = {"self": torch.empty(2, dtype=dtype, device="meta"), "value": values["fill_value"]}
+    return dtype is not None and _value_overflows(filled)
+
+
 def _cannot_draw(values: Kwargs) -> bool:
     categories = values["self"].size(-1) if values["self"].ndim else 0
     most = math.inf if values.get("replacement") and categories else categories
@@ -52,6 +60,8 @@ _REFUSED: dict[str, Callable[[Kwargs], bool]] = {
     "index_add": _source_misfits,
     "linalg_cross": lambda v: v["self"].dtype is not v["other"].dtype,
     "constant_pad_nd": _value_overflows,
+    "full": _fill_overflows,
+    "new_full": _fill_overflows,
     "multinomial": _cannot_draw,
 }
 """By family, the calls that a device refuses, and neither the meta kernel nor a small call does."""

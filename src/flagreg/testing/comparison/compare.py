@@ -56,12 +56,16 @@ def _differences(
             how = f"{name} {verb} memory with `{shared or native.aliases[name]}`"
             yield Mismatch("alias", name, how)
 
+    truths = equivalence.defined(call, exact) if exact else {}
     try:
-        actual = equivalence.canonical(call, actual)
+        expected, truths = [equivalence.canonical(call, v) if v else v for v in (expected, truths)]
     except (IndexError, RuntimeError):
-        yield Mismatch("values", "result", "an index in the result is out of range")
-    expected = equivalence.canonical(call, expected)
-    truths = equivalence.canonical(call, equivalence.defined(call, exact)) if exact else {}
+        pass  # a window of only padding has no element to point to, so the raw values must agree
+    else:
+        try:
+            actual = equivalence.canonical(call, actual)
+        except (IndexError, RuntimeError):
+            yield Mismatch("values", "result", "an index in the result is out of range")
     for name, value in expected.items():
         if value is None:
             continue
@@ -83,6 +87,8 @@ def _differences(
 
 def _promised(call: Call, formats: frozenset[str]) -> frozenset[str]:
     """Of the formats of the reference's result, the one that a caller may rely on, if any."""
+    if call.value("memory_format") not in (None, torch.preserve_format):
+        return formats  # PyTorch's own kernels ask for one, and then write as if they had it
     is_plain = all(tensor.is_contiguous() for tensor in call.operands.values())
     if "contiguous" in formats:
         return frozenset(["contiguous"] * is_plain)

@@ -26,7 +26,7 @@ def _test(key: str, clause: Clause) -> evaluator.Test | None:
 
 
 def _holding(call: Call, clauses: Iterable[Clause]) -> Iterator[Clause]:
-    args, kwargs = call.outline().split()
+    args, kwargs = call.outline().bound_for("meta").split()
     for clause in clauses:
         if clause.key == "capturing":
             yield from [clause] * (clause.value == call.captured)

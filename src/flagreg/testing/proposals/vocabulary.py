@@ -28,6 +28,7 @@ EDGE_CASES = (
     Flag("aligned", False),
     Flag("mixed-dtypes", True),
     *(Flag(key, True) for key in ("lazy-bits", "capturing", "overlapping", "unsafe-cast")),
+    Flag("tensor-options", True),
     in_range("numel", 2**31),
     in_range("span", 2**31),
     REFUSED,

@@ -311,6 +311,9 @@ class SampleGenerator:
         rank = next(iter(call.inputs.values())).ndim
         ranked = {n: ordinary.then(*[f"higher-rank:{n}"] * (rank < n)) for n in (3, 4, 5)}
         yield from (ranked[4].then("channels-last"), ranked[4].then("permuted"))
+        if any(argument.name == "memory_format" for argument in call.op.arguments):
+            yield ranked[4].then("memory-format:channels_last")
+            yield ranked[4].then("memory-format:contiguous_format", "permuted")
         if forms.is_pointwise(self.key):
             return
         yield from (*ranked.values(), ranked[5].then("channels-last"))

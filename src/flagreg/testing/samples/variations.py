@@ -122,6 +122,10 @@ def _defaults(call: Call, target: str) -> Call:
     return replace(call, arguments={k: v for k, v in call.arguments.items() if k not in gone})
 
 
+def _memory_format(call: Call, target: str) -> Call:
+    return call.having({"memory_format": getattr(torch, target)})
+
+
 def _captured(call: Call, target: str) -> Call:
     call.run_on_meta()  # raises if a shape depends on values
     return replace(call, captured=True)
@@ -167,6 +171,7 @@ KINDS = {
     "default": Kind(Stage.TYPE, _defaults),
     "dim": Kind(Stage.TYPE, lambda call, dim: call.having({"dim": int(dim)})),
     "flag": Kind(Stage.TYPE, lambda call, name: call.having({name: not call.value(name)})),
+    "memory-format": Kind(Stage.TYPE, _memory_format),
     "generator": Kind(Stage.TYPE, lambda call, _: call.having({"generator": torch.Generator()})),
     "exact-multiples": Kind(Stage.VALUE, values.multiples),
     "large": Kind(Stage.VALUE, values.large),

@@ -34,6 +34,7 @@ from flagreg.tools.verify.worker import bad_values, replay_check, seeds
 from flagreg.tools.verify.worker.guards import AllocationGuards
 from flagreg.tools.verify.worker.observer import Diverted, Mode, Observation, TrialObserver
 
+_REPEATS = 16
 _MOST_STEPS = 20_000
 _MOST_STEPS_IF_PLAIN = 300_000
 """For a call that is not varied, without which an op is untested, or that needs many draws."""
@@ -176,6 +177,8 @@ class TrialRunner:
             mismatch = guards.overrun() or next(filter(None, differences), None)
             if mismatch is None and is_random(call):
                 mismatch = seeds.mismatch(call, outcomes, native, truth)
+            if mismatch and not is_served and _varies(call, observer.device, native, truth):
+                return {"detail": "PyTorch's own kernel disagrees with itself, as atomics may"}
             if mismatch := mismatch or replay.mismatch:
                 return failing(mismatch)
         return {
@@ -260,6 +263,13 @@ class TrialRunner:
     def _leave_if_broken(self, error: Exception) -> None:
         if not device.is_healthy(self.observer.device):
             device.exit_after_fault(error)
+
+
+def _varies(call: Call, where: torch.device, native: Outcome, truth: dict[str, Any]) -> bool:
+    """Whether the reference fails its own comparison, when it runs again."""
+    with _unless_missing():
+        return any(compare(call, observe(call, where), native, truth) for _ in range(_REPEATS))
+    return False
 
 
 def _check_agreement(call: Call, *references: dict[str, Any]) -> None:
