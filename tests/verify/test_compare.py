@@ -353,3 +353,12 @@ def test_a_reference_that_varies_is_told_from_one_that_does_not():
     assert not _varies(call, CPU, native, truth)
     with planted("neg.default", lambda native, x: native(x) + next(errors))():
         assert _varies(call, CPU, native, truth)
+
+
+@pytest.mark.parametrize(("first", "is_wrong"), [(math.inf, False), (1.0, True)])
+def test_either_part_of_an_infinite_bin_may_be_nan(first, is_wrong):
+    def kernel(native, *args):
+        return torch.complex(native(*args).real, torch.tensor(math.nan))
+
+    given = {"self": torch.tensor([first, 2.0]), "dim": [0], "normalization": 0, "onesided": True}
+    assert bool(verdict("_fft_r2c.default", kernel, **given)) == is_wrong

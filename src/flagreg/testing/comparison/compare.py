@@ -122,6 +122,9 @@ def _values(
     call: Call, name: str, ours: Tensor, native: Tensor, exact: Tensor | None, coarse: bool
 ) -> Iterator[Mismatch]:
     if ours.is_complex():
+        if call.key.startswith("_fft_"):
+            # The algorithm decides whether an infinity reaches one part of a bin, or both.
+            ours = ours.where(ours.isfinite() | native.isfinite(), native)
         ours, native = (torch.view_as_real(t.resolve_conj()) for t in (ours, native))
         exact = None if exact is None else torch.view_as_real(exact.resolve_conj())
     if ours.dtype is torch.bool:  # any byte but 0 is true
