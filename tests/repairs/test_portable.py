@@ -204,6 +204,12 @@ def test_an_out_whose_size_depends_on_values_is_resized(repair):
     assert torch.equal(out.cpu(), x[mask])
 
 
+def test_a_resized_out_of_indices_is_contiguous(repair):
+    repair()
+    out = torch.empty(0, dtype=torch.int64, device=DEVICE)
+    assert torch.nonzero_static(torch.ones(5, 5).to(DEVICE), size=10, out=out).stride() == (2, 1)
+
+
 def test_a_copy_between_views_of_one_storage_stays_on_the_device(agree):
     def shifted(x):
         x[:, :2] = x[:, 3:]

@@ -100,7 +100,12 @@ OPS: dict[Trait, tuple[str, ...]] = {
         *_with_backward("upsample_nearest1d", "_upsample_nearest_exact1d"),
         *_with_backward("upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
     ),
-    Trait.CONTIGUOUS_OUT: ("_fft_r2c", "linalg_solve_triangular", "triangular_solve"),
+    Trait.CONTIGUOUS_OUT: (
+        "_fft_r2c",
+        "linalg_solve_triangular",
+        "nonzero_static",
+        "triangular_solve",
+    ),
     Trait.EMPTY_DIMS_ARE_NONE: ("any", "all"),
     Trait.MISREADS_NEGATIVE_DIMS: ("linalg_vector_norm", "norm"),
 }
