@@ -99,6 +99,9 @@ def test_a_pooling_window_of_only_padding_has_the_cpus_index(repair):
     ours = F.max_pool3d(x.to(DEVICE), *options, return_indices=True)
     expected = F.max_pool3d(x, *options, return_indices=True)
     torch.testing.assert_close(ours, expected, check_device=False)
+    x, options = torch.ones(1, 2, 1, 1), ((3, 2), (2, 1), 1, (1, 2), True, True)
+    ours, expected = F.max_pool2d(x.to(DEVICE), *options), F.max_pool2d(x, *options)
+    torch.testing.assert_close(ours, expected, check_device=False)
 
 
 def test_integers_are_counted_into_bins_on_the_device(repair):

@@ -362,3 +362,10 @@ def test_either_part_of_an_infinite_bin_may_be_nan(first, is_wrong):
 
     given = {"self": torch.tensor([first, 2.0]), "dim": [0], "normalization": 0, "onesided": True}
     assert bool(verdict("_fft_r2c.default", kernel, **given)) == is_wrong
+
+
+def test_least_squares_of_a_deficient_matrix_is_judged_unless_its_driver_is_unstable():
+    given = {"self": torch.ones(3, 2), "b": torch.ones(3, 1)}
+    assert exact(Call("linalg_lstsq.default", given | {"driver": "gelsd"}))["result[2]"] == 1
+    with pytest.raises(ValueError, match="another rank"):
+        exact(Call("linalg_lstsq.default", given))

@@ -26,6 +26,8 @@ class Trait(Enum):
     """A kernel may save its statistics flat, as PyTorch's own gradient reads them."""
     NORM = auto()
     """Its kernel and its decomposition differ on an empty input."""
+    INDEXES_PADDING = auto()
+    """Its decomposition gives a negative index for a dilated window that holds only padding."""
     ROUNDS_OPERANDS = auto()
     """Its kernel rounds both sides to one dtype, and its decomposition does not."""
     ROUNDS_NUMBERS = auto()
@@ -80,6 +82,7 @@ OPS: dict[Trait, tuple[str, ...]] = {
     Trait.UNIFORM: ("fill", "zero", "masked_fill"),
     Trait.FLAT_STATISTICS: _LAYER_NORM,
     Trait.NORM: (*_NORMS, *_LAYER_NORM),
+    Trait.INDEXES_PADDING: ("max_pool2d_with_indices", "max_pool3d_with_indices"),
     Trait.ROUNDS_OPERANDS: ("isin",),
     Trait.ROUNDS_NUMBERS: ("fmod", "remainder", "pow"),
     Trait.NOT_GENERATED: (

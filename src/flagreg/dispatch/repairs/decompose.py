@@ -26,6 +26,8 @@ def decompose(call: Call) -> Any:
         raise Declined("PyTorch has no arithmetic on float8, so a part would raise")
     if Trait.NORM in traits(op) and not call.values["input"].numel():
         raise Declined("a norm's kernel and its decomposition differ on an empty input")
+    if Trait.INDEXES_PADDING in traits(op) and max(call.values.get("dilation") or [1]) > 1:
+        raise Declined("a dilated window may hold only padding")
     if Trait.ROUNDS_OPERANDS in traits(op) and _has_to_round(call):
         raise Declined("the decomposition does not round the two sides as the kernel does")
     # A kernel may hand back an empty operand as its result, which torch's primitives refuse.

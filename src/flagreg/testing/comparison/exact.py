@@ -58,6 +58,8 @@ def exact(call: Call, *, any_size: bool = False) -> dict[str, Any]:
         raise ValueError("its sibling's CUDA kernel adds in float16, in no defined order")
     if family(call.key) == "segment_reduce" and _ends_past_the_data(call):
         raise ValueError("PyTorch does not check the segments, and reads past the data")
+    if family(call.key) == "linalg_lstsq" and _has_unstable_rank(call):
+        raise ValueError("PyTorch's `gelsy` gives such a matrix another rank from call to call")
     values = _unwidened(call) or _values(_widened(call))
     sizes = (value.numel() for value in values.values() if isinstance(value, Tensor))
     if not any_size and max(sizes, default=0) > _LARGEST_RESULT:
@@ -79,6 +81,11 @@ def _unwidened(call: Call) -> dict[str, Any] | None:
 
 def _is_sorted(rows: Tensor) -> bool:
     return bool(rows.ndim and (rows[..., 1:] >= rows[..., :-1]).all() and not rows.isnan().any())
+
+
+def _has_unstable_rank(call: Call) -> bool:
+    matrix, is_gelsy = call.value("self"), call.value("driver") in (None, "gelsy")
+    return is_gelsy and bool((torch.linalg.matrix_rank(matrix) < min(matrix.shape[-2:])).any())
 
 
 def _ends_past_the_data(call: Call) -> bool:
