@@ -1,6 +1,7 @@
 """Each remedy, on simulated gcu300, against kernels that are planted to need it."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from flagreg import FlagregWarning
 from flagreg.aten.names import family
 from flagreg.compat import ops
 from flagreg.dispatch import traits
+from flagreg.dispatch.repairs.call import Call
 from flagreg.dispatch.repairs.prediction import Declined, predict
 
 DEVICE = "flagos"
@@ -307,3 +309,9 @@ def test_a_fill_that_overflows_is_declined_so_that_no_wider_dtype_takes_it(key):
     assert predict(ops.op(key), given | {"fill_value": 65504})[0].dtype == torch.float16
     with pytest.raises(Declined):
         predict(ops.op(key), given | {"fill_value": 65536})
+
+
+def test_an_operand_is_not_copied_for_an_op_that_returns_it():
+    call = Call(ops.op("lift.default"), {"self": torch.ones(1).expand(3)}, nullcontext)
+    with pytest.raises(Declined, match="share its operand's memory"):
+        call.rewritten(lambda _, value: value.contiguous(), torch.ops.aten.lift)

@@ -28,6 +28,8 @@ class Trait(Enum):
     """Its kernel and its decomposition differ on an empty input."""
     INDEXES_PADDING = auto()
     """Its decomposition gives a negative index for a dilated window that holds only padding."""
+    UNDECLARED_VIEW = auto()
+    """Its result shares its operand's memory, although its schema does not say so."""
     ROUNDS_OPERANDS = auto()
     """Its kernel rounds both sides to one dtype, and its decomposition does not."""
     ROUNDS_NUMBERS = auto()
@@ -83,6 +85,10 @@ OPS: dict[Trait, tuple[str, ...]] = {
     Trait.FLAT_STATISTICS: _LAYER_NORM,
     Trait.NORM: (*_NORMS, *_LAYER_NORM),
     Trait.INDEXES_PADDING: ("max_pool2d_with_indices", "max_pool3d_with_indices"),
+    Trait.UNDECLARED_VIEW: (
+        *("lift.default", "_unsafe_view.default", "unsafe_chunk.default"),
+        *("unsafe_split.Tensor", "unsafe_split_with_sizes.default"),
+    ),
     Trait.ROUNDS_OPERANDS: ("isin",),
     Trait.ROUNDS_NUMBERS: ("fmod", "remainder", "pow"),
     Trait.NOT_GENERATED: (

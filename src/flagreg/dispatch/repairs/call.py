@@ -14,6 +14,7 @@ from flagreg.compat import ops
 from flagreg.compat.ops import Kernel, Kwargs, Op
 from flagreg.dispatch.repairs import results
 from flagreg.dispatch.repairs.prediction import Declined, Layouts, predict
+from flagreg.dispatch.traits import Trait, traits
 
 Rewrite = Callable[[Argument, Any], Any]
 """Takes an argument and its value, or one item of a list of tensors."""
@@ -70,7 +71,7 @@ class Call:
 
     def rewritten(self, rewrite: Rewrite, kernel: Kernel) -> Any:
         """Runs a kernel on rewritten arguments, and gives the caller what the call would have."""
-        if self.op.is_view:
+        if self.op.is_view or Trait.UNDECLARED_VIEW in traits(self.op):
             raise Declined("a view of a copy would not share its operand's memory")
         op, written = self.op, self.targets() if self.writes_results else None
         layouts, changed = self.layouts, {}
