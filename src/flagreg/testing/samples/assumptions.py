@@ -7,6 +7,9 @@ import torch
 from flagreg.aten.names import family
 from flagreg.testing.calls import Call
 
+_MOST_CLASSES = 2**11
+"""A multilabel loss costs the square of its classes, so a long row would take the CPU hours."""
+
 
 def _bags_are_in_order(call: Call) -> bool:
     offsets, count = call.value("offsets").tolist(), call.value("indices").numel()
@@ -26,6 +29,8 @@ def _labels_are_classes(call: Call) -> bool:
 
 def _labels_are_marked(call: Call) -> bool:
     scores, labels = call.value("self"), call.value("target")
+    if scores.ndim and scores.size(-1) >= _MOST_CLASSES:
+        return False
     marked = torch.ops.aten.multilabel_margin_loss_forward(scores.float(), labels, 0)[1]
     return torch.equal(marked, call.value("is_target").float())
 
@@ -53,8 +58,9 @@ _ASSUMED: dict[str, Callable[[Call], bool]] = {
     "log_sigmoid_backward": _buffer_is_the_forwards,
     "multi_margin_loss": lambda call: call.value("self").numel() > 0,
     "multilabel_margin_loss_backward": _labels_are_marked,
-    # Its cost is the square of the classes, so the CPU would take hours over a long row.
-    "multilabel_margin_loss_forward": lambda call: max(call.value("self").shape, default=1) < 2**11,
+    "multilabel_margin_loss_forward": lambda call: (
+        max(call.value("self").shape, default=1) < _MOST_CLASSES
+    ),
     "_pdist_backward": lambda call: call.value("grad").ndim == call.value("pdist").ndim == 1,
     "unique_dim": lambda call: not call.value("self").isnan().any(),
 }
